@@ -1,0 +1,1 @@
+"""Plait trains language models across GPUs."""

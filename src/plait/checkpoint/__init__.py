@@ -1,0 +1,1 @@
+"""Saving and loading training state, free of any layout."""

@@ -1,0 +1,1 @@
+"""Flat buffers, overlapped reduction and the sharded AdamW update."""
