@@ -1,0 +1,75 @@
+"""The degrees of parallelism, and where each rank stands among them."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise, product
+from typing import Literal
+
+Axis = Literal["tp", "sep", "sharding", "pp", "dp"]
+# Fastest first, so that the busiest axes stay inside a machine.
+AXES: tuple[Axis, ...] = ("tp", "sep", "sharding", "pp", "dp")
+# The ranks that hold the same weights and divide their optimizer state.
+SHARD_AXES: tuple[Axis, ...] = ("sep", "sharding")
+# The ranks that divide the batch.
+DATA_AXES: tuple[Axis, ...] = ("sharding", "dp")
+
+
+@dataclass(frozen=True)
+class Layout:
+    dp: int = 1
+    sharding: int = 1
+    pp: int = 1
+    tp: int = 1
+    sep: int = 1
+    vpp: int = 1
+
+    @property
+    def world_size(self) -> int:
+        return self.size(*AXES)
+
+    @property
+    def chunks(self) -> int:
+        """How many runs of layers the model is cut into. Chunk c lives on stage c % pp."""
+        return self.pp * self.vpp
+
+    def size(self, *axes: Axis) -> int:
+        return math.prod(getattr(self, axis) for axis in axes)
+
+    def index(self, rank: int, *axes: Axis) -> int:
+        """The place of `rank` in its group along `axes`."""
+        place = 0
+        for axis in reversed(AXES):
+            if axis in axes:
+                place = place * self.size(axis) + rank // self._stride(axis) % self.size(axis)
+        return place
+
+    def group(self, rank: int, *axes: Axis) -> tuple[int, ...]:
+        """The ranks that differ from `rank` only along `axes`, in rising order."""
+        first = self.move(rank, **{str(axis): 0 for axis in axes})
+        steps = [range(0, self.size(axis) * self._stride(axis), self._stride(axis)) for axis in axes]
+        return tuple(sorted(first + sum(offsets) for offsets in product(*steps)))
+
+    def move(self, rank: int, **places: int) -> int:
+        """The rank that stands at `places` on the named axes, and with `rank` on the others."""
+        moved = (axis for axis in AXES if axis in places)
+        return rank + sum((places[axis] - self.index(rank, axis)) * self._stride(axis) for axis in moved)
+
+    def flags(self) -> str:
+        return " ".join(f"--{name} {degree}" for name, degree in vars(self).items() if degree > 1)
+
+    def _stride(self, axis: Axis) -> int:
+        return self.size(*AXES[: AXES.index(axis)])
+
+
+def split(total: int, parts: int) -> list[range]:
+    """Cut `range(total)` as evenly as it goes. A cut into a * b parts refines the cut into a."""
+    return [range(start, stop) for start, stop in pairwise(total * part // parts for part in range(parts + 1))]
+
+
+def overlap(first: range, second: range) -> range:
+    start = max(first.start, second.start)
+    return range(start, max(start, min(first.stop, second.stop)))
+
+
+def shifted(span: range, by: int) -> range:
+    return range(span.start + by, span.stop + by)

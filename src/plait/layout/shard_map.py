@@ -1,0 +1,102 @@
+"""One rank's shard map: what lies where in its three flat buffers.
+
+The parameter and gradient buffers share their offsets, called *flat* here. Each bucket of them is cut evenly over the
+sep x sharding ranks, and a rank's cuts lie back to back in each row of its state buffer.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from plait.layout.specs import ParameterSpec, TensorSpec
+
+
+class Extent(NamedTuple):
+    """Elements of one tensor that lie back to back in a buffer, from `offset` on.
+
+    In the flattened whole tensor they are `rows` runs of `width` elements; run r begins at `start + r * stride`.
+    """
+
+    name: str
+    start: int
+    rows: int
+    width: int
+    stride: int
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.width
+
+    @property
+    def stop(self) -> int:
+        """Just past its last element in the whole tensor."""
+        return self.start + (self.rows - 1) * self.stride + self.width
+
+
+class Piece(NamedTuple):
+    """A rank's window of one tensor, and its place in the parameter buffer."""
+
+    tensor: TensorSpec
+    tp_index: int
+    flat: range
+
+    def extents(self, flat: range, offset: int) -> Iterator[Extent]:
+        """Describe `flat`, a part of this piece, for a buffer where that part begins at `offset`."""
+        tensor, at, stop = self.tensor, flat.start - self.flat.start, flat.stop - self.flat.start
+        if tensor.dim == 0:
+            yield Extent(tensor.name, tensor.flat_window(self.tp_index).start + at, 1, len(flat), len(flat), offset)
+            return
+        left, right = tensor.windows[self.tp_index]
+        width, stride = right - left, tensor.shape[1]
+        while at < stop:  # The rest of a row, then whole rows, then the start of a row.
+            row, column = divmod(at, width)
+            run = min(width - column, stop - at)
+            rows = (stop - at) // width if run == width else 1
+            yield Extent(tensor.name, row * stride + left + column, rows, run, stride, offset)
+            at, offset = at + rows * run, offset + rows * run
+
+
+class Placement(NamedTuple):
+    """A parameter on one rank."""
+
+    spec: ParameterSpec
+    shape: tuple[int, ...]
+    flat: range
+    pieces: tuple[Piece, ...]
+    uses: int  # How many times a backward pass over this stage adds to its gradient.
+
+
+class Bucket(NamedTuple):
+    """The unit of gradient reduction and parameter gathering."""
+
+    flat: range
+    chunk: int
+
+
+class Span(NamedTuple):
+    """A stretch of one parameter whose state this rank keeps."""
+
+    parameter: str
+    flat: range
+    state: range
+
+
+@dataclass(frozen=True)
+class ShardMap:
+    rank: int
+    placements: tuple[Placement, ...]
+    buckets: tuple[Bucket, ...]  # In the order of the forward pass.
+    parameter_size: int  # Frozen parameters lie last, past the end of the gradient buffer.
+    gradient_size: int
+    state_size: int
+    spans: tuple[Span, ...]
+    """All that this rank updates, alignment padding included."""
+    owned_spans: tuple[Span, ...]
+    """The part of `spans` that this rank answers for. Over all ranks, each trained element is owned exactly once."""
+    owned: tuple[Extent, ...]
+    """The same elements by tensor, with offsets into a row of the state buffer, which rise."""
+    owned_frozen: tuple[Extent, ...]
+    """Likewise for frozen parameters, with offsets into the parameter buffer."""
+    copies: dict[int, tuple[Span, ...]]
+    """Elements that another stage or tensor-parallel rank updates too, by that rank, in an order that both agree on."""

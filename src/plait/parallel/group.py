@@ -1,0 +1,97 @@
+"""The collectives of one group of ranks. Each blocks on the CPU, and is queued on the current stream on a GPU."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from plait import compat
+
+
+class Group:
+    """Peers are named by their index in the group. A group of one needs no process group."""
+
+    def __init__(self, ranks: Sequence[int] = (0,), rank: int = 0, handle: dist.ProcessGroup | None = None) -> None:
+        self.ranks = tuple(ranks)
+        self.size = len(ranks)
+        self.index = self.ranks.index(rank)
+        self.handle = handle
+        self.bytes_sent = 0
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum in place."""
+        if self.size > 1:
+            self.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def reduce_scatter(self, whole: Tensor) -> Tensor:
+        """Sum this rank's even cut of dimension 0 over the group, in place, and return that cut."""
+        cuts = whole.tensor_split(self.size)
+        mine = cuts[self.index]
+        if self.size > 1 and whole.is_cuda:
+            self.bytes_sent += whole.nbytes - mine.nbytes
+            compat.reduce_scatter_single(mine, whole, group=self.handle)
+        elif self.size > 1:  # Plain transfers are four times as fast as gloo's own collective.
+            received = {peer: torch.empty_like(mine) for peer in self._peers()}
+            self.exchange(((peer, cuts[peer]) for peer in self._peers()), received.items())
+            for part in received.values():
+                mine += part
+        return mine
+
+    def all_gather(self, whole: Tensor) -> Tensor:
+        """Fill in the other ranks' even cuts of dimension 0, in place."""
+        cuts = whole.tensor_split(self.size)
+        mine = cuts[self.index]
+        if self.size > 1 and whole.is_cuda:
+            self.bytes_sent += whole.nbytes - mine.nbytes
+            compat.all_gather_single(whole, mine, group=self.handle)
+        elif self.size > 1:
+            self.exchange(((peer, mine) for peer in self._peers()), ((peer, cuts[peer]) for peer in self._peers()))
+        return whole
+
+    def concatenate(self, mine: Tensor) -> Tensor:
+        """Every rank's tensor, joined along dimension 0."""
+        if self.size == 1:
+            return mine
+        whole = mine.new_empty(self.size * len(mine), *mine.shape[1:])
+        whole.tensor_split(self.size)[self.index].copy_(mine)
+        return self.all_gather(whole)
+
+    def all_to_all(self, outgoing: Tensor, send_sizes: list[int], receive_sizes: list[int]) -> Tensor:
+        """Trade uneven, possibly empty, parts of a flat tensor."""
+        incoming = outgoing.new_empty(sum(receive_sizes))
+        self.bytes_sent += (outgoing.numel() - send_sizes[self.index]) * outgoing.itemsize
+        dist.all_to_all_single(incoming, outgoing, receive_sizes, send_sizes, group=self.handle)
+        return incoming
+
+    def send(self, tensor: Tensor, peer: int) -> dist.Work:
+        self.bytes_sent += tensor.nbytes
+        work = dist.isend(tensor, self.ranks[peer], group=self.handle)
+        assert work is not None
+        return work
+
+    def receive(self, tensor: Tensor, peer: int) -> dist.Work:
+        work = dist.irecv(tensor, self.ranks[peer], group=self.handle)
+        assert work is not None
+        return work
+
+    def exchange(self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]]) -> None:
+        """Send and receive CPU tensors all at once. Between two ranks, transfers match in order."""
+        works = [self.receive(tensor, peer) for peer, tensor in receives]
+        works += [self.send(tensor, peer) for peer, tensor in sends]
+        for work in works:
+            work.wait()
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every rank's value, on a CPU group. It travels as JSON, because torch's object collectives unpickle."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        longest = int(self.concatenate(torch.tensor([len(text)])).max())
+        texts = self.concatenate(torch.nn.functional.pad(text, (0, longest - len(text)), value=ord(" ")))
+        return [json.loads(part.numpy().tobytes()) for part in texts.tensor_split(self.size)]
+
+    def _peers(self) -> list[int]:
+        return [peer for peer in range(self.size) if peer != self.index]

@@ -1,0 +1,108 @@
+from collections import defaultdict
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import TypeAdapter
+
+from plait.layout.degrees import AXES, Layout, split
+from plait.layout.shard_plan import ALIGNMENT, ShardPlan
+from tests.layout.plans import indices, layouts, make_plan
+
+
+@st.composite
+def plans(draw):
+    kv_heads = draw(st.integers(1, 4))
+    return make_plan(
+        draw(layouts()),
+        hidden=draw(st.integers(1, 40)),
+        heads=kv_heads * draw(st.integers(3, 5)),
+        kv_heads=kv_heads,
+        vocab=draw(st.integers(1, 120)),
+        layers=draw(st.integers(1, 6)),
+        tied=draw(st.booleans()),
+        frozen=draw(st.booleans()),
+        bucket=draw(st.sampled_from([1, 700, 5000, 1 << 20])),
+    )
+
+
+def numbered(plan):
+    """Whole tensors in which every element of the model has a number of its own, from 1."""
+    tensors, first = {}, 1
+    for name, tensor in plan.tensors.items():
+        tensors[name] = torch.arange(first, first + tensor.numel).view(tensor.shape)
+        first += tensor.numel
+    return tensors
+
+
+def filled(shard_map, tensors):
+    """The parameter buffer and a state row, filled by slicing and not through extents."""
+    flat, state = (torch.zeros(size, dtype=torch.long) for size in (shard_map.parameter_size, shard_map.state_size))
+    for placement in shard_map.placements:
+        for tensor, tp_index, where in placement.pieces:
+            held = tensors[tensor.name]
+            if tensor.windows:
+                start, stop = tensor.windows[tp_index]
+                held = held.narrow(tensor.dim, start, stop - start)
+            flat[where.start : where.stop] = held.flatten()
+    for span in shard_map.spans:
+        state[span.state.start : span.state.stop] = flat[span.flat.start : span.flat.stop]
+    return flat, state
+
+
+@settings(max_examples=60)
+@given(plans())
+def test_every_element_has_exactly_one_owner_who_holds_it_where_the_map_says(plan):
+    tensors, seen = numbered(plan), []
+    for rank in range(plan.layout.world_size):
+        shard_map = plan.map(rank)
+        flat, state = filled(shard_map, tensors)
+        for buffer, extents in ((state, shard_map.owned), (flat, shard_map.owned_frozen)):
+            for extent in extents:
+                seen.append(buffer[extent.offset : extent.offset + extent.size])
+                assert torch.equal(seen[-1], tensors[extent.name].flatten()[indices(extent)])
+        assert sum(len(span.flat) for span in shard_map.owned_spans) == sum(e.size for e in shard_map.owned)
+        assert all(span.flat.start % ALIGNMENT == len(span.flat) % ALIGNMENT == 0 for span in shard_map.spans)
+    assert torch.equal(torch.cat(seen).sort().values, torch.cat([tensor.flatten() for tensor in tensors.values()]))
+
+
+@settings(max_examples=40)
+@given(plans())
+def test_copies_pair_up_exactly_the_elements_that_two_ranks_of_a_replica_update(plan):
+    tensors, ranks = numbered(plan), range(plan.layout.world_size // plan.layout.dp)
+    listed, kept = defaultdict(list), {}
+    for rank in ranks:
+        shard_map = plan.map(rank)
+        flat, state = filled(shard_map, tensors)
+        kept[rank] = set(state.tolist()) - {0}
+        for peer, spans in shard_map.copies.items():
+            listed[rank, peer] = [n for span in spans for n in flat[span.flat.start : span.flat.stop].tolist()]
+            assert listed[rank, peer] == [n for s in spans for n in state[s.state.start : s.state.stop].tolist()]
+    for rank in ranks:
+        for peer in ranks[:rank]:
+            assert listed[rank, peer] == listed[peer, rank]
+            assert sorted(listed[rank, peer]) == sorted(kept[rank] & kept[peer])
+
+
+@given(layouts(4), st.sets(st.sampled_from(AXES)), st.randoms())
+def test_a_rank_stands_in_its_group_at_its_index(layout, axes, random):
+    rank = random.randrange(layout.world_size)
+    group = layout.group(rank, *axes)
+    assert len(group) == layout.size(*axes)
+    assert group[layout.index(rank, *axes)] == rank
+    assert all(layout.group(peer, *axes) == group for peer in group[:3])
+
+
+def test_ranks_are_ordered_tp_sep_sharding_pp_dp():
+    layout = Layout(dp=2, sharding=2, pp=2, tp=2, sep=2)
+    assert [layout.group(0, axis)[1] for axis in ("tp", "sep", "sharding", "pp", "dp")] == [1, 2, 4, 8, 16]
+
+
+@given(st.integers(0, 200), st.integers(1, 9), st.integers(1, 9))
+def test_a_finer_split_refines_a_coarser_one(total, coarse, fine):
+    assert [part.start for part in split(total, coarse * fine)[::fine]] == [part.start for part in split(total, coarse)]
+
+
+def test_a_plan_travels_as_json():
+    plan, adapter = make_plan(Layout(pp=2, tp=2)), TypeAdapter(ShardPlan)
+    assert plan.map(3) == adapter.validate_json(adapter.dump_json(plan)).map(3)
