@@ -58,7 +58,7 @@ def main() -> None:
     for index, label in enumerate(["forward", "backward", "weight gradient", "gradient reduction"]):
         x = LEFT + (0, 90, 190, 325)[index]
         parts += [box(x, top - 22, 14, 14, list(COLOURS.values())[index][0]), text(x + 20, top - 10, label)]
-    note = "Numbers are micro-batches. Dark is a stage's second chunk; grey is idle."
+    note = "Numbers: micro-batches. Dark: a stage's second chunk. Grey: idle."
     parts.append(text(LEFT + 490, top - 10, note, 'fill="#59636e"'))
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {top + 8}" width="{WIDTH}" '
