@@ -1,0 +1,59 @@
+"""The elements that one rank answers for, and how they map onto ranges of whole tensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from plait.layout.shard_map import Extent
+from plait.optim.buffers import STATE_ROWS, FlatBuffers
+
+
+@dataclass(frozen=True)
+class Owned:
+    """`extents` index each of the flat `rows` (the state's, and perhaps "ema"); `frozen_extents` index `frozen`."""
+
+    extents: Sequence[Extent]
+    rows: Mapping[str, Tensor]
+    frozen_extents: Sequence[Extent] = ()
+    frozen: Tensor = field(default_factory=lambda: torch.empty(0))
+
+    @classmethod
+    def of(cls, buffers: FlatBuffers) -> Self:
+        rows = dict(zip(STATE_ROWS, buffers.state, strict=True))
+        return cls(buffers.map.owned, rows, buffers.map.owned_frozen, buffers.parameters.detach())
+
+
+def whole(name: str, numel: int) -> Extent:
+    return Extent(name, 0, 1, numel, numel, 0)
+
+
+def held(buffer: Tensor, extent: Extent) -> Tensor:
+    """An extent's elements in the buffer that holds them."""
+    return buffer[extent.offset : extent.offset + extent.size]
+
+
+def within(span: Tensor, start: int, extent: Extent) -> Tensor:
+    """An extent's elements as a rows x width view of `span`, which is the flattened tensor from `start` on."""
+    return span[extent.start - start :].as_strided((extent.rows, extent.width), (extent.stride, 1))
+
+
+def clip(extent: Extent, start: int, stop: int) -> Iterator[Extent]:
+    """The part of an extent in `[start, stop)` of its tensor: the rest of a row, whole rows, the start of a row."""
+    at, end = _count_before(extent, start), _count_before(extent, stop)
+    while at < end:
+        row, column = divmod(at, extent.width)
+        width = min(extent.width - column, end - at)
+        rows = (end - at) // width if width == extent.width else 1
+        first = extent.start + row * extent.stride + column
+        yield Extent(extent.name, first, rows, width, extent.stride, extent.offset + at)
+        at += rows * width
+
+
+def _count_before(extent: Extent, place: int) -> int:
+    if place <= extent.start or not extent.size:
+        return 0
+    row, column = divmod(place - extent.start, extent.stride)
+    return min(extent.size, row * extent.width + min(column, extent.width))

@@ -1,0 +1,38 @@
+"""What to save, where, and how often."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from plait.settings import Settings
+
+
+class SaveSettings(Settings):
+    """Checkpoints."""
+
+    save_steps: NonNegativeInt = 0
+    """Save a checkpoint every this many steps; the last step is always saved."""
+    save_total_limit: PositiveInt | None = None
+    """Keep only this many of the newest checkpoints (default: all)."""
+    checkpoint_dir: str | None = None
+    """Where checkpoints go: a folder, or a URL such as s3://bucket/run (default: the run's folder)."""
+    resume_from: str | None = None
+    """Continue this checkpoint (a folder or URL) in a new run, leaving it untouched."""
+    compress: Literal["int8", "int4"] | None = None
+    """Quantize the saved Adam moments. Lossy."""
+    save_master_weights: bool = True
+    """Save the fp32 master weights of a bf16 or fp16 run. Without them a resume is lossy."""
+    save_model_weights: bool = True
+    """Save the model in the run's precision. Without it the fp32 masters are saved as the model."""
+    save_only_model: bool = False
+    """Save no optimizer state. A resume is lossy."""
+
+    @model_validator(mode="after")
+    def _keep_some_weights(self) -> Self:
+        if not self.save_master_weights and not self.save_model_weights:
+            raise ValueError("--no-save-master-weights with --no-save-model-weights would save no weights; drop one")
+        return self
+
+    def location(self, run_folder: Path) -> str:
+        return self.checkpoint_dir or str(run_folder)
