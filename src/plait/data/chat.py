@@ -1,0 +1,144 @@
+"""Rendering a chat with the model's template, and finding the assistant's part of the result.
+
+Few templates mark that part, and many render a turn differently once another follows it, so the lengths of ever
+longer renderings do not find it. Instead the chat is rendered a second time with a mark at the end of each message.
+A reply starts after the generation prompt that follows the previous mark, and ends with the first end of turn after
+its own.
+"""
+
+import re
+from os.path import commonprefix
+from typing import Any
+
+from plait.data.documents import Chat, Fields
+from plait.data.rows import RowError
+
+Span = tuple[int, int]
+
+# Unicode reserves these noncharacters for a program's internal use.
+_MARK = "\ufdd0{}\ufdd1"
+_MARKS = re.compile(_MARK.format(r"(\d+)"))
+_UNCLEAR = (
+    "cannot tell which part of the chat template's output is the assistant's message {}; give this chat as token ids"
+)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder.values()
+        specials = sorted((token.content for token in added if token.special), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
+        self._learn_from_a_probe()
+
+    def render(self, chat: Chat) -> tuple[str, list[Span]]:
+        """The chat's text, and the ranges of characters to train on."""
+        text = self._apply(chat.messages, chat.tools)
+        marked = [_with_mark(message, index) for index, message in enumerate(chat.messages)]
+        unmarked, ends = _take_marks(self._apply(marked, chat.tools))
+        if unmarked != text:  # The template looks at how some message ends.
+            marked, ends = chat.messages, {}
+        spans = []
+        for index, message in enumerate(chat.messages):
+            if message["role"] == "assistant" and index >= chat.untrained and message.get("weight") != 0:
+                start = self._reply_start(text, ends, marked, index, chat.tools)
+                spans.append((start, self._reply_end(text, ends, chat.messages, index, start)))
+        return text, spans
+
+    def _apply(self, messages: list[Fields], tools: Any = None, prompt: bool = False) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(messages, tools, add_generation_prompt=prompt, tokenize=False)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RowError(f"the model's chat template refuses this chat: {error}") from None
+        return str(text)
+
+    def _learn_from_a_probe(self) -> None:
+        """See what the template puts between a question and its reply, and after a reply."""
+        roles = ("user", "assistant") * 2
+        probe = [{"role": role, "content": _MARK.format(index)} for index, role in enumerate(roles)]
+        after = _text_after_marks(self._apply(probe))
+        if not after.keys() >= {0, 1, 2, 3}:
+            raise RowError("the model's chat template leaves out the content of messages; mend the template")
+        prompt = _text_after_marks(self._apply(probe[:1], prompt=True))[0]
+        self._has_prompt = prompt != _text_after_marks(self._apply(probe[:1]))[0]
+        # With no generation prompt, all before the reply is the template's but a space, which joins the first word.
+        self._opening = _shared_start(prompt, after[0]) if self._has_prompt else after[0].rstrip(" ")
+        self._last_closing = self._end_of_turn(after[3])
+        special = self._special.match(after[1]) if self._special.match(after[3]) else None
+        self._closing = special[0] if special else self._end_of_turn(_shared_start(after[1], after[3]))
+
+    def _end_of_turn(self, text: str) -> str:
+        """What follows a reply, up to where generation would stop."""
+        special = self._special.search(text)
+        return text[: special.end()] if special else text.rstrip() or text
+
+    def _reply_start(self, text: str, ends: dict[int, int], marked: list[Fields], index: int, tools: Any) -> int:
+        previous = ends.get(index - 1)
+        if previous is not None and marked[index - 1]["role"] == "user":
+            spaces = _trailing_space(marked[index - 1]["content"])
+            for opening in (spaces + self._opening, self._opening):
+                if text.startswith(opening, previous):
+                    return previous + len(opening)
+        if index == 0:  # Templates cannot render no messages, so look for the end of the opening.
+            header = self._opening.removeprefix(self._closing).lstrip()
+            if header not in text[: ends.get(0)]:
+                raise RowError(_UNCLEAR.format(1))
+            return text.index(header) + len(header)
+        # Ask the template how it would prompt for this reply, and line that up at the last mark before it.
+        prompt, prompt_ends = _take_marks(self._apply(marked[:index], tools, prompt=True))
+        history, history_ends = _take_marks(self._apply(marked[:index], tools))
+        anchor = max(ends.keys() & prompt_ends.keys() & history_ends.keys(), default=-1)
+        at, prompt, history = (
+            ends.get(anchor, 0),
+            prompt[prompt_ends.get(anchor, 0) :],
+            history[history_ends.get(anchor, 0) :],
+        )
+        shared = len(_shared_start(prompt, text[at : at + len(prompt)]))
+        if shared < len(_shared_start(prompt, history)):
+            raise RowError(_UNCLEAR.format(index + 1))
+        return at + shared
+
+    def _reply_end(self, text: str, ends: dict[int, int], messages: list[Fields], index: int, start: int) -> int:
+        at = max(start, ends.get(index, 0))
+        limit = min((end for later, end in ends.items() if later > index and end > at), default=len(text))
+        closing = self._last_closing if index == len(messages) - 1 else self._closing
+        spaces = _trailing_space(messages[index]["content"])
+        if index in ends and text.startswith(spaces + closing, at):
+            return at + len(spaces + closing)
+        if closing and (found := text.find(closing, at, limit)) >= 0:
+            return found + len(closing)
+        if special := self._special.search(text, at, limit):  # A tool call may have its own end of turn.
+            return special.end()
+        if index in ends and not closing:
+            return at
+        raise RowError(_UNCLEAR.format(index + 1))
+
+
+def _shared_start(one: str, other: str) -> str:
+    return commonprefix([one, other])  # noqa: RUF071 (these are not paths)
+
+
+def _trailing_space(content: str) -> str:
+    return content[len(content.rstrip()) :]
+
+
+def _with_mark(message: Fields, index: int) -> Fields:
+    """The mark goes before any trailing space, which a template may trim. An empty message must stay empty."""
+    content = message["content"]
+    words = content.rstrip()
+    return message | {"content": words + _MARK.format(index) + content[len(words) :]} if words else message
+
+
+def _take_marks(marked: str) -> tuple[str, dict[int, int]]:
+    """The text without its marks, and where each message ends in it."""
+    parts = _MARKS.split(marked)
+    ends, at = {}, 0
+    for text, index in zip(parts[::2], parts[1::2], strict=False):
+        at += len(text)
+        ends[int(index)] = at
+    return "".join(parts[::2]), ends
+
+
+def _text_after_marks(marked: str) -> dict[int, str]:
+    parts = _MARKS.split(marked)
+    return dict(zip(map(int, parts[1::2]), parts[2::2], strict=True))

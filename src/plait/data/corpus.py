@@ -1,0 +1,77 @@
+"""A corpus: the tokens of some files, as flat arrays on disk that do not depend on the sequence length."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from plait.data.cache import mapped
+from plait.data.documents import IGNORED
+
+TOKEN = np.dtype("<i4")
+# A run of tokens: where its ids start, where its labels start, and its length.
+PIECE = np.dtype(("<i8", 3))
+# A document is such a run, and then whether it must stay whole.
+DOCUMENT = np.dtype(("<i8", 4))
+OWN_LABELS = -1  # In place of where the labels start: plain text stores none.
+
+Piece = tuple[int, int, int]
+
+
+class Encoded(NamedTuple):
+    input_ids: np.ndarray
+    labels: np.ndarray | None
+    whole: bool  # Half a reply makes no sense without its question.
+
+
+class Corpus:
+    FILES = ("ids.bin", "labels.bin", "documents.bin")
+
+    def __init__(self, folder: Path) -> None:
+        self._ids, self._labels, self.documents = (
+            mapped(folder / name, dtype) for name, dtype in zip(self.FILES, (TOKEN, TOKEN, DOCUMENT), strict=True)
+        )
+
+    def read(self, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and the labels of a run of tokens."""
+        ids_at, labels_at, length = piece
+        ids = self._ids[ids_at : ids_at + length]
+        return ids, ids if labels_at == OWN_LABELS else self._labels[labels_at : labels_at + length]
+
+    def count_targets(self, piece: Piece) -> int:
+        """Nothing predicts a run's first token."""
+        _, labels_at, length = piece
+        if labels_at == OWN_LABELS:
+            return max(length - 1, 0)
+        return int(np.count_nonzero(self._labels[labels_at + 1 : labels_at + length] != IGNORED))
+
+    def __iter__(self) -> Iterator[tuple[Piece, bool]]:
+        """Each document in the files' order, and whether it must stay whole."""
+        for start in range(0, len(self.documents), 4096):
+            for ids_at, labels_at, length, whole in self.documents[start : start + 4096].tolist():
+                yield (ids_at, labels_at, length), bool(whole)
+
+
+class CorpusWriter(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._id_count = self._label_count = 0
+
+    def __enter__(self) -> Self:
+        files = (self.enter_context((self._folder / name).open("wb", buffering=1 << 20)) for name in Corpus.FILES)
+        self._ids, self._labels, self._documents = files
+        return self
+
+    def append(self, batch: list[Encoded]) -> None:
+        table = []
+        for ids, labels, whole in batch:
+            table.append((self._id_count, OWN_LABELS if labels is None else self._label_count, len(ids), whole))
+            self._ids.write(ids.astype(TOKEN).tobytes())
+            self._id_count += len(ids)
+            if labels is not None:
+                self._labels.write(labels.astype(TOKEN).tobytes())
+                self._label_count += len(labels)
+        self._documents.write(np.array(table, DOCUMENT.base).tobytes())

@@ -1,0 +1,51 @@
+"""Orders that are computed one position at a time, so that they need no memory and no state."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import accumulate
+
+from xxhash import xxh3_64_intdigest
+
+_ROUNDS = 6
+
+
+class Permutation:
+    """A random order of `range(size)`, the same for the same key on every machine and version of numpy.
+
+    A Feistel network permutes the next power of four; applying it again until the result is in range permutes `size`.
+    """
+
+    def __init__(self, size: int, *key: int | str) -> None:
+        self._size = size
+        self._half_bits = max(3, ((size - 1).bit_length() + 1) // 2)
+        self._keys = [xxh3_64_intdigest(repr(key).encode(), seed) for seed in range(_ROUNDS)]
+
+    def __getitem__(self, index: int) -> int:
+        if not 0 <= index < self._size:
+            raise IndexError(index)
+        mask = (1 << self._half_bits) - 1
+        while True:
+            left, right = index >> self._half_bits, index & mask
+            for key in self._keys:
+                left, right = right, left ^ (xxh3_64_intdigest(right.to_bytes(4), key) & mask)
+            index = left << self._half_bits | right
+            if index < self._size:
+                return index
+
+
+class Mixture:
+    """Takes turns among sources so that every stretch of turns has close to their weights' proportions."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        exact = [Fraction(str(weight)) for weight in weights]
+        from_here_on = list(accumulate(reversed(exact)))[::-1]
+        self._shares = [weight / rest for weight, rest in zip(exact, from_here_on, strict=True)]
+
+    def __getitem__(self, turn: int) -> tuple[int, int]:
+        """Whose turn this is, and how many that source has had before. Each passes the turns it leaves to the next."""
+        for source, share in enumerate(self._shares[:-1]):
+            taken = -(-turn * share // 1)
+            if (turn + 1) * share > taken:
+                return source, taken
+            turn -= taken
+        return len(self._shares) - 1, turn

@@ -1,0 +1,136 @@
+"""From a user's data settings to samples on disk. This runs before any process group exists, so it may take long."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from plait.data.cache import cached, digest_of, digest_of_file
+from plait.data.corpus import Corpus
+from plait.data.ingest import ingest
+from plait.data.samples import Samples
+from plait.data.sequences import Arrangement, Sequences, arrange
+from plait.data.settings import DataSettings
+from plait.data.sources import find_files, format_of
+from plait.data.tokenizer import Encoder, tokenizer_identity
+from plait.errors import PlaitError
+
+Notify = Callable[[str], None]
+
+
+class Source(BaseModel, frozen=True):
+    """The sequences made from some entries of `--data`, and their counts."""
+
+    name: str
+    corpus: Path
+    folder: Path
+    side: str
+    digest: str  # Of the tokens and their arrangement, not of the files: saving those another way changes nothing.
+    sequences: int
+    tokens: int
+    targets: int
+
+    def open(self) -> Sequences:
+        return Sequences(self.corpus, self.folder, self.side)
+
+
+class PreparedData(BaseModel, frozen=True):
+    train_sources: list[Source]
+    eval_sources: list[Source]
+    weights: list[float]
+    seed: int | None  # None: not shuffled.
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the training samples or their order would."""
+        shares = [weight / sum(self.weights) for weight in self.weights]
+        return digest_of([[source.digest for source in self.train_sources], shares, self.seed])
+
+    def train(self) -> Samples:
+        return Samples([source.open() for source in self.train_sources], self.weights, self.seed)
+
+    def eval(self) -> Samples | None:
+        return Samples([source.open() for source in self.eval_sources]) if self.eval_sources else None
+
+
+def prepare(settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify) -> PreparedData:
+    """Tokenize and pack the data, or find it in the cache. Any number of processes may call this at once."""
+    preparer = Preparer(settings, model_folder, vocab_size, notify)
+    weights = settings.data_weights if len(settings.data) > 1 else []
+    seed = settings.seed if settings.shuffle else None
+    # With neither shuffling nor packing, sample i is row i, so a long row cannot take two.
+    plain = Arrangement(settings.seq_len, settings.packing, split_long=settings.packing or settings.shuffle)
+    training = plain._replace(seed=seed if settings.packing else None, held_out_share=settings.eval_share)
+    train_sources, eval_sources = [], []
+    for entries in [[entry] for entry in settings.data] if weights else [settings.data]:
+        main, *held_out = preparer.sources(entries, training)
+        train_sources.append(main)
+        eval_sources += held_out
+    if settings.eval_data:
+        eval_sources = preparer.sources(settings.eval_data, plain)
+    return PreparedData(train_sources=train_sources, eval_sources=eval_sources, weights=weights, seed=seed)
+
+
+class Preparer:
+    def __init__(self, settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify) -> None:
+        self._settings, self._vocab_size, self._notify = settings, vocab_size, notify
+        self._encoder = Encoder(model_folder)
+        self._reading = [tokenizer_identity(model_folder), vocab_size, settings.column, settings.text_unit]
+        # Look for all files first: a mistyped --eval-data should not come to light after an hour of tokenizing.
+        self._files = {entry: find_files(entry, notify) for entry in [*settings.data, *settings.eval_data]}
+
+    def corpus(self, entries: list[str]) -> tuple[Path, str]:
+        """The folder of the entries' tokens, and a digest of those."""
+        files = [path for entry in entries for path in self._files[entry]]
+
+        def contents() -> list[tuple[str, str]]:
+            return [(format_of(path), digest_of_file(path)) for path in files]
+
+        def build(folder: Path) -> dict[str, Any]:
+            summary = ingest(files, self._settings, self._encoder, self._vocab_size, folder)
+            if contents() != expected:
+                raise PlaitError(f"{' '.join(entries)} changed while it was read; start again once it is written")
+            return summary
+
+        expected = contents()
+        folder, summary = cached("tokens", [expected, self._reading], build)
+        if not len(Corpus(folder).documents):
+            raise PlaitError(f"{' '.join(entries)} is empty: it has no row with text or tokens to train on")
+        for notice in summary["notices"]:
+            self._notify(notice)
+        return folder, summary["digest"]
+
+    def sources(self, entries: list[str], how: Arrangement) -> list[Source]:
+        """The entries' sequences and, if a share is held out, then those."""
+        name = " ".join(entries)
+        corpus, tokens_digest = self.corpus(entries)
+        inputs = [tokens_digest, how]
+        folder, summary = cached("sequences", inputs, partial(arrange, Corpus(corpus), how))
+        sides = ["main", "held-out"] if how.held_out_share else ["main"]
+        if not all(summary[side]["targets"] for side in sides):
+            raise PlaitError(f"{name} {_why_no_targets(summary, how)}")
+        for notice in _cutting_notices(summary["cutting"], how):
+            self._notify(f"{name}: {notice}")
+        shared = {"name": name, "corpus": corpus, "folder": folder, "digest": digest_of(inputs)}
+        return [Source(side=side, **shared, **summary[side]) for side in sides]
+
+
+def _why_no_targets(summary: dict[str, Any], how: Arrangement) -> str:
+    if summary["main"]["targets"] or summary["held-out"]["targets"]:
+        return f"is too small to hold out --eval-share {how.held_out_share}; add data, or give --eval-data instead"
+    if summary["cutting"].get("lost_targets"):
+        return f"has no token to train on within --seq-len {how.seq_len}; raise it"
+    return "has no token to train on: a row needs an assistant's message, or a label besides -100 after its first token"
+
+
+def _cutting_notices(counts: dict[str, int], how: Arrangement) -> Iterator[str]:
+    too_long = f"rows longer than --seq-len {how.seq_len}"
+    if counts.get("split"):
+        yield f"{too_long}, each spread over several sequences with nothing lost: {counts['split']:,}"
+    if counts.get("truncated"):
+        yield f"{too_long}, truncated: {counts['truncated']:,} (they lose {counts['lost_targets']:,} trained tokens)"
+    if counts.get("without_target"):
+        fate = "left out" if how.packing else "kept in place"
+        yield f"rows with no token to train on, {fate}: {counts['without_target']:,}"

@@ -1,0 +1,80 @@
+"""Showing prepared data: counts, lengths, and documents with their trained tokens highlighted."""
+
+import json
+import re
+from collections.abc import Callable
+from itertools import groupby, islice
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from plait.data.corpus import Corpus
+from plait.data.documents import IGNORED
+from plait.data.prepare import PreparedData, Source
+from plait.data.tokenizer import load_tokenizer, tokenizer_files
+
+_SHOWN_CHARACTERS = 400  # Of each trained or untrained stretch.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+Decode = Callable[[list[int]], str]
+
+
+def print_documents(folder: Path) -> None:
+    corpus = Corpus(folder)
+    for document, _ in corpus:
+        input_ids, labels = corpus.read(document)
+        print(json.dumps({"input_ids": input_ids.tolist(), "labels": labels.tolist()}))
+
+
+def print_overview(data: PreparedData, seq_len: int, model_folder: Path, samples: int) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    decode = _decoder(model_folder) if samples else str
+    for index, source in enumerate(data.train_sources):
+        share = f" ({data.weights[index] / sum(data.weights):.1%} of the mix)" if data.weights else ""
+        console.print(f"Training data: {source.name}{share}", style="bold", soft_wrap=True)
+        console.print(_counts(source, seq_len))
+        corpus = Corpus(source.corpus)
+        for number, (document, _) in enumerate(islice(corpus, samples), 1):
+            console.print(f"\nDocument {number}: {document[2]:,} tokens, trained on those in ⟦ ⟧", style="bold")
+            console.print(_highlighted(*corpus.read(document), decode), soft_wrap=True)
+        console.print()
+    for source in data.eval_sources:
+        origin = "held out of " if source.side == "held-out" else ""
+        console.print(f"Evaluation data: {origin}{source.name}", style="bold", soft_wrap=True)
+        console.print(_counts(source, seq_len))
+
+
+def _counts(source: Source, seq_len: int) -> Table:
+    table = Table.grid(padding=(0, 2), pad_edge=True)
+    if source.side == "main":
+        lengths = Corpus(source.corpus).documents[:, 2]
+        spread = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
+        table.add_row("documents", f"{len(lengths):,}")
+        table.add_row("their lengths", "shortest {:,}, median {:,}, 95% within {:,}, longest {:,}".format(*spread))
+    table.add_row("tokens", f"{source.tokens:,}")
+    table.add_row("trained tokens", f"{source.targets:,} ({source.targets / source.tokens:.1%})")
+    padding = 1 - source.tokens / (source.sequences * seq_len)
+    table.add_row("sequences", f"{source.sequences:,} of {seq_len:,} tokens, {padding:.1%} of it unfilled")
+    return table
+
+
+def _decoder(model_folder: Path) -> Decode:
+    if not tokenizer_files(model_folder):
+        return lambda ids: "".join(f" {token}" for token in ids)
+    backend = load_tokenizer(model_folder).backend_tokenizer
+    return lambda ids: str(backend.decode(ids, skip_special_tokens=False))
+
+
+def _highlighted(input_ids: np.ndarray, labels: np.ndarray, decode: Decode) -> Text:
+    """Brackets as well as colour, which a pipe would lose."""
+    text = Text()
+    for trained, run in groupby(range(len(labels)), key=lambda index: index > 0 and labels[index] != IGNORED):
+        words = decode(input_ids[list(run)].tolist())
+        if len(words) > _SHOWN_CHARACTERS:
+            words = f"{words[: _SHOWN_CHARACTERS // 2]} … {words[-_SHOWN_CHARACTERS // 2 :]}"
+        words = _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], words)  # Data must not steer the terminal.
+        text.append(*((f"⟦{words}⟧", "green") if trained else (words, "dim")))
+    return text

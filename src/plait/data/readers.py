@@ -1,0 +1,212 @@
+"""From a file's bytes to its rows, a few at a time, whatever its format, compression and encoding."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any, TextIO
+
+from plait.data.documents import Columns
+from plait.data.rows import (
+    JSON_DECODER,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Place,
+    Row,
+    RowError,
+    Tally,
+    check_nesting,
+    parse_json,
+)
+from plait.data.sources import format_of
+from plait.data.tables import arrow_rows, delimited_rows
+from plait.errors import PlaitError
+
+TEXT_DOCUMENT_CHARACTERS = 1 << 20
+_JSON_CHUNK = 1 << 16
+_NOT_JSON_SPACE = re.compile(r"[^ \t\n]")
+
+
+def read_rows(file: io.BufferedReader, path: Path, columns: Columns, text_unit: str, tally: Tally) -> Iterator[Row]:
+    """Each row with its place: a string from a text file, and otherwise its fields."""
+    place = None
+    try:
+        for place, row in _rows(_decompressed(file), path, columns, text_unit, tally):
+            yield place, row
+    except (OSError, EOFError, zlib.error, ValueError) as error:
+        where = f" past {place.unit} {place.number}" if place else ""
+        raise PlaitError(f"cannot read {path}{where}: {error}; the file is cut short or damaged") from None
+    if place is None:
+        tally.add("files with no rows", Place(path, 1))
+
+
+def _rows(stream: Any, path: Path, columns: Columns, text_unit: str, tally: Tally) -> Iterator[Row]:
+    suffix = format_of(path)
+    if suffix in (".parquet", ".arrow"):
+        return arrow_rows(stream, path, columns)
+    text = _decoded(stream, path)
+    if suffix == ".txt":
+        return _whole_text(text, path) if text_unit == "file" else _short_texts(_lines(text, path), path, text_unit)
+    if suffix in (".csv", ".tsv"):
+        return delimited_rows(_lines(text, path), path, columns, tally)
+    is_array = stream.peek(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"[")
+    return _JsonValues(text, path).rows() if suffix == ".json" or is_array else _json_lines(_lines(text, path), path)
+
+
+def _decompressed(file: io.BufferedReader) -> Any:
+    magic = file.peek(4)
+    if magic.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=file)
+    if magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):  # The second opens what pzstd writes.
+        import pyarrow
+
+        return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+    return file
+
+
+def _decoded(stream: Any, path: Path) -> TextIO:
+    """Every line end becomes "\\n". Bad bytes become surrogates, so that the row that holds them can be named."""
+    start = stream.peek(4)[:4]
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return io.TextIOWrapper(stream, "utf-32")
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return io.TextIOWrapper(stream, "utf-16", "surrogatepass")
+    if b"\0" in start or start == b"PK\x03\x04":
+        raise Place(path, 1).error("this is binary data, or UTF-16 with no byte order mark; save it as UTF-8 text")
+    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+
+
+def _lines(text: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise Place(path, number).error(TOO_LARGE)
+        yield line
+
+
+def _checked(place: Place, text: str) -> Row:
+    """A document of a text file spans many lines, so point at the very line of a bad byte."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        place = place._replace(number=place.number + text.count("\n", 0, error.start))
+    return place, text.strip("\n")
+
+
+def _whole_text(text: TextIO, path: Path) -> Iterator[Row]:
+    """The file as one document or, to keep memory flat, as several large ones."""
+    number, held = 1, ""
+    while held := held + text.read(TEXT_DOCUMENT_CHARACTERS - len(held)):
+        cut = len(held)
+        if cut == TEXT_DOCUMENT_CHARACTERS:
+            breaks = (held.rfind(gap, cut // 2) for gap in ("\n\n", "\n", " "))
+            cut = next((at for at in breaks if at > 0), cut)
+        document, held = held[:cut], held[cut:]
+        if not document.isspace():
+            yield _checked(Place(path, number), document)
+        number += document.count("\n")
+
+
+def _short_texts(lines: Iterable[str], path: Path, unit: str) -> Iterator[Row]:
+    for blank, run in groupby(enumerate(lines, 1), key=lambda numbered: numbered[1].isspace()):
+        if blank:
+            continue
+        if unit == "line":
+            yield from (_checked(Place(path, number), line) for number, line in run)
+            continue
+        number, first = next(run)
+        paragraph = io.StringIO()
+        for _, line in chain([(number, first)], run):
+            if paragraph.tell() + paragraph.write(line) > MAX_ROW_CHARACTERS:
+                raise Place(path, number).error(TOO_LARGE)
+        yield _checked(Place(path, number), paragraph.getvalue())
+
+
+def _json_lines(lines: Iterable[str], path: Path) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        line = line.removeprefix("\ufeff")  # Files joined by `cat` keep their marks.
+        if line.strip():
+            place = Place(path, number)
+            try:
+                yield place, parse_json(line)
+            except RowError as error:
+                raise place.error(f"{error}; a line holds one whole JSON object") from None
+
+
+class _JsonValues:
+    """The members of a JSON array, or a run of JSON objects, without reading the whole file as `json.load` would."""
+
+    def __init__(self, text: TextIO, path: Path) -> None:
+        self._text, self._path = text, path
+        self._held, self._at, self._line = "", 0, 1
+
+    def rows(self) -> Iterator[Row]:
+        while self._peek():
+            if not self._take("["):
+                yield self._value()
+            elif not self._take("]"):
+                yield self._value()
+                while self._take(","):
+                    yield self._value()
+                if not self._take("]"):
+                    raise Place(self._path, self._line).error("not valid JSON (expected ',' or ']' after a row)")
+
+    def _value(self) -> Row:
+        self._peek()
+        place = Place(self._path, self._line)
+        try:
+            value, end = self._decode()
+            if end - self._at > MAX_ROW_CHARACTERS:
+                raise RowError(TOO_LARGE)
+            check_nesting(value, self._held[self._at : end])
+        except json.JSONDecodeError as error:
+            self._advance(error.pos)
+            raise Place(self._path, self._line).error(f"not valid JSON ({error.msg})") from None
+        except RecursionError:
+            raise place.error(TOO_DEEP) from None
+        except RowError as error:
+            raise place.error(error) from None
+        self._advance(end)
+        return place, value
+
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return JSON_DECODER.raw_decode(self._held, self._at)
+            except json.JSONDecodeError as error:
+                # Only an open string or a fault in the last few characters can come from where the reading stopped.
+                if error.pos < len(self._held) - 16 and not error.msg.startswith("Unterminated string"):
+                    raise
+                if len(self._held) - self._at > MAX_ROW_CHARACTERS:
+                    raise RowError(TOO_LARGE) from None
+                if not self._read_more():
+                    raise
+
+    def _take(self, mark: str) -> bool:
+        found = self._peek() == mark
+        self._at += found
+        return found
+
+    def _peek(self) -> str:
+        """The next character that is not white space, or nothing at the end of the file."""
+        while not (found := _NOT_JSON_SPACE.search(self._held, self._at)):
+            self._advance(len(self._held))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def _advance(self, to: int) -> None:
+        self._line += self._held.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        more = self._text.read(max(_JSON_CHUNK, len(self._held) - self._at))
+        if more:
+            self._held, self._at = self._held[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,84 @@
+"""What all readers share: a row's place, the limits on a row, and the count of what was left out."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from plait.errors import PlaitError
+
+MAX_ROW_CHARACTERS = 1 << 24
+MAX_NESTING = 64
+TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters; split it, or close its open quote"
+TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels; flatten it"
+
+
+class RowError(Exception):
+    """A fault in one row, raised by code that does not know where the row stands."""
+
+
+class Place(NamedTuple):
+    path: Path
+    number: int
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.path}, {self.unit} {self.number}"
+
+    def error(self, cause: object) -> PlaitError:
+        return PlaitError(f"{self}: {cause}")
+
+
+Row = tuple[Place, Any]
+
+
+@dataclass
+class Tally:
+    """Counts what a user should hear about, once for each kind."""
+
+    _kinds: dict[str, tuple[int, Place]] = field(default_factory=dict)
+
+    def add(self, kind: str, place: Place) -> None:
+        count, first = self._kinds.get(kind, (0, place))
+        self._kinds[kind] = count + 1, first
+
+    def notices(self) -> list[str]:
+        return [f"{kind}: {count:,} (first: {first})" for kind, (count, first) in self._kinds.items()]
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise RowError(f"the key {repeated!r} stands twice in one object; keep one")
+    return fields
+
+
+JSON_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = JSON_DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise RowError(f"not valid JSON ({error.msg}: character {error.pos + 1})") from None
+    except ValueError as error:  # A number with thousands of digits.
+        raise RowError(f"not valid JSON ({error})") from None
+    except RecursionError:
+        raise RowError(TOO_DEEP) from None
+    check_nesting(value, text)
+    return value
+
+
+def check_nesting(value: Any, text: str) -> None:
+    """Refuse a `value` that nests too deeply. Its JSON `text` mostly has too few brackets to need a look."""
+    if text.count("[") + text.count("{") <= MAX_NESTING:
+        return
+    level = [value]
+    for _ in range(MAX_NESTING):
+        members = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        level = [member for group in members for member in group if isinstance(member, dict | list)]
+        if not level:
+            return
+    raise RowError(TOO_DEEP)

@@ -1,0 +1,108 @@
+"""Which tokens of a corpus make each sequence: cutting long documents, holding some out, and packing."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.data.cache import mapped
+from plait.data.corpus import OWN_LABELS, PIECE, Corpus, Piece
+from plait.data.order import Permutation
+from plait.data.packing import pack
+
+_BOUND = np.dtype("<i8")
+
+
+class Arrangement(NamedTuple):
+    seq_len: int
+    packing: bool
+    split_long: bool  # Whether a long text may take several sequences.
+    seed: int | None = None  # Shuffles the documents before packing, so that a sorted file gives mixed sequences.
+    held_out_share: float = 0.0
+
+
+class Sequences:
+    """One side ("main" or "held-out") of what `arrange` wrote."""
+
+    def __init__(self, corpus: Path, folder: Path, side: str) -> None:
+        self.corpus = Corpus(corpus)
+        self._pieces = mapped(folder / f"{side}-pieces.bin", PIECE)
+        self._bounds = mapped(folder / f"{side}-bounds.bin", _BOUND)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> list[Piece]:
+        return list(map(tuple, self._pieces[self._bounds[index] : self._bounds[index + 1]].tolist()))
+
+
+def arrange(corpus: Corpus, how: Arrangement, folder: Path) -> dict[str, Any]:
+    """Write the sequences of both sides in `folder`, and return the counts of each and of the cutting."""
+    cutting: Counter[str] = Counter()
+    scratch = folder / "cut.bin"
+    with scratch.open("wb") as file:
+        file.writelines(np.array(piece, PIECE.base).tobytes() for piece in _cut(corpus, how, cutting))
+    pieces = mapped(scratch, PIECE)
+    summary: dict[str, Any] = {"cutting": cutting}
+    for side in ("main", "held-out"):
+        chosen = _select(pieces, how, held_out=side == "held-out")
+        sequences = pack(chosen, how.seq_len) if how.packing else ([piece] for piece in chosen)
+        summary[side] = _write(sequences, corpus, folder, side)
+    scratch.unlink()
+    return summary
+
+
+def _cut(corpus: Corpus, how: Arrangement, counts: Counter[str]) -> Iterator[Piece]:
+    """The documents, with none longer than a sequence."""
+    for document, whole in corpus:
+        ids_at, labels_at, length = document
+        if length > how.seq_len and how.split_long and not whole and corpus.count_targets(document):
+            counts["split"] += 1
+            yield from filter(corpus.count_targets, _overlapping(document, how.seq_len))
+            continue
+        kept = ids_at, labels_at, min(length, how.seq_len)
+        targets = corpus.count_targets(kept)
+        if length > how.seq_len:
+            counts["truncated"] += 1
+            counts["lost_targets"] += corpus.count_targets(document) - targets
+        counts["without_target"] += not targets
+        if targets or not how.packing:
+            yield kept
+
+
+def _overlapping(document: Piece, seq_len: int) -> Iterator[Piece]:
+    """Each piece starts with the last token of the one before, so that every target is predicted exactly once."""
+    ids_at, labels_at, length = document
+    for start in range(0, length - 1, seq_len - 1):
+        yield ids_at + start, OWN_LABELS if labels_at == OWN_LABELS else labels_at + start, min(seq_len, length - start)
+
+
+def _select(pieces: np.ndarray, how: Arrangement, held_out: bool) -> Iterator[Piece]:
+    total = len(pieces)
+    held = max(1, min(round(total * how.held_out_share), total - 1)) if how.held_out_share else 0
+    if held_out and not held:
+        return
+    # Not drawn from the seed: runs that differ in it are judged on the same documents.
+    rank = Permutation(total, "held out")
+    order = None if how.seed is None or held_out else Permutation(total, "documents", how.seed)
+    for position in range(total):
+        index = position if order is None else order[position]
+        if not held or (rank[index] < held) == held_out:
+            yield tuple(pieces[index].tolist())
+
+
+def _write(sequences: Iterable[list[Piece]], corpus: Corpus, folder: Path, side: str) -> dict[str, int]:
+    counts = {"sequences": 0, "tokens": 0, "targets": 0}
+    written = 0
+    with (folder / f"{side}-pieces.bin").open("wb") as pieces, (folder / f"{side}-bounds.bin").open("wb") as bounds:
+        bounds.write(np.array(0, _BOUND).tobytes())
+        for sequence in sequences:
+            written += len(sequence)
+            pieces.write(np.array(sequence, PIECE.base).tobytes())
+            bounds.write(np.array(written, _BOUND).tobytes())
+            counts["sequences"] += 1
+            counts["tokens"] += sum(length for _, _, length in sequence)
+            counts["targets"] += sum(map(corpus.count_targets, sequence))
+    return counts

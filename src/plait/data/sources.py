@@ -1,0 +1,74 @@
+"""From an entry of `--data` (a file, a folder, a glob or a Hub dataset) to the files that it stands for."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from plait.errors import PlaitError
+
+FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+_COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
+_FORMATS_IN_WORDS = f"{', '.join(FORMATS)}, perhaps followed by .gz or .zst"
+_HUB_DATASET = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(@(?P<config>[\w.-]+))?(:(?P<split>[\w.]+))?")
+
+
+def format_of(path: Path) -> str:
+    """The suffix that says how to read a file, looking past that of its compression."""
+    return (Path(path.stem) if path.suffix.lower() in _COMPRESSIONS else path).suffix.lower()
+
+
+def find_files(entry: str, notify: Callable[[str], None]) -> list[Path]:
+    if not entry:
+        raise PlaitError("the name of a data file is empty; check the variable that should hold it")
+    path = Path(os.path.expanduser(entry))
+    try:
+        if path.is_file():
+            if format_of(path) not in FORMATS:
+                raise PlaitError(f"{entry}: cannot tell its format; a data file's name ends in {_FORMATS_IN_WORDS}")
+            return [path]
+        if path.is_dir():
+            return _data_files(entry, list(_files_under(path)), notify)
+        if path.exists():
+            raise PlaitError(f"{entry} is a pipe or a device, which a resumed run could not reread; save it to a file")
+        if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
+            found = (file for match in matches for file in (_files_under(match) if match.is_dir() else [match]))
+            return _data_files(entry, list(dict.fromkeys(found)), notify)
+    except OSError as error:
+        raise PlaitError(f"cannot read {entry}: {error}") from None
+    hub = _HUB_DATASET.fullmatch(entry)
+    if hub and not Path(hub["owner"]).exists() and format_of(path) not in FORMATS:
+        return _hub_files(entry, hub["name"], hub["config"], hub["split"] or "train")
+    raise PlaitError(f"{entry}: no such data file or folder; check the path (the working folder is {Path.cwd()})")
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith("."):
+            yield from _files_under(path) if path.is_dir() else [path]
+
+
+def _data_files(entry: str, files: list[Path], notify: Callable[[str], None]) -> list[Path]:
+    others = [path for path in files if format_of(path) not in FORMATS]
+    if len(others) == len(files):
+        raise PlaitError(f"{entry} holds no data file; a data file's name ends in {_FORMATS_IN_WORDS}")
+    if others:
+        notify(f"{entry}: files left out because their names show no data format: {len(others)} (first: {others[0]})")
+    return [path for path in files if format_of(path) in FORMATS]
+
+
+def _hub_files(entry: str, name: str, config: str | None, split: str) -> list[Path]:
+    """`datasets` keeps what it downloads as Arrow files, which are then read like any others."""
+    try:
+        import datasets
+    except ImportError:
+        raise PlaitError(
+            f"{entry}: no such data file or folder; if it is a Hub dataset, run `pip install datasets` first"
+        ) from None
+    try:
+        dataset = datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # Its own errors, the Hub client's and the system's.
+        cause = " ".join(str(error).split())
+        raise PlaitError(f"{entry} is no file or folder, and the Hub did not supply it as a dataset: {cause}") from None
+    return [Path(file["filename"]) for file in dataset.cache_files]

@@ -1,0 +1,122 @@
+"""Rows of tables: CSV and TSV, Parquet and Arrow."""
+
+import csv
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from plait.data.documents import Columns, plain_name
+from plait.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Place, Row, RowError, Tally
+from plait.data.sources import format_of
+from plait.errors import PlaitError
+
+_HEADER_WITHIN_LINES = 20
+_ARROW_BATCH_ROWS = 256
+
+
+def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Tally) -> Iterator[Row]:
+    """Every cell stays a string, so that `NA` and `007` are what they were."""
+    csv.field_size_limit(sys.maxsize)  # `_records` limits the whole row instead.
+    top = list(islice(lines, _HEADER_WITHIN_LINES))
+    if not "".join(top).strip():
+        return
+    above, delimiter = _find_header(top, path, columns)
+    for number, line in enumerate(top[:above], 1):
+        if line.strip(f" \n{delimiter}"):
+            tally.add("lines above a table's header, left out", Place(path, number))
+    records = _records(chain(top[above:], lines), delimiter, Place(path, above + 1))
+    place, header = next(records)
+    used = _used_columns(header, columns, place)
+    width = max(index for index, name in enumerate(header) if name.strip()) + 1
+    for place, cells in records:
+        if len(cells) < width or any(cells[len(header) :]):
+            raise place.error(
+                f"the row has {len(cells)} cells and the header has {len(header)}; "
+                f"put a cell that holds {delimiter!r} or a line break in double quotes"
+            )
+        if width > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
+            tally.add("repeats of a table's header, left out", place)
+        else:
+            yield place, {header[index]: cells[index] for index in used}
+
+
+def _find_header(top: list[str], path: Path, columns: Columns) -> tuple[int, str]:
+    """The first line that names the columns we need, and the delimiter under which it does."""
+    delimiters = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
+    for index, line in enumerate(top):
+        for delimiter in delimiters:
+            if columns.shape_of(map(plain_name, next(csv.reader([line], delimiter=delimiter), []))):
+                return index, delimiter
+    number, line = next((number, line) for number, line in enumerate(top, 1) if line.strip())
+    raise Place(path, number).error(columns.not_found([line.strip()]))
+
+
+def _records(lines: Iterable[str], delimiter: str, place: Place) -> Iterator[tuple[Place, list[str]]]:
+    """The records that are not blank, each with the line on which it starts."""
+    first, size = place.number, 0
+
+    def limited() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            size += len(line)
+            if size > MAX_ROW_CHARACTERS:
+                raise place.error(TOO_LARGE)
+            yield line
+
+    reader = csv.reader(limited(), delimiter=delimiter, strict=True)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield place, cells
+            place, size = place._replace(number=first + reader.line_num), 0
+    except csv.Error as error:
+        raise place.error(
+            f'a quote in this row is not closed properly ({error}); enclose the cell in " and double each " within it'
+        ) from None
+
+
+def _used_columns(header: list[str], columns: Columns, place: Place) -> list[int]:
+    names = [plain_name(name) for name in header]
+    used = [index for index, name in enumerate(names) if name in columns.names]
+    for index in used:
+        if names.count(names[index]) > 1:
+            raise place.error(f"two columns are named {names[index]!r}; rename one")
+    return used
+
+
+def arrow_rows(stream: Any, path: Path, columns: Columns) -> Iterator[Row]:
+    import pyarrow
+
+    number = 0
+    try:
+        for batch in _arrow_batches(stream, path, columns):
+            for start in range(0, len(batch), _ARROW_BATCH_ROWS):
+                rows = batch.slice(start, _ARROW_BATCH_ROWS)
+                for row in rows.to_pylist():
+                    number += 1
+                    yield Place(path, number, "row"), row
+    except (pyarrow.ArrowException, RowError) as error:
+        raise PlaitError(f"cannot read {path} at row {number + 1}: {error}") from None
+
+
+def _arrow_batches(stream: Any, path: Path, columns: Columns) -> Iterator[Any]:
+    """Batches of just the columns that we read: the others may hold images."""
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    def wanted(names: list[str]) -> list[str]:
+        if not columns.shape_of(map(plain_name, names)):
+            raise RowError(columns.not_found(names))
+        return [names[index] for index in _used_columns(names, columns, Place(path, 1, "row"))]
+
+    if format_of(path) == ".parquet":
+        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        yield from table.iter_batches(_ARROW_BATCH_ROWS, columns=wanted(table.schema_arrow.names), use_threads=False)
+    else:
+        if stream.peek(8).startswith(b"ARROW1"):  # Arrow's file format is its stream format behind these 8 bytes.
+            stream.read(8)
+        reader = pyarrow.ipc.open_stream(stream)
+        names = wanted(reader.schema.names)
+        yield from (batch.select(names) for batch in reader)

@@ -1,0 +1,135 @@
+"""From documents to token ids and labels."""
+
+import json
+from bisect import bisect_left, bisect_right
+from functools import cached_property
+from importlib.metadata import version
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.data.cache import digest_of_file
+from plait.data.chat import ChatTemplate, Span
+from plait.data.documents import IGNORED, Chat, Completion
+from plait.data.rows import RowError
+from plait.errors import PlaitError
+from plait.model.source import description_files
+
+
+class Rendered(NamedTuple):
+    text: str
+    trained: list[Span] | None = None  # None: all of it.
+    templated: bool = False  # A chat template writes its own special tokens.
+
+
+def tokenizer_files(folder: Path) -> dict[str, Path]:
+    files = description_files(folder)
+    return {name: path for name, path in files.items() if name not in ("config.json", "generation_config.json")}
+
+
+def tokenizer_identity(folder: Path) -> dict[str, Any]:
+    """All that decides how the model in `folder` tokenizes, wherever that folder lies."""
+    identity = {name: digest_of_file(path) for name, path in tokenizer_files(folder).items()}
+    if not identity:
+        return {}
+    config = folder / "config.json"
+    model_type = json.loads(config.read_bytes()).get("model_type") if config.is_file() else None
+    return identity | {"model_type": model_type} | {name: version(name) for name in ("transformers", "tokenizers")}
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not tokenizer_files(folder):
+        raise RowError(f"this row needs a tokenizer and {folder} has none; add its files, or give rows of input_ids")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:  # transformers and tokenizers raise plain Exception too.
+        cause = " ".join(str(error).split())
+        raise PlaitError(f"cannot load the tokenizer in {folder}, which needs a tokenizer.json: {cause}") from None
+    if backend.get_vocab_size() <= len(tokenizer.added_tokens_decoder):
+        raise PlaitError(f"the tokenizer in {folder} has no vocabulary; add the model's tokenizer.json")
+    backend.no_truncation()
+    backend.no_padding()
+    return tokenizer
+
+
+class Encoder:
+    """Loads the tokenizer when the first row needs it. `render` is for one thread, and `encode` for any."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self._folder)
+
+    @cached_property
+    def _template(self) -> ChatTemplate | None:
+        return ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
+
+    @cached_property
+    def _around_text(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and those that end a document."""
+        probe = self._tokenizer.backend_tokenizer.encode("a")
+        added = probe.special_tokens_mask
+        own = [index for index, special in enumerate(added) if not special] or [len(added)]
+        before, after, end = probe.ids[: own[0]], probe.ids[own[-1] + 1 :], self._tokenizer.eos_token_id
+        return before, after if end is None or end in after else [*after, end]
+
+    def render(self, document: str | Completion | Chat) -> Rendered:
+        _ = self._around_text  # Load here, where a failure is told with its row.
+        if isinstance(document, Chat):
+            if self._template:
+                return _checked(Rendered(*self._template.render(document), templated=True))
+            if document.without_template is None:
+                raise RowError(
+                    f"this row is a chat and the model has no chat template; use its instruct version, "
+                    f"or add a chat_template.jinja to a copy of {self._folder}"
+                )
+            document = document.without_template
+        if isinstance(document, Completion):
+            text = document.prompt + document.completion
+            return _checked(Rendered(text, [(len(document.prompt), len(text))]))
+        return _checked(Rendered(document))
+
+    def encode(self, batch: list[Rendered]) -> list[tuple[list[int], np.ndarray | None]]:
+        """Each document's ids and labels. The tokenizer spreads a batch over all cores, outside Python's lock."""
+        if not batch:
+            return []
+        backend = self._tokenizer.backend_tokenizer
+        needs_offsets = any(rendered.trained for rendered in batch)
+        encode_batch = backend.encode_batch if needs_offsets else backend.encode_batch_fast
+        encodings = encode_batch([rendered.text for rendered in batch], add_special_tokens=False)
+        return [self._labelled(rendered, encoding) for rendered, encoding in zip(batch, encodings, strict=True)]
+
+    def _labelled(self, rendered: Rendered, encoding: Any) -> tuple[list[int], np.ndarray | None]:
+        ids = encoding.ids
+        before, after = ([], []) if rendered.templated else self._around_text
+        # A text that spells out its own BOS or EOS does not get a second.
+        before = [] if ids[: len(before)] == before else before
+        after = [] if ids[-len(after) :] == after else after
+        ids[:0] = before
+        ids += after
+        if rendered.trained is None:
+            return ids, None
+        labels = np.full(len(ids), IGNORED, np.int64)
+        labels[len(ids) - len(after) :] = after
+        offsets = encoding.offsets
+        for start, end in rendered.trained:  # A token that straddles an edge counts as within.
+            first = len(before) + bisect_right(offsets, start, key=itemgetter(1))
+            last = len(before) + bisect_left(offsets, end, key=itemgetter(0))
+            labels[first:last] = ids[first:last]
+        return ids, labels
+
+
+def _checked(rendered: Rendered) -> Rendered:
+    try:
+        rendered.text.encode()
+    except UnicodeEncodeError as error:
+        near = rendered.text[max(0, error.start - 20) : error.start]
+        raise RowError(f"the text after {near!r} is not valid Unicode; save the file as UTF-8") from None
+    return rendered
