@@ -1,0 +1,152 @@
+"""A run's records: metrics.jsonl has a line for each step, and events.jsonl one for each start, save and notice."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from plait.errors import PlaitError
+
+METRICS_FILE = "metrics.jsonl"
+EVENTS_FILE = "events.jsonl"
+RECORDS_FORMAT = 1  # Of both files. Each `start` event states it.
+
+Record = dict[str, Any]
+
+
+class MetricsLog:
+    """The open metrics.jsonl of a run that goes on from `resumed_step`.
+
+    The file may be ahead of the state that was resumed, or a step behind it. Opening it mends both.
+    """
+
+    def __init__(self, run_folder: Path, resumed_step: int, resumed_record: Record | None) -> None:
+        self._path = run_folder / METRICS_FILE
+        with _writing(self._path):
+            last_step = _rewind(self._path, resumed_step)
+            self._file = self._path.open("ab", buffering=0)
+        if resumed_record is not None and last_step < resumed_step:
+            self.append(resumed_record)
+
+    def append(self, record: Record) -> None:
+        line = _encode(record)
+        with _writing(self._path):
+            while line:
+                line = line[self._file.write(line) :]
+
+    def sync(self) -> None:
+        """Make the lines so far outlast a power cut, as a checkpoint of this step will."""
+        with _writing(self._path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_metrics(run_folder: Path) -> list[Record]:
+    return list(stream_metrics(run_folder))
+
+
+def stream_metrics(run_folder: Path) -> Iterator[Record]:
+    """The steps' records one by one, in rising order. The run may still be writing them."""
+    return (record for record, _ in _step_lines(run_folder / METRICS_FILE))
+
+
+def log_event(run_folder: Path, kind: str, **fields: Any) -> None:
+    """Append an event, in one write, so that any thread may call this."""
+    path = run_folder / EVENTS_FILE
+    line = _encode(
+        {"kind": kind, "time": time.time(), **({"format": RECORDS_FORMAT} if kind == "start" else {}), **fields}
+    )
+    with _writing(path), path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        torn = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * torn + line)
+
+
+def read_events(run_folder: Path) -> list[Record]:
+    return [event for event, _ in _whole_lines(run_folder / EVENTS_FILE) if isinstance(event.get("kind"), str)]
+
+
+def strict(value: Any) -> Any:
+    """The value as strict JSON can hold it: None for a number that is not finite, and text for a path or the like."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): strict(item) for key, item in value.items()}
+    return [strict(item) for item in value] if isinstance(value, list | tuple) else str(value)
+
+
+def _encode(record: Record) -> bytes:
+    return json.dumps(strict(record), allow_nan=False).encode() + b"\n"
+
+
+def _rewind(path: Path, step: int) -> int:
+    """Leave only whole lines, of steps up to `step`, each once. Returns the last step that stands."""
+    last_step, draft = 0, path.with_name(f".{path.name}.tmp")
+    with draft.open("wb") as file:
+        for record, line in _step_lines(path):
+            if record["step"] > step:
+                break
+            last_step = record["step"]
+            file.write(line.rstrip() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    # Or a power cut could bring back the old file, and with it lose every line that is appended to the new one.
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    except OSError:
+        pass  # Some network file systems cannot sync a folder.
+    finally:
+        os.close(folder)
+    return last_step
+
+
+def _step_lines(path: Path) -> Iterator[tuple[Record, bytes]]:
+    last_step = 0
+    for record, line in _whole_lines(path):
+        step = record.get("step")
+        if isinstance(step, int) and step > last_step:
+            last_step = step
+            yield record, line
+
+
+def _whole_lines(path: Path) -> Iterator[tuple[Record, bytes]]:
+    """The lines that hold a JSON object. Others were torn by a crash, or are being written just now."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            if isinstance(record := _parse(line), dict):
+                yield record, line
+
+
+def _parse(line: bytes) -> Any:
+    # The first is several times faster, but refuses the lone surrogates that stand for a file name's odd bytes.
+    for parse in (from_json, json.loads):
+        try:
+            return parse(line)
+        except (ValueError, RecursionError):
+            continue
+    return None
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PlaitError(
+            f"cannot write {path}: {error.strerror or error}; see to that folder's space and permissions, "
+            "then run the same command again"
+        ) from None
