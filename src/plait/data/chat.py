@@ -17,7 +17,7 @@ Span = tuple[int, int]
 
 # Unicode reserves these noncharacters for a program's internal use.
 _MARK = "\ufdd0{}\ufdd1"
-_MARKS = re.compile(_MARK.format(r"(\d+)"))
+_MARKS = re.compile(_MARK.format(r"([0-9]{1,9})"))
 _UNCLEAR = (
     "cannot tell which part of the chat template's output is the assistant's message {}; give this chat as token ids"
 )
@@ -28,7 +28,8 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
         specials = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
+        any_special = "|".join(map(re.escape, specials)) or "(?!)"
+        self._special = re.compile(f"({any_special})({re.escape(tokenizer.eos_token or '')})?")
         self._learn_from_a_probe()
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
@@ -38,11 +39,15 @@ class ChatTemplate:
         unmarked, ends = _take_marks(self._apply(marked, chat.tools))
         if unmarked != text:  # The template looks at how some message ends.
             marked, ends = chat.messages, {}
+        else:
+            _refuse_dropped_messages(chat.messages, ends)
         spans = []
         for index, message in enumerate(chat.messages):
             if message["role"] == "assistant" and index >= chat.untrained and message.get("weight") != 0:
                 start = self._reply_start(text, ends, marked, index, chat.tools)
-                spans.append((start, self._reply_end(text, ends, chat.messages, index, start)))
+                end = self._reply_end(text, ends, chat, index, start)
+                _refuse_dropped_calls(message, text[start:end])
+                spans.append((start, end))
         return text, spans
 
     def _apply(self, messages: list[Fields], tools: Any = None, prompt: bool = False) -> str:
@@ -60,9 +65,9 @@ class ChatTemplate:
         if not after.keys() >= {0, 1, 2, 3}:
             raise RowError("the model's chat template leaves out the content of messages; mend the template")
         prompt = _text_after_marks(self._apply(probe[:1], prompt=True))[0]
-        self._has_prompt = prompt != _text_after_marks(self._apply(probe[:1]))[0]
+        has_prompt = prompt != _text_after_marks(self._apply(probe[:1]))[0]
         # With no generation prompt, all before the reply is the template's but a space, which joins the first word.
-        self._opening = _shared_start(prompt, after[0]) if self._has_prompt else after[0].rstrip(" ")
+        self._opening = _shared_start(prompt, after[0]) if has_prompt else after[0].rstrip(" ")
         self._last_closing = self._end_of_turn(after[3])
         special = self._special.match(after[1]) if self._special.match(after[3]) else None
         self._closing = special[0] if special else self._end_of_turn(_shared_start(after[1], after[3]))
@@ -81,7 +86,7 @@ class ChatTemplate:
                     return previous + len(opening)
         if index == 0:  # Templates cannot render no messages, so look for the end of the opening.
             header = self._opening.removeprefix(self._closing).lstrip()
-            if header not in text[: ends.get(0)]:
+            if not header or header not in text[: ends.get(0)]:
                 raise RowError(_UNCLEAR.format(1))
             return text.index(header) + len(header)
         # Ask the template how it would prompt for this reply, and line that up at the last mark before it.
@@ -98,20 +103,43 @@ class ChatTemplate:
             raise RowError(_UNCLEAR.format(index + 1))
         return at + shared
 
-    def _reply_end(self, text: str, ends: dict[int, int], messages: list[Fields], index: int, start: int) -> int:
+    def _reply_end(self, text: str, ends: dict[int, int], chat: Chat, index: int, start: int) -> int:
+        messages = chat.messages
         at = max(start, ends.get(index, 0))
         limit = min((end for later, end in ends.items() if later > index and end > at), default=len(text))
         closing = self._last_closing if index == len(messages) - 1 else self._closing
         spaces = _trailing_space(messages[index]["content"])
-        if index in ends and text.startswith(spaces + closing, at):
-            return at + len(spaces + closing)
-        if closing and (found := text.find(closing, at, limit)) >= 0:
+        if index in ends and not messages[index].get("tool_calls"):
+            for ending in (spaces + closing, closing):
+                if text.startswith(ending, at):
+                    return at + len(ending)
+        if closing.strip() and (found := text.find(closing, at, limit)) >= 0:
             return found + len(closing)
-        if special := self._special.search(text, at, limit):  # A tool call may have its own end of turn.
-            return special.end()
-        if index in ends and not closing:
-            return at
-        raise RowError(_UNCLEAR.format(index + 1))
+        # A tool call may have an end of turn of its own.
+        so_far = self._apply(messages[: index + 1], chat.tools).rstrip()
+        if len(so_far) < at or not text.startswith(so_far):
+            raise RowError(_UNCLEAR.format(index + 1))
+        return len(so_far)
+
+
+def _refuse_dropped_messages(messages: list[Fields], ends: dict[int, int]) -> None:
+    for index, message in enumerate(messages):
+        if index not in ends and message["content"].strip() and not message.get("tool_calls"):
+            raise RowError(
+                f"the model's chat template leaves out message {index + 1} (role {message['role']}); "
+                "remove it, or use a model whose template knows that role"
+            )
+
+
+def _refuse_dropped_calls(message: Fields, reply: str) -> None:
+    """A template that knows no tools would teach the model to answer with nothing."""
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else [calls] if calls else []:
+        function = (call.get("function") or call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or str(function.get("name")) not in reply:
+            raise RowError(
+                "the model's chat template does not write this chat's tool_calls; use a model that has tools"
+            )
 
 
 def _shared_start(one: str, other: str) -> str:

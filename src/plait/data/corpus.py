@@ -34,6 +34,10 @@ class Corpus:
             mapped(folder / name, dtype) for name, dtype in zip(self.FILES, (TOKEN, TOKEN, DOCUMENT), strict=True)
         )
 
+    @property
+    def token_count(self) -> int:
+        return len(self._ids)
+
     def read(self, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
         """The ids and the labels of a run of tokens."""
         ids_at, labels_at, length = piece
@@ -52,6 +56,10 @@ class Corpus:
         for start in range(0, len(self.documents), 4096):
             for ids_at, labels_at, length, whole in self.documents[start : start + 4096].tolist():
                 yield (ids_at, labels_at, length), bool(whole)
+
+    def filled_documents(self) -> Iterator[Piece]:
+        """An empty row is stored too, but only to keep its place."""
+        return (document for document, _ in self if document[2])
 
 
 class CorpusWriter(ExitStack):

@@ -149,8 +149,10 @@ def _integers(fields: Fields, name: str) -> np.ndarray | None:
     if values is None:
         return None
     if not set(map(type, values)) <= {int}:
-        wrong = next(value for value in values if type(value) is not int)
-        raise RowError(f"{name} must hold whole numbers, not {reprlib.repr(wrong)}")
+        for value in values:
+            if not (type(value) is int or (type(value) is float and value.is_integer())):
+                raise RowError(f"{name} must hold whole numbers, not {reprlib.repr(value)}")
+        values = list(map(int, values))
     try:
         return np.array(values, np.int64)
     except OverflowError:

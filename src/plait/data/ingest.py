@@ -43,7 +43,10 @@ def ingest(
                 writer.append(pending.popleft().result())
         for future in pending:
             writer.append(future.result())
-    return {"digest": digest_of([digest_of_file(folder / name) for name in Corpus.FILES]), "notices": tally.notices()}
+    return {
+        "digest": digest_of([digest_of_file(folder / name) for name in Corpus.FILES]),
+        "tally": tally.to_json(files),
+    }
 
 
 def _documents(
@@ -56,9 +59,9 @@ def _documents(
                 try:
                     document = columns.document(row)
                     if document is None:
-                        tally.add("rows with no text to train on, left out", place)
-                    else:
-                        yield place, document if isinstance(document, Tokens) else encoder.render(document)
+                        tally.add("empty rows, which train nothing", place)
+                        document = Tokens(np.empty(0, np.int64))
+                    yield place, document if isinstance(document, Tokens) else encoder.render(document)
                 except RowError as error:
                     raise place.error(error) from None
 

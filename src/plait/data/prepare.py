@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from plait.data.cache import cached, digest_of, digest_of_file
 from plait.data.corpus import Corpus
 from plait.data.ingest import ingest
+from plait.data.rows import Tally
 from plait.data.samples import Samples
 from plait.data.sequences import Arrangement, Sequences, arrange
 from plait.data.settings import DataSettings
@@ -60,8 +61,7 @@ def prepare(settings: DataSettings, model_folder: Path, vocab_size: int, notify:
     preparer = Preparer(settings, model_folder, vocab_size, notify)
     weights = settings.data_weights if len(settings.data) > 1 else []
     seed = settings.seed if settings.shuffle else None
-    # With neither shuffling nor packing, sample i is row i, so a long row cannot take two.
-    plain = Arrangement(settings.seq_len, settings.packing, split_long=settings.packing or settings.shuffle)
+    plain = Arrangement(settings.seq_len, settings.packing, row_by_row=not (settings.packing or settings.shuffle))
     training = plain._replace(seed=seed if settings.packing else None, held_out_share=settings.eval_share)
     train_sources, eval_sources = [], []
     for entries in [[entry] for entry in settings.data] if weights else [settings.data]:
@@ -80,6 +80,12 @@ class Preparer:
         self._reading = [tokenizer_identity(model_folder), vocab_size, settings.column, settings.text_unit]
         # Look for all files first: a mistyped --eval-data should not come to light after an hour of tokenizing.
         self._files = {entry: find_files(entry, notify) for entry in [*settings.data, *settings.eval_data]}
+        if settings.eval_data:
+            trained = {path.resolve() for entry in settings.data for path in self._files[entry]}
+            if both := [
+                path for entry in settings.eval_data for path in self._files[entry] if path.resolve() in trained
+            ]:
+                notify(f"{both[0]} is in both --data and --eval-data, so its evaluation loss will flatter the model")
 
     def corpus(self, entries: list[str]) -> tuple[Path, str]:
         """The folder of the entries' tokens, and a digest of those."""
@@ -96,9 +102,9 @@ class Preparer:
 
         expected = contents()
         folder, summary = cached("tokens", [expected, self._reading], build)
-        if not len(Corpus(folder).documents):
+        if not Corpus(folder).token_count:
             raise PlaitError(f"{' '.join(entries)} is empty: it has no row with text or tokens to train on")
-        for notice in summary["notices"]:
+        for notice in Tally.notices(summary["tally"], files):
             self._notify(notice)
         return folder, summary["digest"]
 

@@ -1,7 +1,9 @@
 """Showing prepared data: counts, lengths, and documents with their trained tokens highlighted."""
 
+import io
 import json
 import re
+import sys
 from collections.abc import Callable
 from itertools import groupby, islice
 from pathlib import Path
@@ -24,12 +26,14 @@ Decode = Callable[[list[int]], str]
 
 def print_documents(folder: Path) -> None:
     corpus = Corpus(folder)
-    for document, _ in corpus:
+    for document in corpus.filled_documents():
         input_ids, labels = corpus.read(document)
         print(json.dumps({"input_ids": input_ids.tolist(), "labels": labels.tolist()}))
 
 
 def print_overview(data: PreparedData, seq_len: int, model_folder: Path, samples: int) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack some of the data's characters.
     console = Console(highlight=False, markup=False, emoji=False)
     decode = _decoder(model_folder) if samples else str
     for index, source in enumerate(data.train_sources):
@@ -37,7 +41,7 @@ def print_overview(data: PreparedData, seq_len: int, model_folder: Path, samples
         console.print(f"Training data: {source.name}{share}", style="bold", soft_wrap=True)
         console.print(_counts(source, seq_len))
         corpus = Corpus(source.corpus)
-        for number, (document, _) in enumerate(islice(corpus, samples), 1):
+        for number, document in enumerate(islice(corpus.filled_documents(), samples), 1):
             console.print(f"\nDocument {number}: {document[2]:,} tokens, trained on those in ⟦ ⟧", style="bold")
             console.print(_highlighted(*corpus.read(document), decode), soft_wrap=True)
         console.print()
@@ -51,13 +55,14 @@ def _counts(source: Source, seq_len: int) -> Table:
     table = Table.grid(padding=(0, 2), pad_edge=True)
     if source.side == "main":
         lengths = Corpus(source.corpus).documents[:, 2]
+        lengths = lengths[lengths > 0]
         spread = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
         table.add_row("documents", f"{len(lengths):,}")
         table.add_row("their lengths", "shortest {:,}, median {:,}, 95% within {:,}, longest {:,}".format(*spread))
     table.add_row("tokens", f"{source.tokens:,}")
     table.add_row("trained tokens", f"{source.targets:,} ({source.targets / source.tokens:.1%})")
     padding = 1 - source.tokens / (source.sequences * seq_len)
-    table.add_row("sequences", f"{source.sequences:,} of {seq_len:,} tokens, {padding:.1%} of it unfilled")
+    table.add_row("sequences", f"{source.sequences:,} of up to {seq_len:,} tokens, {padding:.1%} unfilled")
     return table
 
 

@@ -43,8 +43,13 @@ class Tally:
         count, first = self._kinds.get(kind, (0, place))
         self._kinds[kind] = count + 1, first
 
-    def notices(self) -> list[str]:
-        return [f"{kind}: {count:,} (first: {first})" for kind, (count, first) in self._kinds.items()]
+    def to_json(self, files: list[Path]) -> list[Any]:
+        """Files go by their number, since the same content may come back under another name."""
+        return [[kind, count, files.index(first.path), *first[1:]] for kind, (count, first) in self._kinds.items()]
+
+    @staticmethod
+    def notices(stored: list[Any], files: list[Path]) -> list[str]:
+        return [f"{kind}: {count:,} (first: {Place(files[file], *at)})" for kind, count, file, *at in stored]
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

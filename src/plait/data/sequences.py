@@ -18,7 +18,7 @@ _BOUND = np.dtype("<i8")
 class Arrangement(NamedTuple):
     seq_len: int
     packing: bool
-    split_long: bool  # Whether a long text may take several sequences.
+    row_by_row: bool  # Sequence i is row i, however long or empty that row is.
     seed: int | None = None  # Shuffles the documents before packing, so that a sorted file gives mixed sequences.
     held_out_share: float = 0.0
 
@@ -58,7 +58,9 @@ def _cut(corpus: Corpus, how: Arrangement, counts: Counter[str]) -> Iterator[Pie
     """The documents, with none longer than a sequence."""
     for document, whole in corpus:
         ids_at, labels_at, length = document
-        if length > how.seq_len and how.split_long and not whole and corpus.count_targets(document):
+        if not length and not how.row_by_row:
+            continue
+        if length > how.seq_len and not (how.row_by_row or whole) and corpus.count_targets(document):
             counts["split"] += 1
             yield from filter(corpus.count_targets, _overlapping(document, how.seq_len))
             continue
@@ -67,7 +69,7 @@ def _cut(corpus: Corpus, how: Arrangement, counts: Counter[str]) -> Iterator[Pie
         if length > how.seq_len:
             counts["truncated"] += 1
             counts["lost_targets"] += corpus.count_targets(document) - targets
-        counts["without_target"] += not targets
+        counts["without_target"] += bool(length) and not targets
         if targets or not how.packing:
             yield kept
 

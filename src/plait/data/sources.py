@@ -11,6 +11,7 @@ from plait.errors import PlaitError
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
 _FORMATS_IN_WORDS = f"{', '.join(FORMATS)}, perhaps followed by .gz or .zst"
+_DATASET_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _HUB_DATASET = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(@(?P<config>[\w.-]+))?(:(?P<split>[\w.]+))?")
 
 
@@ -43,19 +44,25 @@ def find_files(entry: str, notify: Callable[[str], None]) -> list[Path]:
     raise PlaitError(f"{entry}: no such data file or folder; check the path (the working folder is {Path.cwd()})")
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
+def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if folder.resolve() in above:  # A link back up the tree.
+        return
     for path in sorted(folder.iterdir()):
         if not path.name.startswith("."):
-            yield from _files_under(path) if path.is_dir() else [path]
+            yield from _files_under(path, (*above, folder.resolve())) if path.is_dir() else [path]
+
+
+def _is_data(path: Path) -> bool:
+    return format_of(path) in FORMATS and path.name not in _DATASET_METADATA
 
 
 def _data_files(entry: str, files: list[Path], notify: Callable[[str], None]) -> list[Path]:
-    others = [path for path in files if format_of(path) not in FORMATS]
+    others = [path for path in files if not _is_data(path)]
     if len(others) == len(files):
         raise PlaitError(f"{entry} holds no data file; a data file's name ends in {_FORMATS_IN_WORDS}")
     if others:
-        notify(f"{entry}: files left out because their names show no data format: {len(others)} (first: {others[0]})")
-    return [path for path in files if format_of(path) in FORMATS]
+        notify(f"{entry}: files left out because they are not data: {len(others)} (first: {others[0]})")
+    return [path for path in files if _is_data(path)]
 
 
 def _hub_files(entry: str, name: str, config: str | None, split: str) -> list[Path]:

@@ -14,6 +14,7 @@ from plait.errors import PlaitError
 
 _HEADER_WITHIN_LINES = 20
 _ARROW_BATCH_ROWS = 256
+_NO_DELIMITER = "\ufdd0"  # A lone column does not show its delimiter, and needs none: each record is one cell.
 
 
 def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Tally) -> Iterator[Row]:
@@ -23,10 +24,13 @@ def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Ta
     if not "".join(top).strip():
         return
     above, delimiter = _find_header(top, path, columns)
+    spaced = top[above].count(f"{delimiter} ") == top[above].count(delimiter) > 0
+    if spaced:
+        tally.add("tables whose cells are read without the spaces after each delimiter", Place(path, above + 1))
     for number, line in enumerate(top[:above], 1):
         if line.strip(f" \n{delimiter}"):
             tally.add("lines above a table's header, left out", Place(path, number))
-    records = _records(chain(top[above:], lines), delimiter, Place(path, above + 1))
+    records = _records(chain(top[above:], lines), delimiter, spaced, Place(path, above + 1))
     place, header = next(records)
     used = _used_columns(header, columns, place)
     width = max(index for index, name in enumerate(header) if name.strip()) + 1
@@ -47,13 +51,14 @@ def _find_header(top: list[str], path: Path, columns: Columns) -> tuple[int, str
     delimiters = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
     for index, line in enumerate(top):
         for delimiter in delimiters:
-            if columns.shape_of(map(plain_name, next(csv.reader([line], delimiter=delimiter), []))):
-                return index, delimiter
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if columns.shape_of(map(plain_name, names)):
+                return index, delimiter if len(names) > 1 else _NO_DELIMITER
     number, line = next((number, line) for number, line in enumerate(top, 1) if line.strip())
     raise Place(path, number).error(columns.not_found([line.strip()]))
 
 
-def _records(lines: Iterable[str], delimiter: str, place: Place) -> Iterator[tuple[Place, list[str]]]:
+def _records(lines: Iterable[str], delimiter: str, spaced: bool, place: Place) -> Iterator[tuple[Place, list[str]]]:
     """The records that are not blank, each with the line on which it starts."""
     first, size = place.number, 0
 
@@ -65,7 +70,7 @@ def _records(lines: Iterable[str], delimiter: str, place: Place) -> Iterator[tup
                 raise place.error(TOO_LARGE)
             yield line
 
-    reader = csv.reader(limited(), delimiter=delimiter, strict=True)
+    reader = csv.reader(limited(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
