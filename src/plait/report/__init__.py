@@ -1,0 +1,1 @@
+"""`plait report`: runs drawn on one self-contained HTML page."""
