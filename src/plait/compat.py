@@ -1,6 +1,25 @@
 """Where the supported versions of torch (2.11 to 2.13) differ."""
 
+import inspect
+from typing import Any
+
 import torch.distributed as dist
+from torch import Tensor
 
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def causal_varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, longest: int, window: int | None
+) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn  # Slow to import, and of use on a GPU only.
+
+    options: dict[str, Any] = {"window_size": (-1 if window is None else window - 1, 0)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        options["enable_gqa"] = True
+    elif (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    attended = varlen_attn(query, key, value, boundaries, boundaries, longest, longest, **options)
+    assert isinstance(attended, Tensor)
+    return attended

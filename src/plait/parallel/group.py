@@ -30,8 +30,7 @@ class Group:
 
     def reduce_scatter(self, whole: Tensor) -> Tensor:
         """Sum this rank's even cut of dimension 0 over the group, in place, and return that cut."""
-        cuts = whole.tensor_split(self.size)
-        mine = cuts[self.index]
+        cuts, mine = whole.tensor_split(self.size), self.cut(whole)
         if self.size > 1 and whole.is_cuda:
             self.bytes_sent += whole.nbytes - mine.nbytes
             compat.reduce_scatter_single(mine, whole, group=self.handle)
@@ -44,8 +43,7 @@ class Group:
 
     def all_gather(self, whole: Tensor) -> Tensor:
         """Fill in the other ranks' even cuts of dimension 0, in place."""
-        cuts = whole.tensor_split(self.size)
-        mine = cuts[self.index]
+        cuts, mine = whole.tensor_split(self.size), self.cut(whole)
         if self.size > 1 and whole.is_cuda:
             self.bytes_sent += whole.nbytes - mine.nbytes
             compat.all_gather_single(whole, mine, group=self.handle)
@@ -55,11 +53,19 @@ class Group:
 
     def concatenate(self, mine: Tensor) -> Tensor:
         """Every rank's tensor, joined along dimension 0."""
+        return self.all_gather(self.widen(mine))
+
+    def widen(self, mine: Tensor) -> Tensor:
+        """A tensor for `all_gather` to fill, with this rank's cut in place."""
         if self.size == 1:
             return mine
         whole = mine.new_empty(self.size * len(mine), *mine.shape[1:])
-        whole.tensor_split(self.size)[self.index].copy_(mine)
-        return self.all_gather(whole)
+        self.cut(whole).copy_(mine)
+        return whole
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's even cut of dimension 0."""
+        return whole.tensor_split(self.size)[self.index] if self.size > 1 else whole
 
     def all_to_all(self, outgoing: Tensor, send_sizes: list[int], receive_sizes: list[int]) -> Tensor:
         """Trade uneven, possibly empty, parts of a flat tensor."""
@@ -80,9 +86,17 @@ class Group:
         return work
 
     def exchange(self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]]) -> None:
-        """Send and receive CPU tensors all at once. Between two ranks, transfers match in order."""
-        works = [self.receive(tensor, peer) for peer, tensor in receives]
-        works += [self.send(tensor, peer) for peer, tensor in sends]
+        """Send and receive all at once; ranks with nothing to trade need not call. Transfers match in order."""
+        sends, receives = list(sends), list(receives)
+        if any(tensor.is_cuda for _, tensor in sends + receives):  # One by one, NCCL's would wait for each other.
+            self.bytes_sent += sum(tensor.nbytes for _, tensor in sends)
+            transfers = [(dist.irecv, *pair) for pair in receives] + [(dist.isend, *pair) for pair in sends]
+            works = dist.batch_isend_irecv(
+                [dist.P2POp(op, tensor, self.ranks[peer], self.handle) for op, peer, tensor in transfers]
+            )
+        else:
+            works = [self.receive(tensor, peer) for peer, tensor in receives]
+            works += [self.send(tensor, peer) for peer, tensor in sends]
         for work in works:
             work.wait()
 

@@ -24,6 +24,8 @@ class Mesh:
         self.dp = self._group("dp")
         self.shard = self._group(*SHARD_AXES)
         self.world = self._group(*AXES)
+        # NCCL sets a group up in its first call, which must involve every member.
+        self.world.all_reduce(torch.zeros(1, device=device))
         # All ranks again, on the CPU: for JSON and checkpoint data.
         self.control = self._group(*AXES, on_cpu=True) if device.type == "cuda" else self.world
 

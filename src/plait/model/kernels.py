@@ -1,0 +1,110 @@
+"""The arithmetic of the decoder, as plain PyTorch. On a GPU each function marked `Fused` is compiled.
+
+Backward passes are written out, so that they save only their inputs, in the run's precision, on every device.
+All of them compute in fp32 and round once.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Fused:
+    """A function with a compiled twin. Compiled kernels are chosen by timing, so deterministic runs do without."""
+
+    def __init__(self, plain: Callable[..., Any]) -> None:
+        self.plain = plain
+
+    @cached_property
+    def compiled(self) -> Callable[..., Any]:
+        return torch.compile(self.plain)
+
+    def __call__(self, *args: Any) -> Any:
+        if args[0].is_cuda and not torch.are_deterministic_algorithms_enabled():
+            # Detached, because whether an input requires a gradient is one more cause to recompile.
+            return self.compiled(*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
+        return self.plain(*args)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    if left.is_cuda:
+        return left @ right
+    # Most CPUs multiply 16-bit floats many times more slowly than 32-bit ones.
+    return (left.float() @ right.float()).to(left.dtype)
+
+
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add a product into an fp32 tensor inside the matmul, with no rounding to 16 bits and no temporary."""
+    if left.is_cuda and left.dtype != torch.float32:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left.float(), right.float())
+
+
+@Fused
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Also returns the reciprocal of the root mean square, for the backward pass."""
+    wide = x.float()
+    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (wide * scale).mul_(weight.float()).to(x.dtype), scale
+
+
+@Fused
+def rms_norm_backward(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the input and, in fp32, of the weight."""
+    unit, wide, gain = x.float() * scale, gradient.float(), weight.float()
+    product = wide * unit
+    along = (product * gain).mean(-1, keepdim=True)
+    return (wide * gain).addcmul_(unit, -along).mul_(scale).to(x.dtype), product.flatten(0, -2).sum(0)
+
+
+@Fused
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, -1)
+    return F.silu(gate).mul_(up).to(gate_up.dtype)
+
+
+@Fused
+def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, -1)
+    wide = gradient.float()
+    halves = torch.ops.aten.silu_backward(wide * up, gate), F.silu(gate).mul_(wide)
+    return torch.cat([half.to(gate_up.dtype) for half in halves], -1)
+
+
+@Fused
+def split_and_rotate(qkv: Tensor, table: Tensor, queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From [tokens, fused heads, dim] and each token's row of the rotary table."""
+    query, key, value = qkv.split([queries, keys, keys], 1)
+    cos, sin = table[:, :1], table[:, 1:]
+    return _rotate(query, cos, sin), _rotate(key, cos, sin), value.clone(memory_format=torch.contiguous_format)
+
+
+@Fused
+def split_and_rotate_backward(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> Tensor:
+    cos, sin = table[:, :1], -table[:, 1:]
+    return torch.cat((_rotate(query, cos, sin), _rotate(key, cos, sin), value), 1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.float().chunk(2, -1)
+    halves = (first * cos).addcmul_(second, -sin), (second * cos).addcmul_(first, sin)
+    return torch.cat([half.to(x.dtype) for half in halves], -1)
+
+
+@Fused
+def logit_statistics(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp, and its logit in the given column."""
+    return logits.float().logsumexp(-1), logits.gather(1, columns[:, None])[:, 0].float()
+
+
+@Fused
+def logits_to_gradient(logits: Tensor, log_total: Tensor, columns: Tensor, weights: Tensor) -> None:
+    """Overwrite logits with the gradient of their weighted cross entropy. A column outside them marks no target."""
+    wide = (logits.float() - log_total[:, None]).exp_()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
+    logits.copy_(wide.sub_(is_target.float()).mul_(weights[:, None]))

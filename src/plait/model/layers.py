@@ -1,0 +1,126 @@
+"""The decoder's layers. They add weight gradients straight into the fp32 buffer; autograd carries only activations.
+
+Under tensor parallelism the residual stream is cut along the tokens. A column linear gathers them and gives this
+rank's features of all; a row linear sums the ranks' partial results and leaves each its own tokens again.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.model import kernels
+from plait.optim.overlap import Weight
+from plait.parallel.group import Group
+from plait.parallel.lane import Lane, Wait
+
+Gradients = tuple[Tensor | None, ...]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What the layers share while one micro-batch goes through one chunk and back."""
+
+    tp: Group
+    lane: Lane
+    deferred: list[Callable[[], None]] | None  # Collects the weight-gradient matmuls if the schedule runs them later.
+
+    def weight_gradient(self, weight: Weight, output_gradient: Tensor, inputs: Tensor) -> None:
+        def accumulate() -> None:
+            kernels.add_matmul(weight.gradient, output_gradient.T, inputs)
+            weight.landed()
+
+        if self.deferred is None:
+            accumulate()
+        else:
+            self.deferred.append(accumulate)
+
+    def beside(self, collective: Callable[[Tensor], object], tensor: Tensor) -> Wait:
+        """Start an in-place tensor-parallel collective, to run beside the next matmul."""
+        return self.lane.submit(lambda: collective(tensor)) if self.tp.size > 1 else lambda: None
+
+
+class ColumnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, this: Pass) -> Tensor:
+        ctx.weight, ctx.this = weight, this
+        ctx.save_for_backward(x)  # Only this rank's tokens: the rest are gathered again.
+        return kernels.matmul(this.tp.concatenate(x), weight.value.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        weight, this, tp = ctx.weight, ctx.this, ctx.this.tp
+        inputs = tp.widen(ctx.saved_tensors[0].detach())
+        gathered = this.beside(tp.all_gather, inputs)
+        partial = kernels.matmul(gradient, weight.value)
+        gathered()
+        summed = this.beside(tp.reduce_scatter, partial)
+        this.weight_gradient(weight, gradient, inputs)
+        summed()
+        return tp.cut(partial), None, None
+
+
+class RowLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, this: Pass) -> Tensor:
+        ctx.weight, ctx.this = weight, this
+        ctx.save_for_backward(x)
+        return this.tp.reduce_scatter(kernels.matmul(x, weight.value.T))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        gradient = ctx.this.tp.concatenate(gradient)
+        ctx.this.weight_gradient(ctx.weight, gradient, ctx.saved_tensors[0].detach())
+        return kernels.matmul(gradient, ctx.weight.value), None, None
+
+
+class AddBias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Weight) -> Tensor:
+        ctx.bias = bias
+        return x + bias.value
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        ctx.bias.add_gradient(gradient.sum(0, dtype=torch.float32))
+        return gradient, None
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, eps: float) -> Tensor:
+        normed, scale = kernels.rms_norm(x, weight.value, eps)
+        ctx.weight = weight
+        ctx.save_for_backward(x, scale)
+        return normed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        x, scale = ctx.saved_tensors
+        input_gradient, weight_gradient = kernels.rms_norm_backward(gradient, x, ctx.weight.value, scale)
+        ctx.weight.add_gradient(weight_gradient)
+        return input_gradient, None, None
+
+
+class SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        return kernels.swiglu(gate_up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return kernels.swiglu_backward(gradient, *ctx.saved_tensors)
+
+
+class SplitAndRotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, table: Tensor, queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.table = table
+        return kernels.split_and_rotate(qkv, table, queries, keys)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        return kernels.split_and_rotate_backward(*gradients, ctx.table), None, None, None

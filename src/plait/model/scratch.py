@@ -1,0 +1,52 @@
+"""Initial weights that depend on the seed, the tensor's name and the element's place, and so not on the layout."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+import xxhash
+
+from plait.layout.shard_map import Extent
+from plait.model.families import Architecture
+from plait.model.shapes import EMBEDDING
+from plait.optim.buffers import FlatBuffers
+
+_BLOCK = 1 << 16  # Elements per seed, so that a rank draws little more than it owns.
+_BATCH = 1 << 20  # Elements that a thread draws at once.
+
+
+def initialise(model: Architecture, buffers: FlatBuffers, seed: int) -> None:
+    """Fill the owned masters as transformers would: normal matrices, norms of one, zero biases and padding row."""
+
+    def draw(name: str, start: int, stop: int) -> np.ndarray:
+        if len(buffers.plan.tensors[name].shape) == 1:
+            return np.full(stop - start, 0.0 if name.endswith("bias") else 1.0, np.float32)
+        key = [seed % 2**64, xxhash.xxh3_64_intdigest(name.encode())]
+        blocks = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
+        drawn = np.concatenate([np.random.default_rng([*key, n]).standard_normal(_BLOCK, np.float32) for n in blocks])
+        values = drawn[start % _BLOCK :][: stop - start] * np.float32(model.initializer_range)
+        if name == EMBEDDING and model.pad_token_id is not None:
+            row = model.pad_token_id % model.vocab_size * model.hidden_size - start
+            values[max(row, 0) : max(row + model.hidden_size, 0)] = 0
+        return values
+
+    def fill(extent: Extent) -> None:
+        values = torch.from_numpy(draw(extent.name, extent.start, extent.stop))
+        target = buffers.master[extent.offset : extent.offset + extent.size].view(extent.rows, extent.width)
+        target.copy_(values.as_strided(target.shape, (extent.stride, 1)))
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(fill, (part for extent in buffers.map.owned for part in _batches(extent))))
+
+
+def _batches(extent: Extent) -> list[Extent]:
+    name, start, rows, width, stride, offset = extent
+    if rows == 1:
+        return [
+            Extent(name, start + at, 1, min(_BATCH, width - at), stride, offset + at) for at in range(0, width, _BATCH)
+        ]
+    step = max(1, _BATCH // stride)
+    return [
+        Extent(name, start + row * stride, min(step, rows - row), width, stride, offset + row * width)
+        for row in range(0, rows, step)
+    ]

@@ -1,0 +1,94 @@
+"""The two ends of the decoder, each cut along the vocabulary under tensor parallelism."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.layout.degrees import split
+from plait.model import kernels
+from plait.model.batch import IGNORE, MicroBatch
+from plait.optim.overlap import Weight
+from plait.parallel.group import Group
+
+# Logits held at once. Each slice of rows reads and writes the head's whole gradient, so a GPU wants them large.
+LOGITS_AT_ONCE = {"cuda": 1 << 29, "cpu": 1 << 22}
+
+
+class Embedding:
+    def __init__(self, weight: Weight, tp: Group, vocab_size: int, pad_token_id: int | None) -> None:
+        self.weight = weight
+        self.tp = tp
+        self.rows = split(vocab_size, tp.size)[tp.index]
+        self.pad_token_id = -1 if pad_token_id is None else pad_token_id % vocab_size
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        # Autograd calls a backward pass only for the sake of some input, and token ids have no gradient.
+        return _LookUp.apply(torch.empty(0, device=ids.device, requires_grad=True), ids, self)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _anchor: Tensor, ids: Tensor, table: Embedding) -> Tensor:
+        rows, here = _within(ids, table.rows)
+        ctx.table, ctx.rows = table, rows
+        ctx.trained = here & (ids != table.pad_token_id)  # As in transformers, look-ups do not train the padding row.
+        return table.tp.reduce_scatter(table.weight.value[rows].masked_fill_(~here[:, None], 0))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        table = ctx.table
+        gradient = table.tp.concatenate(gradient).float().masked_fill(~ctx.trained[:, None], 0)
+        table.weight.gradient.index_add_(0, ctx.rows, gradient)
+        table.weight.landed()
+        return None, None, None
+
+
+class Head:
+    """The output matrix and the cross entropy in one, a slice of rows at a time, so the full logits never exist."""
+
+    def __init__(self, weight: Weight, tp: Group, vocab_size: int) -> None:
+        self.weight = weight
+        self.tp = tp
+        self.columns = split(vocab_size, tp.size)[tp.index]
+        self._widest = -(-vocab_size // tp.size)
+
+    @torch.no_grad()
+    def __call__(self, hidden: Tensor, batch: MicroBatch, scale: float | None) -> tuple[Tensor, Tensor | None]:
+        """This rank's part of the summed loss.
+
+        With a `scale`, the gradient of `scale * loss` is made in the same sweep: the weight's is added to its
+        buffer, and that of `hidden` is returned.
+        """
+        everything, targets = self.tp.concatenate(hidden.detach()), batch.targets[batch.segment]
+        picked = batch.target_rows
+        inputs, targets = (everything, targets) if picked is None else (everything[picked], targets[picked])
+        loss = torch.zeros((), dtype=torch.float64, device=hidden.device)
+        gradient = torch.empty_like(inputs)
+        at_once = max(256, LOGITS_AT_ONCE[hidden.device.type] // self._widest // 256 * 256)
+        for start in range(0, len(inputs), at_once):
+            rows = slice(start, start + at_once)
+            loss += self._sweep(inputs[rows], targets[rows], scale, gradient[rows])
+        if scale is None:
+            return loss, None
+        self.weight.landed()
+        if picked is not None:
+            gradient = torch.zeros_like(everything).index_copy_(0, picked, gradient)
+        return loss, self.tp.reduce_scatter(gradient)
+
+    def _sweep(self, inputs: Tensor, targets: Tensor, scale: float | None, input_gradient: Tensor) -> Tensor:
+        logits = kernels.matmul(inputs, self.weight.value.T)
+        columns, here = _within(targets, self.columns)
+        log_total, target_logit = kernels.logit_statistics(logits, columns)
+        if self.tp.size > 1:
+            log_total = self.tp.concatenate(log_total[None]).logsumexp(0)
+        if scale is not None:
+            kernels.logits_to_gradient(logits, log_total, targets - self.columns.start, (targets != IGNORE) * scale)
+            input_gradient.copy_(kernels.matmul(logits, self.weight.value))
+            kernels.add_matmul(self.weight.gradient, logits.T, inputs)
+        return torch.where(here, log_total - target_logit, 0).sum(dtype=torch.float64)
+
+
+def _within(ids: Tensor, held: range) -> tuple[Tensor, Tensor]:
+    """Each id as a valid index into the rows held, and whether it truly is one of them."""
+    return (ids - held.start).clamp_(0, len(held) - 1), (ids >= held.start) & (ids < held.stop)

@@ -1,0 +1,134 @@
+"""Reducing gradients under the last backward pass, and gathering parameters under the next forward pass."""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable
+
+from torch import Tensor
+
+from plait.errors import PlaitError
+from plait.layout.shard_map import Bucket, Placement
+from plait.optim.buffers import FlatBuffers, part
+from plait.parallel.lane import Lane, Wait
+from plait.parallel.mesh import Mesh
+from plait.parallel.timeline import Timeline
+
+
+class Overlap:
+    """Starts each bucket's collectives as early as it can. Disabled, it runs the same ones and waits at once."""
+
+    def __init__(self, buffers: FlatBuffers, mesh: Mesh, timeline: Timeline, *, enabled: bool = True) -> None:
+        self.buffers, self.mesh, self.timeline, self.enabled = buffers, mesh, timeline, enabled
+        self.lane = Lane(mesh.device)
+        self._buckets = buffers.map.buckets
+        self.weights = {place.spec.name: Weight(self, place) for place in buffers.map.placements}
+        self._missing = [0] * len(self._buckets)  # Gradients that have yet to land in each bucket.
+        self._unstarted: dict[int, list[int]] | None = None  # By chunk. None while no reduction is due.
+        self._eager = False
+        self._reductions: list[Wait] = []
+        self._gathers: deque[tuple[int, Wait]] = deque()
+
+    def expect(self, backward_passes: int, *, eager: bool = True) -> None:
+        """So many more passes complete the step's gradients. Unless `eager`, buckets wait for `reduce_chunk`."""
+        self._missing = [0] * len(self._buckets)
+        for weight in self.weights.values():
+            for number in weight.buckets:
+                self._missing[number] += weight.uses * backward_passes
+        self._unstarted, self._eager = {}, eager and self.enabled
+        for number, bucket in enumerate(self._buckets):
+            self._unstarted.setdefault(bucket.chunk, []).append(number)
+
+    def landed(self, weight: "Weight") -> None:
+        if self._unstarted is None:
+            return
+        for number in weight.buckets:
+            waiting = self._unstarted[self._buckets[number].chunk]
+            if not waiting or waiting[-1] < number:
+                raise PlaitError(f"a gradient for {weight.name} came after the step's last backward pass had sent it")
+            self._missing[number] -= 1
+        # Always last bucket first, so that every replica starts the same collectives in the same order, even if an
+        # unused weight holds up a bucket on one of them.
+        while self._eager and weight.buckets and waiting and self._missing[waiting[-1]] <= 0:
+            self._start_reduction(waiting.pop())
+
+    def reduce_chunk(self, chunk: int) -> None:
+        if self.enabled:
+            self._start_rest(chunk)
+
+    def finish_reduction(self) -> None:
+        """Afterwards this rank's cut of each bucket holds the sum over dp, sharding and sep."""
+        if self._unstarted is None:
+            self.expect(0)
+        for chunk in sorted({bucket.chunk for bucket in self._buckets}, reverse=True):
+            self._start_rest(chunk)
+        for wait in self._reductions:
+            wait()
+        self._reductions, self._unstarted = [], None
+        self.await_gathers()  # Those of unused weights.
+
+    def publish(self) -> None:
+        """Round the masters into this rank's cut of the parameters, and start to gather the other cuts."""
+        buffers, shard = self.buffers, self.mesh.shard
+        for number, bucket in enumerate(self._buckets):
+            weights = part(buffers.parameters, bucket.flat)
+            shard.cut(weights).copy_(buffers.master[bucket.flat.start // shard.size : bucket.flat.stop // shard.size])
+            if shard.size > 1:
+                self._gathers.append((number, self._start("gather", bucket, shard.all_gather, weights)))
+        if not self.enabled:
+            self.await_gathers()
+
+    def await_gathers(self, through: int | None = None) -> None:
+        """Wait for the buckets up to and including `through`, or for all."""
+        while self._gathers and (through is None or self._gathers[0][0] <= through):
+            self._gathers.popleft()[1]()
+
+    def _start_rest(self, chunk: int) -> None:
+        waiting = (self._unstarted or {}).get(chunk, [])
+        while waiting:
+            self._start_reduction(waiting.pop())
+
+    def _start_reduction(self, number: int) -> None:
+        shard, dp, bucket = self.mesh.shard, self.mesh.dp, self._buckets[number]
+        if shard.size * dp.size > 1:
+            gradients = part(self.buffers.gradients, bucket.flat)
+            wait = self._start("reduce", bucket, lambda whole: dp.all_reduce(shard.reduce_scatter(whole)), gradients)
+            self._reductions.append(wait)
+
+    def _start(self, name: str, bucket: Bucket, collective: Callable[[Tensor], object], tensor: Tensor) -> Wait:
+        launched, step = self.timeline.mark(), self.timeline.step
+
+        def job() -> None:
+            with self.timeline.span(name, launched, step=step, chunk=bucket.chunk):
+                collective(tensor)
+
+        return self.lane.submit(job)
+
+
+class Weight:
+    """A parameter's views into the flat buffers. Its value cannot be had before the last update has arrived."""
+
+    def __init__(self, overlap: Overlap, place: Placement) -> None:
+        buffers, flat = overlap.buffers, place.flat
+        self.name, self.uses, self._overlap = place.spec.name, place.uses, overlap
+        self._value = part(buffers.parameters, flat).view(place.shape)
+        self.buckets = range(0)
+        if not place.spec.frozen:
+            self.gradient = part(buffers.gradients, flat).view(place.shape)
+            first = bisect_right(buffers.map.buckets, flat.start, key=lambda bucket: bucket.flat.stop)
+            self.buckets = range(
+                first, bisect_left(buffers.map.buckets, flat.stop, key=lambda bucket: bucket.flat.start)
+            )
+
+    @property
+    def value(self) -> Tensor:
+        if self.buckets:
+            self._overlap.await_gathers(self.buckets[-1])
+        return self._value
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        self.gradient.add_(gradient)
+        self.landed()
+
+    def landed(self) -> None:
+        """Report that one backward pass has added one use's gradient."""
+        self._overlap.landed(self)

@@ -1,0 +1,111 @@
+"""Runs one stage's list of actions. Without a pipeline that list is just forward, backward, forward, backward."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.distributed import Work
+
+from plait.model.batch import MicroBatch
+from plait.model.decoder import Decoder
+from plait.optim.overlap import Overlap
+from plait.pipeline.actions import Action, Op
+
+# A schedule is safe even if every transfer blocks, so waiting for an old send never deadlocks; it frees its tensor.
+_SENDS_IN_FLIGHT = 4
+
+
+@dataclass
+class _Flight:
+    """One micro-batch in one chunk, from its arrival until its last gradient has left."""
+
+    input: Tensor | None = None
+    output: Tensor | None = None
+    output_gradient: Tensor | None = None
+    input_gradient: Tensor | None = None
+    arriving: Work | None = None
+    weight_gradients: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Executor:
+    """One step of one stage. With no `scale` it only evaluates; otherwise it adds the gradient of `scale * loss`."""
+
+    def __init__(self, decoder: Decoder, overlap: Overlap, batches: Sequence[MicroBatch], scale: float | None) -> None:
+        self._decoder, self._overlap, self._batches, self._scale = decoder, overlap, batches, scale
+        self._mesh, self._timeline = overlap.mesh, overlap.timeline
+        self._sends: deque[tuple[Work, Tensor]] = deque()
+        self._loss = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+
+    def run(self, actions: Sequence[Action]) -> Tensor:
+        """Returns this rank's part of the loss, summed over the targets."""
+        defer = any(action.op is Op.WEIGHT_GRAD for action in actions)
+        last_use = {action[1:]: place for place, action in enumerate(actions)}
+        flights = {key: _Flight() for key in last_use}
+        with torch.set_grad_enabled(self._scale is not None):
+            for place, action in enumerate(actions):
+                self._do(action, flights[action[1:]], defer)
+                if last_use[action[1:]] == place:
+                    del flights[action[1:]]
+        self._await_sends(leave=0)
+        return self._loss
+
+    def _do(self, action: Action, flight: _Flight, defer: bool) -> None:
+        op, chunk, batch = action.op, action.chunk, self._batches[action.micro_batch]
+        if op in (Op.FORWARD, Op.BACKWARD) and flight.arriving:
+            with self._timeline.span("pipeline_wait", chunk=chunk):
+                flight.arriving.wait()
+            flight.arriving = None
+        if op is Op.REDUCE:
+            self._overlap.reduce_chunk(chunk)
+            return
+        with self._timeline.span(op.value, chunk=chunk, micro_batch=action.micro_batch):
+            match op:
+                case Op.FORWARD:
+                    self._forward(chunk, flight, batch, defer)
+                case Op.BACKWARD:
+                    self._backward(flight)
+                case Op.WEIGHT_GRAD:
+                    while flight.weight_gradients:
+                        flight.weight_gradients.pop(0)()
+                case Op.RECV_ACTIVATION:
+                    flight.input, flight.arriving = self._receive(chunk - 1, batch)
+                case Op.RECV_GRADIENT:
+                    flight.output_gradient, flight.arriving = self._receive(chunk + 1, batch)
+                case Op.SEND_ACTIVATION:
+                    self._send(chunk + 1, flight.output)
+                case Op.SEND_GRADIENT:
+                    self._send(chunk - 1, flight.input_gradient)
+                    flight.input_gradient = None
+
+    def _forward(self, chunk: int, flight: _Flight, batch: MicroBatch, defer: bool) -> None:
+        if flight.input is not None:
+            flight.input.requires_grad_(self._scale is not None)
+        flight.output = self._decoder.forward(chunk, flight.input, batch, flight.weight_gradients if defer else None)
+        if chunk == self._mesh.layout.chunks - 1:
+            loss, flight.output_gradient = self._decoder.loss(flight.output, batch, self._scale)
+            self._loss += loss
+
+    def _backward(self, flight: _Flight) -> None:
+        assert flight.output is not None
+        flight.output.backward(flight.output_gradient)
+        flight.input_gradient = None if flight.input is None else flight.input.grad
+        flight.input = flight.output = flight.output_gradient = None
+
+    def _receive(self, from_chunk: int, batch: MicroBatch) -> tuple[Tensor, Work]:
+        # Every stage reads the same batches, so no shapes need to travel.
+        mesh = self._mesh
+        shape = len(batch.input_ids) // mesh.layout.size("tp", "sep"), self._decoder.model.hidden_size
+        tensor = self._overlap.buffers.parameters.new_empty(shape)
+        return tensor, mesh.pp.receive(tensor, from_chunk % mesh.pp.size)
+
+    def _send(self, to_chunk: int, tensor: Tensor | None) -> None:
+        assert tensor is not None
+        tensor = tensor.detach().contiguous()
+        self._sends.append((self._mesh.pp.send(tensor, to_chunk % self._mesh.pp.size), tensor))
+        self._await_sends(leave=_SENDS_IN_FLIGHT)
+
+    def _await_sends(self, leave: int) -> None:
+        while len(self._sends) > leave:
+            self._sends.popleft()[0].wait()

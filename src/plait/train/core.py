@@ -1,0 +1,180 @@
+"""A rank's training state, and the step that advances it. The command line and `plait.Engine` both stand on this."""
+
+import dataclasses
+import math
+import resource
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint.flash.settings import FlashSettings
+from plait.checkpoint.flash.vault import Vault
+from plait.checkpoint.progress import Progress
+from plait.layout.shard_plan import ShardPlan
+from plait.optim.adamw import AdamW, Hyperparameters
+from plait.optim.buffers import FlatBuffers
+from plait.optim.copies import spread_owned, sum_copied_gradients
+from plait.optim.loss_scale import LossScale
+from plait.optim.overlap import Overlap
+from plait.parallel.mesh import Mesh
+from plait.parallel.timeline import Timeline
+from plait.train.metrics import strict
+
+
+class Saving(NamedTuple):
+    """Where and how a run saves."""
+
+    settings: FlashSettings
+    folder: Path
+    identity: str  # Of the model.
+    model_files: Mapping[str, Path]
+    on_saved: Callable[[int], None]
+
+
+class Outcome(NamedTuple):
+    """Of a step; the same on every rank."""
+
+    loss: float
+    grad_norm: float
+    skipped: bool
+    stop: bool  # Some rank was asked to stop.
+    peak_memory: int  # In bytes, on the fullest rank.
+
+
+class Core:
+    """All methods are collectives. A step is: backward passes (see `overlap.expect`), `update`, then `end_step`."""
+
+    def __init__(
+        self,
+        plan: ShardPlan,
+        dtype: torch.dtype,
+        mesh: Mesh,
+        saving: Saving | None,
+        notify: Callable[[str], None],
+        *,
+        overlap: bool = True,
+    ) -> None:
+        self.mesh, self.notify = mesh, notify
+        self._saves_moments = not (saving and saving.settings.save_only_model)
+        self.vault = None
+        if saving:
+            settings, folder, identity, model_files, on_saved = saving
+            self.vault = Vault(settings, folder, plan, dtype, mesh, model_files, notify, on_saved, identity)
+        self.buffers = self.vault.buffers if self.vault else FlatBuffers(plan, mesh.rank, dtype, mesh.device)
+        self.timeline = Timeline(mesh.device)
+        self.overlap = Overlap(self.buffers, mesh, self.timeline, enabled=overlap)
+        self.adamw = AdamW(self.buffers)
+        self.loss_scale = LossScale.initial(dynamic=dtype == torch.float16)
+        self.progress = Progress(0, {})
+
+    def restore(self, initialise: Callable[[FlatBuffers], None]) -> Progress | None:
+        """Resume the newest whole state, or else have `initialise` fill this rank's owned masters and frozen weights."""
+        resumed = self.vault.resume() if self.vault else None
+        if resumed is None:
+            initialise(self.buffers)
+        else:
+            self.progress = resumed
+            self.notify(f"resumed from step {resumed.step}")
+        spread_owned(self.buffers, self.mesh)
+        if resumed is not None:
+            self._load_optimizer(resumed.trainer["optimizer"])
+        self.timeline.step = self.progress.step + 1
+        self.overlap.publish()
+        self.overlap.await_gathers()
+        if self.vault:
+            self.vault.start(self.progress.step)
+        return resumed
+
+    def update(
+        self,
+        groups: Sequence[tuple[Hyperparameters, Collection[str]]],
+        loss: Tensor,
+        max_grad_norm: float | None,
+        *,
+        used: Collection[str] | None = None,
+        stop: bool = False,
+    ) -> Outcome:
+        """Apply the gradients of `loss_scale * loss`, where the loss is the sum of every rank's `loss`.
+
+        If `used` is given, a parameter that no rank lists there is left alone, as torch leaves one with no gradient.
+        """
+        with self.timeline.span("reduce_wait"):
+            self.overlap.finish_reduction()
+            sum_copied_gradients(self.buffers, self.mesh)
+        if self.vault:
+            # No rank gets past the sum below, and changes its state, while any rank still copies the old one.
+            with self.timeline.span("save_wait"):
+                self.vault.before_update()
+        with self.timeline.span("update"):
+            totals = self._sum_over_world(loss, stop, used)
+            norm = totals[0].sqrt() / self.loss_scale.value
+            clip = ((norm + 1e-6) / max_grad_norm).clamp(min=1) if max_grad_norm else torch.ones_like(norm)
+            uses = [] if used is None else totals[3 + self.mesh.world.size :].tolist()
+            unused = {name for name, count in zip(self.adamw.names, uses, strict=False) if not count}
+            self.adamw.step(groups, clip * self.loss_scale.value, ~(norm + totals[1]).isfinite(), unused)
+            self.buffers.gradients.zero_()
+            self.timeline.step += 1  # The gathers belong to the step whose forward pass they feed.
+            self.overlap.publish()
+        return self._read_outcome(totals)
+
+    def end_step(
+        self, record: dict[str, Any], state: Mapping[str, Any], extras: dict[str, Tensor] | None = None
+    ) -> None:
+        """Offer the new state for saving, with the step's metrics and the caller's own JSON `state`."""
+        optimizer = {
+            "updates": self.adamw.counts(),
+            "loss_scale": dataclasses.asdict(self.loss_scale),
+            "moments_always_saved": self._saves_moments,
+        }
+        trainer = {**state, "optimizer": optimizer, "record": strict(record)}
+        self.progress = Progress(self.progress.step + 1, trainer, extras or {})
+        if self.vault:
+            self.vault.after_step(self.progress)
+
+    def finish(self) -> None:
+        """Make the last step durable."""
+        self.overlap.await_gathers()
+        if self.vault and self.progress.step:
+            self.vault.finish(self.progress)
+        else:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """After a failure: leave the snapshots for the next start. Not a collective."""
+        if self.vault:
+            self.vault.abandon()
+
+    def _sum_over_world(self, loss: Tensor, stop: bool, used: Collection[str] | None) -> Tensor:
+        """The step's one world-wide collective: squared norm, loss, stop, each rank's memory, each parameter's use."""
+        world, device = self.mesh.world, self.mesh.device
+        memory = [peak_memory(device) if rank == world.index else 0 for rank in range(world.size)]
+        uses = [] if used is None else [name in used for name in self.adamw.names]
+        known = torch.tensor([stop, *memory, *uses], dtype=torch.float64, pin_memory=device.type == "cuda")
+        measured = torch.stack((self.adamw.owned_square_sum(), loss.detach().double()))
+        return world.all_reduce(torch.cat((measured, known.to(device, non_blocking=True))))
+
+    def _read_outcome(self, totals: Tensor) -> Outcome:
+        square_sum, loss, stop, *rest = totals.tolist()  # All of the step is queued, and only now does the host wait.
+        norm = math.sqrt(square_sum) / self.loss_scale.value
+        skipped = not math.isfinite(norm + loss)
+        if skipped:
+            self.notify(f"step {self.progress.step + 1} is skipped: its loss or gradient is not finite")
+        self.loss_scale.observe(skipped=skipped)
+        return Outcome(loss, norm, skipped, stop > 0, int(max(rest[: self.mesh.world.size])))
+
+    def _load_optimizer(self, saved: Mapping[str, Any]) -> None:
+        # If the checkpoint left the moments out, Adam's bias correction has to start again with them.
+        if saved["moments_always_saved"] or self.mesh.world.all_reduce(self.buffers.state[2].sum()).item():
+            self.adamw.load_counts(saved["updates"])
+        if self.loss_scale.dynamic and saved["loss_scale"]["dynamic"]:
+            self.loss_scale = LossScale(**saved["loss_scale"] | {"skips_in_a_row": 0})
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

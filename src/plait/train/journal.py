@@ -1,0 +1,59 @@
+"""Where a run's news goes: the terminal, its folder and any trackers. Only rank 0 has anything to write."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from plait.checkpoint.progress import Progress
+from plait.errors import PlaitError
+from plait.train import run_folder
+from plait.train.display import Display
+from plait.train.job import Job
+from plait.train.metrics import MetricsLog, Record, log_event
+from plait.train.trackers import open_trackers
+
+
+class Journal(ExitStack):
+    def __init__(self, job: Job, rank: int) -> None:
+        super().__init__()
+        self._job, self._folder, self._active = job, job.config.output_dir, rank == 0
+        self._display = Display(0)  # Prints plain lines until the length of the run is known.
+        self._metrics: MetricsLog | None = None
+
+    def begin(self, resumed: Progress | None, total_steps: int) -> None:
+        if not self._active:
+            return
+        job, step = self._job, resumed.step if resumed else 0
+        if resumed is None and run_folder.has_steps(self._folder):
+            self.notice("the earlier run in this folder saved no state, so training starts again from step 0")
+        run_folder.record_model(self._folder, job.model)
+        self._metrics = MetricsLog(self._folder, step, resumed.trainer["record"] if resumed else None)
+        self.callback(self._metrics.close)
+        settings = job.config.model_dump(mode="json")
+        self.event("start", layout=job.layout.flags(), step=step, settings=settings)
+        if resumed:
+            self.event("resume", step=step)
+        self._trackers = open_trackers(job.config.report_to, self._folder, settings, step)
+        self.callback(self._trackers.close)
+        self._display = self.enter_context(Display(total_steps))
+
+    def step(self, record: Record) -> None:
+        if self._metrics:
+            self._metrics.append(record)
+            self._display.step(record)
+            self._trackers.log(record)
+
+    def saved(self, step: int) -> None:
+        if self._metrics:
+            with suppress(PlaitError):  # The next step's line will report it, on the main thread.
+                self._metrics.sync()
+        self.event("save", step=step)
+
+    def notice(self, text: str) -> None:
+        if self._active:
+            self._display.notice(text)
+            self.event("notice", text=text)
+
+    def event(self, kind: str, **fields: Any) -> None:
+        if self._active:
+            with suppress(PlaitError):  # A full disk must not hide the news that it is full.
+                log_event(self._folder, kind, **fields)

@@ -1,0 +1,200 @@
+"""The training loop of one rank."""
+
+import math
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from plait.checkpoint.progress import Progress
+from plait.devices import find_gpu
+from plait.errors import PlaitError
+from plait.model.source import description_files
+from plait.optim.adamw import Hyperparameters
+from plait.optim.learning_rate import rate_factor
+from plait.parallel.mesh import Mesh
+from plait.train.core import Outcome, Saving
+from plait.train.feed import Batch, Feed
+from plait.train.job import Job
+from plait.train.journal import Journal
+from plait.train.launch import STOP_SIGNALS
+from plait.train.metrics import Record
+from plait.train.rendezvous import claim_device
+from plait.train.trace import COLLECTIVES, Trace
+from plait.train.trainee import Trainee, trainee_for
+
+
+def train(job_json: Any) -> None:
+    """Run a `Job` as one rank of the default process group."""
+    job = Job.model_validate(job_json)
+    config, device = job.config, claim_device(job.device)
+    if config.deterministic and device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    mesh = Mesh(job.layout, device, config.ddp_timeout)
+    if len(set(mesh.control.gather_json(job.model.fingerprint + job.data.fingerprint))) > 1:
+        raise PlaitError("the machines of this job see different models or data; give each the same files")
+    with Journal(job, mesh.rank) as journal:
+        saving = Saving(
+            config, config.output_dir, job.model.fingerprint, description_files(job.model_folder), journal.saved
+        )
+        trainee = trainee_for(job.model_folder)(job, mesh, saving, journal.notice)
+        try:
+            Loop(job, trainee, journal, trainee.restore()).run()
+        except BaseException:
+            trainee.core.abandon()
+            raise
+
+
+class Loop:
+    def __init__(self, job: Job, trainee: Trainee, journal: Journal, resumed: Progress | None) -> None:
+        self.job, self.config, self.trainee, self.core, self.journal = job, job.config, trainee, trainee.core, journal
+        config, mesh = self.config, self.core.mesh
+        self.feed = Feed(job.data.train(), job.layout, mesh.rank, job.micro_batch_size)
+        self.eval_feed = Feed(held, job.layout, mesh.rank, job.micro_batch_size) if (held := job.data.eval()) else None
+        self.step = resumed.step if resumed else 0
+        self.samples_seen: int = resumed.trainer.get("samples_seen", 0) if resumed else 0
+        if config.max_steps:
+            self.total_steps = config.max_steps
+            self.total_samples = self.samples_seen + (config.max_steps - self.step) * config.global_batch_size
+        else:
+            self.total_samples = math.ceil(round(config.num_train_epochs * len(self.feed.samples), 6))
+            self.total_steps = self.step + math.ceil(
+                (self.total_samples - self.samples_seen) / config.global_batch_size
+            )
+        traced = config.profile_steps or ([self.step + 2, self.step + 9] if config.profile else None)
+        self.trace = Trace(range(traced[0], traced[-1] + 1) if traced else range(0))
+        self._state = {
+            "model": job.model.model_dump(),
+            "data": job.data.fingerprint,
+            "settings": config.model_dump(mode="json"),
+        }
+        journal.begin(resumed, self.total_steps)
+        for change in _changes(resumed.trainer if resumed else {}, self._state):
+            journal.notice(change)
+
+    def run(self) -> None:
+        last_step = min(self.total_steps, self.config.stop_at_step or self.total_steps)
+        if self.step >= last_step:
+            self.journal.notice("nothing is left to train; raise --max-steps or --num-train-epochs to go on")
+        signals = _catch_stop_signals()
+        self._clock = time.perf_counter()
+        while self.step < last_step:
+            if self._train_step(bool(signals)).stop:
+                self.journal.notice(f"asked to stop: saving step {self.step}")
+                break
+        self._write_trace()
+        self.core.finish()
+        self.journal.event("stop", step=self.step)
+
+    def _train_step(self, stop: bool) -> Outcome:
+        config, core = self.config, self.core
+        numbers = range(self.samples_seen, min(self.samples_seen + config.global_batch_size, self.total_samples))
+        with core.timeline.span("data"):
+            batch = self.feed.take(numbers)
+        # Dividing by the whole step's count of targets makes every reduction a plain sum, whatever the layout.
+        per_target, loss_scale = 1 / max(1, batch.targets), core.loss_scale.value
+        loss = self.trainee.run(batch.micro_batches, per_target * loss_scale) * per_target
+        rate = self._learning_rate()
+        outcome = core.update(self._groups(rate), loss, config.max_grad_norm, used=self.trainee.used(), stop=stop)
+        self.step, self.samples_seen = self.step + 1, numbers.stop
+        record = self._record(batch, outcome, rate) | ({"loss_scale": loss_scale} if core.loss_scale.dynamic else {})
+        self.journal.step(record)
+        with core.timeline.span("save_wait"):
+            core.end_step(record, self._state | {"samples_seen": self.samples_seen}, self.trainee.extras())
+        if self.step + 1 == self.trace.steps.stop:
+            self._write_trace()
+        return outcome
+
+    def _learning_rate(self) -> float:
+        c = self.config
+        shape = c.warmup_steps, c.decay_steps, c.min_lr_ratio
+        return c.learning_rate * rate_factor(c.lr_scheduler_type, self.step, self.total_steps, *shape)
+
+    def _groups(self, rate: float) -> list[tuple[Hyperparameters, list[str]]]:
+        config, trained = self.config, [spec for spec in self.core.buffers.plan.parameters if not spec.frozen]
+        decayed = Hyperparameters(
+            rate, (config.adam_beta1, config.adam_beta2), config.adam_epsilon, config.weight_decay
+        )
+        return [
+            (decayed, [spec.name for spec in trained if len(spec.tensors[0].shape) > 1]),
+            (decayed._replace(weight_decay=0.0), [spec.name for spec in trained if len(spec.tensors[0].shape) <= 1]),
+        ]
+
+    def _record(self, batch: Batch, outcome: Outcome, rate: float) -> Record:
+        events, evaluation = self.core.timeline.drain(), {}
+        seconds: dict[str, float] = defaultdict(float)
+        self.trace.add(events)
+        for event in events:
+            if event.name not in COLLECTIVES:
+                seconds[_PHASES.get(event.name, event.name)] += event.seconds
+        due = self.step == self.total_steps or (self.config.eval_steps and self.step % self.config.eval_steps == 0)
+        if self.eval_feed and due:
+            began = time.perf_counter()
+            evaluation = self._evaluate(self.eval_feed)
+            seconds["eval"] = time.perf_counter() - began
+        began, self._clock = self._clock, time.perf_counter()
+        step_time, peak = self._clock - began, _peak_flops(self.core.mesh)
+        return {
+            "step": self.step,
+            "loss": outcome.loss,
+            "grad_norm": outcome.grad_norm,
+            "learning_rate": rate,
+            "tokens": batch.tokens,
+            "target_tokens": batch.targets,
+            "step_time": step_time,
+            "tokens_per_second": batch.tokens / step_time,
+            "mfu": batch.tokens * self.trainee.flops_per_token / step_time / peak if peak else None,
+            "epoch": self.samples_seen / len(self.feed.samples),
+            "peak_memory": outcome.peak_memory,
+            "skipped": outcome.skipped,
+            "time": time.time(),
+            "seconds": dict(seconds),
+        } | evaluation
+
+    def _evaluate(self, feed: Feed) -> Record:
+        mesh, count, size = self.core.mesh, len(feed.samples), self.config.global_batch_size
+        total, targets = torch.zeros((), dtype=torch.float64, device=mesh.device), 0
+        for start in range(0, count, size):
+            batch = feed.take(range(start, min(start + size, count)))
+            total += self.trainee.run(batch.micro_batches, None)
+            targets += batch.targets
+        loss = mesh.world.all_reduce(total) / max(1, targets)
+        result = {"eval_loss": loss.item(), "eval_perplexity": loss.exp().item()}
+        self.trace.add(event for event in self.core.timeline.drain() if event.name in COLLECTIVES)
+        return result
+
+    def _write_trace(self) -> None:
+        if self.trace.steps:
+            self.trace.write(self.config.output_dir / "trace.json", self.job.layout, self.core.mesh.control)
+
+
+_PHASES = {"weight_grad": "backward"} | {
+    f"{verb}_{thing}": "pipeline_wait" for verb in ("send", "recv") for thing in ("activation", "gradient")
+}
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    if before.get("data", now["data"]) != now["data"]:
+        yield f"the data has changed since the checkpoint; it goes on from sequence {before['samples_seen']} of the new data"
+    for name, old in before.get("settings", {}).items():
+        if (new := now["settings"].get(name, old)) != old and name not in ("model", "output_dir", "stop_at_step"):
+            yield f"{name} has changed from {'unset' if old is None else old} to {'unset' if new is None else new}"
+
+
+def _peak_flops(mesh: Mesh) -> float | None:
+    gpu = find_gpu(torch.cuda.get_device_name(mesh.device)) if mesh.device.type == "cuda" else None
+    return gpu.flops * mesh.world.size if gpu else None
+
+
+def _catch_stop_signals() -> list[int]:
+    """The request travels with the gradient norm, so that all ranks stop after the same step."""
+    received: list[int] = []
+    # The handlers stay: a signal that comes once the last step is saved is no reason to fail.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: received.append(number))
+    return received

@@ -1,0 +1,104 @@
+"""Everything that can be settled or refused before a rank starts. No collective waits meanwhile, however long it takes."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from plait.checkpoint.peek import peek
+from plait.data.prepare import prepare
+from plait.errors import PlaitError
+from plait.layout.degrees import Layout
+from plait.model.identity import fingerprint
+from plait.model.source import find_model
+from plait.train import run_folder
+from plait.train.config import TrainConfig
+from plait.train.job import Job, ModelIdentity
+from plait.train.rendezvous import ranks_share_a_gpu
+from plait.train.trackers import check_trackers
+from plait.train.trainee import trainee_for
+
+
+def preflight(config: TrainConfig, world_size: int | None, notify: Callable[[str], None]) -> Job:
+    """`world_size` is that of the job that this process is part of, or None if it is to start one."""
+    check_trackers(config.report_to)
+    device = _choose_device(config)
+    layout = _choose_layout(config, device, world_size, notify)
+    peeked = peek(config, config.output_dir)
+    saved = ModelIdentity.model_validate(peeked.trainer["model"]) if peeked and "model" in peeked.trainer else None
+    source = _find_source(config, saved, notify)
+    folder = source or (peeked and peeked.folder)
+    if folder is None:
+        raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
+    has_weights = source is not None and not config.from_scratch
+    vocab_size = trainee_for(folder).check(config, layout, folder, has_weights, notify)
+    model = _identify(config, source, saved or run_folder.recorded_model(config.output_dir))
+    data = prepare(config, folder, vocab_size, notify)
+    return Job(config=config, layout=layout, device=device, model_folder=folder, model=model, data=data)
+
+
+def _choose_device(config: TrainConfig) -> Literal["cuda", "cpu"]:
+    if config.device == "cpu":
+        return "cpu"
+    if torch.cuda.device_count():
+        return "cuda"
+    if config.device == "cuda":
+        raise PlaitError("--device cuda, but torch sees no GPU here; check the driver, or use --device cpu")
+    return "cpu"
+
+
+def _choose_layout(config: TrainConfig, device: str, world_size: int | None, notify: Callable[[str], None]) -> Layout:
+    if config.vpp > 1 and (config.pp or 1) == 1:
+        notify("--vpp has no effect without a pipeline")
+    if world_size is not None:
+        layout, busiest = config.layout_for_world(world_size), (config.tp or 1) * (config.sep or 1)
+        if int(os.environ.get("LOCAL_WORLD_SIZE", world_size)) % busiest:
+            notify(f"warning: groups of tp x sep = {busiest} ranks cross machines, which slows every layer")
+        return layout
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    layout = config.layout(gpus or 1)
+    if gpus and layout.world_size > gpus and not ranks_share_a_gpu():
+        raise PlaitError(
+            f"{layout.flags()} takes {layout.world_size} ranks, but this machine has {gpus} GPUs; "
+            "lower the degrees, start the job on more machines with torchrun, or try it with --device cpu"
+        )
+    return layout
+
+
+def _find_source(config: TrainConfig, saved: ModelIdentity | None, notify: Callable[[str], None]) -> Path | None:
+    """The folder of --model; None if there is none, and the checkpoint's copy of its files will do."""
+    if config.model is None:
+        return None
+    try:
+        return find_model(config.model, weights=not config.from_scratch)
+    except PlaitError:
+        if saved is None or saved.name != config.model:
+            raise
+    notify(f"{config.model} is out of reach, so the checkpoint's own config and tokenizer are used")
+    return None
+
+
+def _identify(config: TrainConfig, source: Path | None, earlier: ModelIdentity | None) -> ModelIdentity:
+    if source is None or config.model is None:
+        assert earlier is not None
+        return earlier
+    model = ModelIdentity(name=config.model, fingerprint=fingerprint(source, weights=not config.from_scratch))
+    if earlier is None or earlier.fingerprint == model.fingerprint:
+        return model
+    if _descends_from(config, source, earlier):
+        return earlier
+    raise PlaitError(
+        f"{config.resume_from or config.output_dir} holds a run of another model ({earlier.name}, as it was then). "
+        "Choose another --output-dir for this one, or leave --model out to continue that run"
+    )
+
+
+def _descends_from(config: TrainConfig, source: Path, earlier: ModelIdentity) -> bool:
+    """Whether --model names a checkpoint of the earlier model."""
+    try:
+        peeked = peek(config.model_copy(update={"resume_from": str(source), "checkpoint_dir": None}), source)
+    except PlaitError:
+        return False
+    return peeked is not None and peeked.trainer.get("model", {}).get("fingerprint") == earlier.fingerprint

@@ -1,0 +1,127 @@
+"""What the loop needs of a model, and Plait's own decoder in that role."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint.pretrained import check_model, load_model
+from plait.checkpoint.progress import Progress
+from plait.data.samples import Sample
+from plait.errors import PlaitError
+from plait.layout.degrees import Layout
+from plait.layout.shard_plan import ShardPlan
+from plait.model import scratch, shapes
+from plait.model.batch import MicroBatch
+from plait.model.decoder import Decoder
+from plait.model.families import FAMILIES, read_architecture
+from plait.model.identity import first_rows
+from plait.model.source import read_config
+from plait.optim.buffers import DTYPES
+from plait.parallel.mesh import Mesh
+from plait.pipeline.executor import Executor
+from plait.pipeline.schedules import build_schedule
+from plait.train.config import TrainConfig
+from plait.train.core import Core, Saving
+from plait.train.job import Job
+
+Notify = Callable[[str], None]
+# Each holds samples by their number in the run, and may be empty. Every rank has equally many.
+MicroBatches = Sequence[Mapping[int, Sample]]
+
+
+class Trainee(Protocol):
+    core: Core
+    flops_per_token: float
+
+    def __init__(self, job: Job, mesh: Mesh, saving: Saving, notify: Notify) -> None: ...
+
+    @staticmethod
+    def check(config: TrainConfig, layout: Layout, folder: Path, has_weights: bool, notify: Notify) -> int:
+        """Refuse what cannot be trained, before any rank starts. Returns the size of the vocabulary."""
+
+    def restore(self) -> Progress | None:
+        """Resume, or else load the initial weights."""
+
+    def run(self, micro_batches: MicroBatches, scale: float | None) -> Tensor:
+        """This rank's part of the summed loss. With a `scale`, also add the step's gradient of `scale * loss`."""
+
+    def used(self) -> Collection[str] | None:
+        """The parameters that had a gradient on this rank in the last step; None if all always do."""
+
+    def extras(self) -> dict[str, Tensor]:
+        """See `Progress.extras`."""
+
+
+def trainee_for(folder: Path) -> type[Trainee]:
+    family = read_config(folder)["model_type"]
+    if family not in FAMILIES:
+        raise PlaitError(f"the model is of type {family}; Plait trains {', '.join(FAMILIES)}")
+    return DecoderTrainee
+
+
+class DecoderTrainee:
+    def __init__(self, job: Job, mesh: Mesh, saving: Saving, notify: Notify) -> None:
+        config, layout, model = job.config, job.layout, read_architecture(read_config(job.model_folder))
+        chunk_layers = shapes.assign_layers(model, layout, config.seq_len, config.pp_split)
+        plan = ShardPlan(shapes.parameter_specs(model, layout.tp, chunk_layers), layout, job.bucket_size)
+        self.job = job
+        self.core = Core(plan, DTYPES[job.precision], mesh, saving, notify, overlap=config.overlap)
+        self.decoder = Decoder(
+            model,
+            chunk_layers,
+            self.core.overlap.weights,
+            mesh,
+            seq_len=config.seq_len,
+            seed=config.seed,
+            recompute=config.recompute,
+        )
+        self.flops_per_token = shapes.training_flops(model, config.seq_len)
+        self._schedule = cache(partial(build_schedule, config.schedule_name, layout.pp, layout.vpp))
+
+    @staticmethod
+    def check(config: TrainConfig, layout: Layout, folder: Path, has_weights: bool, notify: Notify) -> int:
+        model = read_architecture(read_config(folder))
+        shapes.check_layout(model, layout)
+        specs = shapes.parameter_specs(model, 1, shapes.assign_layers(model, layout, config.seq_len, config.pp_split))
+        if config.seq_len > model.max_position_embeddings:
+            excess = f"--seq-len {config.seq_len} is above the model's max_position_embeddings, {model.max_position_embeddings}"
+            if model.rope.rope_type == "dynamic":
+                raise PlaitError(f"{excess}, where dynamic rotary scaling would depend on the batch; use another kind")
+            notify(f"warning: {excess}")
+        if has_weights:
+            tied_head = shapes.HEAD if model.tie_word_embeddings else None
+            tensors = {tensor.name: tensor for spec in specs for tensor in spec.tensors}
+            check_model(folder, tensors, lambda name: name == tied_head or name.endswith("rotary_emb.inv_freq"))
+            rows = first_rows(folder) if tied_head else {}
+            if tied_head in rows and not torch.equal(rows[shapes.HEAD], rows[shapes.EMBEDDING]):
+                raise PlaitError(
+                    "the model's config ties its embedding to its head, but its files hold two different matrices; "
+                    "set tie_word_embeddings to false in its config.json"
+                )
+        return model.vocab_size
+
+    def restore(self) -> Progress | None:
+        config = self.job.config
+        if config.from_scratch:
+            return self.core.restore(partial(scratch.initialise, self.decoder.model, seed=config.seed))
+        return self.core.restore(partial(load_model, self.job.model_folder))
+
+    def run(self, micro_batches: MicroBatches, scale: float | None) -> Tensor:
+        mesh, overlap = self.core.mesh, self.core.overlap
+        multiple, segment = mesh.layout.size("tp", "sep"), (mesh.sep.index, mesh.sep.size)
+        with self.core.timeline.span("data"):
+            batches = [MicroBatch.pack(samples, mesh.device, multiple, segment) for samples in micro_batches]
+        if scale is not None:
+            overlap.expect(len(batches))
+        actions = self._schedule(len(batches), forward_only=scale is None)[mesh.pp.index]
+        return Executor(self.decoder, overlap, batches, scale).run(actions)
+
+    def used(self) -> None:
+        return None
+
+    def extras(self) -> dict[str, Tensor]:
+        return {}
