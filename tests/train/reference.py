@@ -1,0 +1,74 @@
+"""Training with transformers and torch.optim.AdamW in one process, to hold Plait's runs against."""
+
+import torch
+
+from tests.train.runs import BATCH, OPTIMIZER
+
+# Relative errors: of each step's figures, and of each tensor. fp32 sums in another order stay well below them.
+FP32 = {"loss": 2e-6, "grad_norm": 2e-5, "update": 1e-3, "exp_avg": 1e-4, "exp_avg_sq": 1e-4}
+
+
+def load(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def mean_loss(model, rows):
+    """Over all targets of the rows, each row run alone."""
+    total, targets = 0, 0
+    for row in rows:
+        logits = model(torch.tensor([row["input_ids"]]), use_cache=False).logits[0]
+        labels = torch.tensor(row["labels"][1:])
+        total += torch.nn.functional.cross_entropy(logits[:-1], labels, reduction="sum")
+        targets += int((labels != -100).sum())
+    return total / max(1, targets)
+
+
+class Reference:
+    def __init__(self, model_folder, rows, batch=BATCH):
+        """`rows` are taken `batch` at a time; with no `batch`, they are already a list for each step."""
+        model = load(model_folder)
+        named = dict(model.named_parameters())
+        self.initial = {name: parameter.detach().clone() for name, parameter in named.items()}
+        groups = [
+            {"params": [p for p in named.values() if p.ndim > 1]},
+            {"params": [p for p in named.values() if p.ndim <= 1], "weight_decay": 0},
+        ]
+        optimizer = torch.optim.AdamW(groups, **{key: OPTIMIZER[key] for key in ("lr", "weight_decay", "eps")})
+        self.metrics = []
+        for step in [rows[at : at + batch] for at in range(0, len(rows), batch)] if batch else rows:
+            optimizer.zero_grad()
+            loss = mean_loss(model, step)
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(named.values(), OPTIMIZER["max_norm"])
+            optimizer.step()
+            self.metrics.append({"loss": loss.item(), "grad_norm": norm.item()})
+        self.model = model
+        self.state = {name: parameter.detach() for name, parameter in named.items()} | {
+            f"{name}/{kind}": optimizer.state[named[name]][kind] for name in named for kind in ("exp_avg", "exp_avg_sq")
+        }
+
+    def errors(self, run):
+        """The worst relative error of each kind, and where it is."""
+        found = {kind: [] for kind in FP32}
+        assert [record["step"] for record in run.metrics] == list(range(1, len(self.metrics) + 1))
+        for record, expected in zip(run.metrics, self.metrics, strict=True):
+            for kind, value in expected.items():
+                found[kind].append((relative_error(record[kind], value), f"step {record['step']}"))
+        state = run.state()
+        assert state.keys() == self.state.keys()
+        for name, expected in self.state.items():
+            start = self.initial.get(name, 0)
+            kind = name.partition("/")[2] or "update"
+            found[kind].append((relative_error(state[name] - start, expected - start), name))
+        return {kind: max(errors) for kind, errors in found.items()}
+
+    def assert_matches(self, run, tolerance=FP32):
+        assert {kind: worst for kind, worst in self.errors(run).items() if not worst[0] <= tolerance[kind]} == {}
+
+
+def relative_error(got, expected):
+    got, expected = torch.as_tensor(got).double(), torch.as_tensor(expected).double()
+    assert got.shape == expected.shape
+    return ((got - expected).norm() / (expected.norm() + 1e-30)).nan_to_num(float("inf")).item()
