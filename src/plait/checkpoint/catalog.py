@@ -1,0 +1,187 @@
+"""The checkpoint folders that one machine sees, and their life: begun, committed, then retired or set aside.
+
+A checkpoint is committed from the moment that a whole manifest exists, on any machine; none is written before every
+file is durable on all of them. While a folder is being filled or emptied it holds a list of the files that are
+Plait's, so that a crash leaves neither something that looks damaged nor a doubt about what may be removed.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from itertools import count
+
+from plait.checkpoint.blocks import CheckedReader
+from plait.checkpoint.faults import Damage
+from plait.checkpoint.manifest import LARGEST_MANIFEST, MANIFEST, MARK_PATTERN, Manifest, is_inside
+from plait.checkpoint.store import Store
+from plait.errors import PlaitError
+
+UNFINISHED = ".plait-unfinished.json"
+SET_ASIDE = "damaged-checkpoint-"
+_NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)|\.checkpoint-(0|[1-9][0-9]*)\.partial")
+
+
+class Folder:
+    """One folder, as it was when first looked at."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.store = store
+        self.name = name
+        self.is_partial = name.endswith(".partial")
+
+    def __str__(self) -> str:
+        return self.store.describe(self.name)
+
+    def path(self, file: str) -> str:
+        return f"{self.name}/{file}" if self.name else file
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return self.store.files(self.name)
+
+    @cached_property
+    def manifest_bytes(self) -> bytes:
+        path, size = self.path(MANIFEST), self.sizes.get(MANIFEST)
+        if size is None:
+            raise Damage(f"{self.store.describe(path)} is missing")
+        if size > LARGEST_MANIFEST:
+            raise Damage(f"{self.store.describe(path)} is refused: at {size} bytes it is too large for a manifest")
+        return self.store.get(path, size)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.decode(self.manifest_bytes, self.store.describe(self.path(MANIFEST)))
+
+    @cached_property
+    def problem(self) -> str | None:
+        """Why it has no usable manifest. One from a newer Plait is not damaged, and raises."""
+        try:
+            self.manifest  # noqa: B018
+        except Damage as damage:
+            return str(damage)
+        return None
+
+    @property
+    def is_unfinished(self) -> bool:
+        return (self.is_partial or UNFINISHED in self.sizes or not self.sizes) and self.problem is not None
+
+    @property
+    def is_ours(self) -> bool:
+        if self.is_partial or UNFINISHED in self.sizes or not self.sizes:
+            return True
+        marked = (name for name in self.sizes if name == MANIFEST or ".safetensors" in name)
+        heads = (self.store.get(self.path(name), min(256, self.sizes[name])) for name in sorted(marked))
+        return any(MARK_PATTERN.search(head) for head in heads)
+
+    def reader(self, manifest: Manifest) -> CheckedReader:
+        return CheckedReader(self.store, self.name, manifest.files, manifest.block_bytes)
+
+    def begin(self, files: Collection[str]) -> None:
+        self.store.make_folder(self.name)
+        self.store.put(self.path(UNFINISHED), json.dumps({"files": list(files)}).encode())
+        self.store.sync_folder(self.name)
+        for folder in sorted(_subfolders(files)):
+            self.store.make_folder(self.path(folder))
+
+    def sync(self, files: Collection[str]) -> None:
+        for folder in _subfolders(files):
+            self.store.sync_folder(self.path(folder))
+        self.store.sync_folder(self.name)
+        self.store.sync_folder("")
+
+    def commit(self, manifest: bytes | None, step: int) -> None:
+        """Write the manifest, unless it is there already, and give the folder its name."""
+        if manifest is not None:
+            self.store.put(self.path(MANIFEST), manifest)
+            self.store.sync_folder(self.name)
+        self.store.remove(self.path(UNFINISHED))
+        self.store.sync_folder(self.name)
+        if self.is_partial:
+            self.store.rename(self.name, final_name(step))
+        self.store.sync_folder("")
+
+    def retire(self) -> None:
+        """Remove a committed checkpoint. Its manifest becomes the list of what to remove, which needs no free space."""
+        self.store.rename(self.path(MANIFEST), self.path(UNFINISHED))
+        self.store.sync_folder(self.name)
+        Folder(self.store, self.name).clear()
+
+    def clear(self) -> None:
+        """Remove an unfinished checkpoint. Whatever else was put in its folder stays, and the list stays with it."""
+        self._remove({*self._listed(), MANIFEST} & set(self.sizes))
+
+    def set_aside(self, step: int) -> str:
+        """Move a damaged checkpoint out of the way, and say where to."""
+        taken = self.store.folders()
+        names = (f"{SET_ASIDE}{step}" + (f".{number}" if number > 1 else "") for number in count(1))
+        name = next(name for name in names if name not in taken)
+        if self.store.is_remote:
+            # The files that bear our mark go last, so that what a crash leaves is still known for ours.
+            for file in sorted(self.sizes, key=lambda file: (file == MANIFEST, ".safetensors" in file)):
+                self.store.rename(self.path(file), f"{name}/{file}")
+        else:
+            self.store.rename(self.name, name)
+            self.store.sync_folder("")
+        return self.store.describe(name)
+
+    def _listed(self) -> list[str]:
+        if not 0 < self.sizes.get(UNFINISHED, 0) <= LARGEST_MANIFEST:
+            return []
+        try:
+            files = json.loads(self.store.get(self.path(UNFINISHED), self.sizes[UNFINISHED]))["files"]
+            return [file for file in files if is_inside(file)]
+        except (ValueError, RecursionError, TypeError, KeyError):  # Torn, so nothing was written after it.
+            return []
+
+    def _remove(self, files: set[str]) -> None:
+        for file in sorted(files):
+            self.store.remove(self.path(file))
+        for folder in sorted(_subfolders(self._listed()), reverse=True):
+            self.store.remove_folder(self.path(folder))
+        if set(self.sizes) - files <= {UNFINISHED}:
+            self.store.sync_folder(self.name)
+            self.store.remove(self.path(UNFINISHED))
+            self.store.remove_folder(self.name)
+
+
+class Catalog:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.names = store.folders()
+        self.folders = [
+            (int(match[1] or match[2]), Folder(store, name)) for name in self.names if (match := _NAME.fullmatch(name))
+        ]
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted({step for step, _ in self.folders})
+
+    @property
+    def set_aside(self) -> list[str]:
+        return [self.store.describe(name) for name in self.names if name.startswith(SET_ASIDE)]
+
+    def at(self, step: int) -> Folder | None:
+        """The folder of a step. Of a partial and a final one, the one with more to show."""
+        folders = (folder for its_step, folder in self.folders if its_step == step)
+        return min(folders, key=lambda folder: (bool(folder.problem), folder.is_unfinished), default=None)
+
+    def refuse_foreign(self) -> None:
+        for _, folder in self.folders:
+            if not folder.is_ours:
+                raise PlaitError(
+                    f"{folder} was not written by Plait, and is left untouched. Use another --output-dir or "
+                    "--checkpoint-dir; to go on from its weights, give it as --model."
+                )
+
+
+def final_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+def working_name(store: Store, step: int) -> str:
+    return final_name(step) if store.is_remote else f".checkpoint-{step}.partial"
+
+
+def _subfolders(files: Iterable[str]) -> set[str]:
+    return {file[:at] for file in files for at, letter in enumerate(file) if letter == "/"}

@@ -1,0 +1,55 @@
+"""Saving and resuming by the training ranks themselves, which wait until it is done."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from plait.checkpoint.description import read_description
+from plait.checkpoint.owned import Owned
+from plait.checkpoint.progress import Progress
+from plait.checkpoint.resume import restore
+from plait.checkpoint.save import save_checkpoint
+from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.store import open_store
+from plait.optim.buffers import FlatBuffers
+from plait.parallel.group import Group
+
+
+class Checkpointer:
+    """Every method is a collective of `peers`, a CPU group of all ranks, and fails alike on all of them."""
+
+    def __init__(
+        self,
+        settings: SaveSettings,
+        run_folder: Path,
+        buffers: FlatBuffers,
+        peers: Group,
+        model_files: Mapping[str, Path],
+        notify: Callable[[str], None],
+    ) -> None:
+        self.settings = settings
+        self.run_folder = run_folder
+        self.buffers = buffers
+        self.peers = peers
+        self.model_files = read_description(model_files)
+        self.notify = notify
+        self.store = open_store(settings.location(run_folder))
+
+    def resume(self, ema: Tensor | None = None) -> Progress | None:
+        """Fill the extents that this rank owns, and those of `ema` if it is given. None means a new run."""
+        owned = Owned.of(self.buffers)
+        if ema is not None:
+            owned = replace(owned, rows={**owned.rows, "ema": ema})
+        return restore(self.settings, self.run_folder, self.buffers.plan, owned, self.peers, self.notify)
+
+    def save(self, progress: Progress) -> None:
+        buffers = self.buffers
+        plan, dtype, owned = buffers.plan, buffers.parameters.dtype, {buffers.map.rank: Owned.of(buffers)}
+        save_checkpoint(
+            self.store, self.settings, plan, dtype, progress, self.model_files, self.peers, owned, self.notify
+        )
+
+    def close(self) -> None:
+        """Nothing is ever in flight between calls."""

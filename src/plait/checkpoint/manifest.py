@@ -1,0 +1,160 @@
+"""The manifest: what a checkpoint holds, and a checksum for every block of it. See docs/checkpoint-format.md."""
+
+import json
+import math
+import re
+from typing import Any, Literal, Self
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+
+from plait.checkpoint.faults import Damage
+from plait.errors import PlaitError
+
+MANIFEST = "manifest.json"
+VERSION = 1
+LARGEST_MANIFEST = 256 << 20  # The checksums of 30 TB.
+BLOCK_BYTES = 2 << 20
+CHECKSUM_DIGITS = 16
+GROUP = 64  # Elements that share their scales in a quantized tensor.
+# Near the start of the manifest, the indexes and the tensor files, so that a folder is known for ours by any of them.
+MARK = {"written_by": "plait"}
+MARK_PATTERN = re.compile(rb'"written_by": ?"plait"')
+# Bytes per element, by safetensors' names.
+ITEM_SIZES = {
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2"), 1),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
+    **dict.fromkeys(("U32", "I32", "F32"), 4),
+    **dict.fromkeys(("U64", "I64", "F64", "C64"), 8),
+}
+
+Part = Literal["model", "master_weights", "optimizer", "ema"]
+Encoding = Literal["sqrt8", "sqrt4", "log8", "log4"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class StoredFile(_Record):
+    size: NonNegativeInt
+    checksums: str  # Of each block in turn, back to back.
+
+
+class StoredTensor(_Record):
+    """`dtype` and `shape` are the tensor's own; with an `encoding`, the file holds it as rows of bytes."""
+
+    file: str
+    offset: NonNegativeInt
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    encoding: Encoding | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return stored_bytes(self.numel, self.dtype, self.encoding)
+
+
+class Manifest(_Record):
+    step: NonNegativeInt
+    saved_at: float  # Unix time.
+    precision: str  # The dtype of the run's weights.
+    layout: dict[str, int]  # For people; loading never looks at it.
+    trainer: dict[str, Any]
+    description: tuple[str, ...]  # The files that are the model's config and tokenizer.
+    extras: tuple[str, ...]  # The tensors of the model that are buffers, not parameters.
+    block_bytes: int = Field(gt=0, le=64 << 20)
+    files: dict[str, StoredFile]
+    tensors: dict[Part, dict[str, StoredTensor]]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, file in self.files.items():
+            if not is_inside(name):
+                raise ValueError(f"the path {name!r} leaves the folder")
+            if len(file.checksums) != -(-file.size // self.block_bytes) * CHECKSUM_DIGITS:
+                raise ValueError(f"{name} lacks a checksum for each block")
+        for name, tensor in (entry for part in self.tensors.values() for entry in part.items()):
+            known = tensor.dtype in ITEM_SIZES and tensor.file in self.files
+            if not known or tensor.offset + tensor.nbytes > self.files[tensor.file].size:
+                raise ValueError(f"the tensor {name} lies in none of the files")
+        if "model" not in self.tensors or self.precision not in ITEM_SIZES:
+            raise ValueError("it describes no model")
+        if not set(self.description) <= set(self.files) or not set(self.extras) <= set(self.tensors["model"]):
+            raise ValueError("it names a file or a tensor that it does not describe")
+        return self
+
+    @property
+    def parameters(self) -> dict[str, StoredTensor]:
+        return {name: tensor for name, tensor in self.tensors["model"].items() if name not in self.extras}
+
+    @property
+    def best_weights(self) -> dict[str, StoredTensor]:
+        """The model's tensors, each from the masters where it has one."""
+        return self.tensors["model"] | self.tensors.get("master_weights", {})
+
+    @property
+    def losses(self) -> list[str]:
+        """What keeps a resume from being exact."""
+        losses = []
+        if "optimizer" not in self.tensors:
+            losses.append("it has no optimizer state, so the Adam moments restart from zero")
+        elif bits := {tensor.encoding[-1] for tensor in self.tensors["optimizer"].values() if tensor.encoding}:
+            losses.append(f"its Adam moments are quantized to int{min(bits)}")
+        dtypes = {tensor.dtype for tensor in self.parameters.values()} - {"F32"}
+        if dtypes and "master_weights" not in self.tensors:
+            losses.append(f"it has no master weights, only the model's in {min(dtypes)}")
+        return losses
+
+    def encode(self) -> bytes:
+        fields = MARK | {"version": VERSION} | self.model_dump()
+        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
+        return seal(",\n".join(lines).encode() + b"}\n")
+
+    @classmethod
+    def decode(cls, data: bytes, path: str) -> Self:
+        try:
+            fields = json.loads(data)
+            version = fields["version"]
+        except (ValueError, RecursionError, TypeError, KeyError):
+            raise Damage(f"{path} is cut short, or is not a manifest") from None
+        if isinstance(version, int) and version > VERSION:
+            raise PlaitError(
+                f"{path} is of format version {version}, from a newer Plait; this one reads up to version {VERSION}. "
+                "Upgrade Plait."
+            )
+        try:
+            manifest = cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = " ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+            raise Damage(f"{path} is refused: {cause}") from None
+        if version != VERSION or seal(data.partition(b"\n")[2]) != data:
+            raise Damage(f"{path} does not match its own checksum")
+        return manifest
+
+
+def seal(rest: bytes) -> bytes:
+    """A manifest's first line holds the checksum of all its other lines."""
+    return b'{"checksum": "%s",\n%s' % (checksum(rest).encode(), rest)
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def is_inside(path: str) -> bool:
+    return "\\" not in path and "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
+
+
+def row_bytes(encoding: Encoding) -> int:
+    """The size of a quantized group: its bf16 scales, then its codes."""
+    return (4 if encoding.startswith("log") else 2) + GROUP * int(encoding[-1]) // 8
+
+
+def stored_bytes(numel: int, dtype: str, encoding: Encoding | None) -> int:
+    return -(-numel // GROUP) * row_bytes(encoding) if encoding else numel * ITEM_SIZES[dtype]

@@ -1,0 +1,82 @@
+"""One checkpoint as all ranks together see it. Its files may be spread over the disks of several machines."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from plait.checkpoint.blocks import CheckedReader
+from plait.checkpoint.catalog import Folder
+from plait.checkpoint.faults import Damage
+from plait.checkpoint.manifest import MANIFEST, Manifest, checksum
+from plait.checkpoint.team import broadcast, together
+from plait.parallel.group import Group
+
+
+@dataclass(frozen=True)
+class Pooled:
+    name: str
+    manifest: Manifest
+    manifest_bytes: bytes
+    holders: dict[str, list[int]]  # The peers that see each file.
+    reader: CheckedReader | None  # Of this rank's folder, if it holds any of the files.
+
+
+def pool(folder: Folder | None, peers: Group) -> Pooled | None:
+    """Join every rank's folder of one step. Gives None if it was never committed, and raises Damage if it is not whole.
+
+    Only sizes are looked at here. Contents are checked as they are read.
+    """
+    views = together(peers, lambda: _view(folder))
+    committed = [peer for peer, view in enumerate(views) if "id" in view]
+    if not committed:
+        if problems := [view["problem"] for view in views if "problem" in view]:
+            raise Damage(problems[0])
+        return None
+    # A machine that was away for a while may bring back the same step of a history that the others have redone.
+    source = max(committed, key=lambda peer: views[peer]["saved_at"])
+    agreeing = {peer for peer in committed if views[peer]["id"] == views[source]["id"]}
+    name = views[source]["name"]
+    data = broadcast(peers, folder.manifest_bytes if folder and peers.index in agreeing else b"", source)
+    manifest = folder.manifest if folder and peers.index in agreeing else Manifest.decode(data, f"{name}/{MANIFEST}")
+    sizes = folder.sizes if folder and (peers.index in agreeing or peers.index not in committed) else {}
+    holders = _holders(name, manifest, sizes, agreeing, peers)
+    holds_any = any(peers.index in found for found in holders.values())
+    return Pooled(name, manifest, data, holders, folder.reader(manifest) if folder and holds_any else None)
+
+
+def check_files(pooled: Pooled, files: list[str], peers: Group) -> None:
+    """Read each of these files once, on one of its holders."""
+
+    def check_mine() -> None:
+        for number, file in enumerate(files):
+            holders = pooled.holders[file]
+            if pooled.reader and holders[number % len(holders)] == peers.index:
+                pooled.reader.check_file(file)
+
+    together(peers, check_mine)
+
+
+def _view(folder: Folder | None) -> dict[str, Any]:
+    if folder is None or folder.is_unfinished:
+        return {}
+    if folder.problem:
+        return {"problem": folder.problem}
+    return {"name": str(folder), "id": checksum(folder.manifest_bytes), "saved_at": folder.manifest.saved_at}
+
+
+def _holders(
+    name: str, manifest: Manifest, sizes: dict[str, int], agreeing: set[int], peers: Group
+) -> dict[str, list[int]]:
+    # A letter for each file, since on a shared disk every rank sees every file.
+    letters = (
+        "-" if file not in sizes else "+" if sizes[file] == it.size else "!" for file, it in manifest.files.items()
+    )
+    seen, holders = peers.gather_json("".join(letters)), {}
+    for number, (file, stored) in enumerate(manifest.files.items()):
+        found = [peer for peer in range(peers.size) if seen[peer][number] == "+"]
+        if not found and any(row[number] == "!" for row in seen):
+            raise Damage(f"{name}/{file} does not have the {stored.size} bytes that were written")
+        if not found:
+            raise Damage(f"{name}/{file} is missing" + (" on every machine of this job" if len(set(seen)) > 1 else ""))
+        # A folder without the manifest may be a leftover of another attempt, so it is the last resort.
+        holders[file] = [peer for peer in found if peer in agreeing] or found
+    return holders

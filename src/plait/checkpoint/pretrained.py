@@ -1,0 +1,104 @@
+"""The weights of a Hugging Face model's folder, which may also be one of our checkpoints."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from plait.checkpoint.blocks import FileReader
+from plait.checkpoint.catalog import Folder
+from plait.checkpoint.faults import Damage
+from plait.checkpoint.manifest import MANIFEST, MARK_PATTERN, StoredTensor, is_inside
+from plait.checkpoint.read import Want, fill
+from plait.checkpoint.resume import tensor_differences
+from plait.checkpoint.store import LocalStore
+from plait.checkpoint.tensor_file import DTYPES, index_name, read_header
+from plait.errors import PlaitError
+from plait.layout.specs import TensorSpec
+from plait.optim.buffers import FlatBuffers
+
+_SINGLE_FILE = "model.safetensors"
+_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+
+
+def check_model(folder: Path, tensors: Mapping[str, TensorSpec], ignore: Callable[[str], bool]) -> None:
+    """From the headers alone. `ignore` says which tensors may be there without being wanted."""
+    with _reading(folder):
+        _check_fit(folder, _open(folder)[1], tensors, ignore)
+
+
+def load_model(folder: Path, buffers: FlatBuffers) -> None:
+    """Fill the masters and the frozen weights that this rank owns."""
+    with _reading(folder):
+        reader, stored = _open(folder)
+        _check_fit(folder, stored, buffers.plan.tensors, ignore=lambda name: True)
+        wants = [Want(stored[extent.name], extent, buffers.master) for extent in buffers.map.owned]
+        wants += [Want(stored[extent.name], extent, buffers.parameters.detach()) for extent in buffers.map.owned_frozen]
+        fill(reader, wants)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Damage as damage:
+        raise PlaitError(f"{damage}; download or copy the model again") from None
+    except OSError as error:
+        raise PlaitError(f"cannot read the model in {folder}: {error}") from None
+
+
+def _check_fit(
+    folder: Path, stored: Mapping[str, StoredTensor], specs: Mapping[str, TensorSpec], ignore: Callable[[str], bool]
+) -> None:
+    if differences := tensor_differences(stored, specs, ignore):
+        raise PlaitError(f"the weights in {folder} do not fit its config.json: {differences}")
+    for name in specs:
+        if not DTYPES[stored[name].dtype].is_floating_point:
+            raise PlaitError(f"{name} in {folder} is quantized ({stored[name].dtype}); give the unquantized model")
+
+
+def _open(path: Path) -> tuple[FileReader, dict[str, StoredTensor]]:
+    folder = Folder(LocalStore(path), "")
+    if (path / MANIFEST).is_file() and MARK_PATTERN.search(folder.store.get(MANIFEST, 256)):
+        return _open_checkpoint(folder)
+    reader, tensors = FileReader(folder.store, ""), {}
+    for file, wanted in _weight_files(path).items():
+        if not (path / file).is_file():
+            raise Damage(f"{path / file} is missing")
+        found = read_header(reader, file, (path / file).stat().st_size)
+        tensors |= {name: tensor for name, tensor in found.items() if wanted is None or name in wanted}
+    return reader, tensors
+
+
+def _open_checkpoint(folder: Folder) -> tuple[FileReader, dict[str, StoredTensor]]:
+    manifest = folder.manifest
+    # To delete the optimizer's files and the masters is a common way to keep just the model.
+    has_masters = any(tensor.file in folder.sizes for tensor in manifest.tensors.get("master_weights", {}).values())
+    tensors, reader = manifest.best_weights if has_masters else manifest.tensors["model"], folder.reader(manifest)
+    for file in sorted({tensor.file for tensor in tensors.values()}):
+        if folder.sizes.get(file) != manifest.files[file].size:
+            raise Damage(
+                f"{reader.describe(file)} is {'not of the size written' if file in folder.sizes else 'missing'}"
+            )
+    return reader, tensors
+
+
+def _weight_files(folder: Path) -> dict[str, set[str] | None]:
+    """The files that `from_pretrained` would open, each with the tensors that the index places in it."""
+    index = folder / index_name("model")
+    if (folder / _SINGLE_FILE).is_file():
+        return {_SINGLE_FILE: None}
+    if not index.is_file():
+        if any(path for pattern in _PICKLES for path in folder.glob(pattern)):
+            raise PlaitError(
+                f"{folder} has its weights only as a pickle, which can run code, so Plait does not open it. If you "
+                "trust it, convert it to safetensors with transformers' from_pretrained and save_pretrained."
+            )
+        raise PlaitError(f"{folder} has no safetensors weights; to train from random ones, add --from-scratch")
+    try:
+        places = json.loads(index.read_bytes())["weight_map"]
+        if outside := [file for file in places.values() if not is_inside(file)]:
+            raise ValueError(f"the path {outside[0]} leaves the folder")
+    except (ValueError, RecursionError, TypeError, KeyError, AttributeError) as error:
+        raise Damage(f"{index} is not a usable index ({error})") from None
+    return {file: {name for name in places if places[name] == file} for file in sorted(set(places.values()))}

@@ -1,0 +1,222 @@
+"""Finding the newest whole checkpoint, and loading this rank's share of it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint import upkeep
+from plait.checkpoint.catalog import Catalog, Folder
+from plait.checkpoint.contents import MOMENTS
+from plait.checkpoint.faults import Damage, StoreError
+from plait.checkpoint.manifest import MANIFEST, Manifest, StoredTensor
+from plait.checkpoint.owned import Owned, held, whole
+from plait.checkpoint.peek import none_whole
+from plait.checkpoint.pool import Pooled, check_files, pool
+from plait.checkpoint.progress import Progress
+from plait.checkpoint.read import Want, fill_together
+from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.store import Store, open_store
+from plait.checkpoint.team import elect_keeper, together
+from plait.checkpoint.tensor_file import DTYPES
+from plait.checkpoint.upkeep import Notify
+from plait.errors import PlaitError
+from plait.layout.shard_map import Extent
+from plait.layout.shard_plan import ShardPlan
+from plait.layout.specs import TensorSpec
+from plait.parallel.group import Group
+
+_PROBE = ".plait-probe"
+
+
+def restore(
+    settings: SaveSettings, run_folder: Path, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify
+) -> Progress | None:
+    """Fill `owned` from the run's newest whole checkpoint, or else from `resume_from`. A collective."""
+
+    def load(pooled: Pooled) -> Progress:
+        return _load(pooled, plan, owned, peers, notify)
+
+    store = open_store(settings.location(run_folder))
+    with _using(store):
+        keeper = elect_keeper(store, peers)
+        together(peers, lambda: _check_location(store) if keeper else None)
+        progress = _load_newest(store, load, peers, notify, keeper)
+    if progress or not settings.resume_from:
+        return progress
+    source = open_store(settings.resume_from)
+    with _using(source):
+        pooled = _as_checkpoint(source, peers)
+        progress = load(pooled) if pooled else _load_newest(source, load, peers, notify, keeper=None)
+    if progress is None:
+        raise PlaitError(
+            f"--resume-from {source.location} holds no Plait checkpoint; to start from a model's weights, use --model"
+        )
+    return progress
+
+
+def newest_step(settings: SaveSettings, run_folder: Path, peers: Group) -> int | None:
+    """The run's newest checkpoint whose files are all there. Their contents are not read. A collective."""
+    store = open_store(settings.location(run_folder))
+    with _using(store):
+        for step in _steps(store, peers):
+            with suppress(Damage):
+                if pool(upkeep.find(store, step, peers), peers):
+                    return step
+    return None
+
+
+def load_ema(
+    settings: SaveSettings,
+    run_folder: Path,
+    step: int,
+    plan: ShardPlan,
+    extents: Sequence[Extent],
+    row: Tensor,
+    peers: Group,
+) -> bool:
+    """Fill `row` from the checkpoint of `step`, and say whether that has an EMA. A collective."""
+    for location in filter(None, (settings.location(run_folder), settings.resume_from)):
+        store = open_store(location)
+        with _using(store):
+            pooled = _as_checkpoint(store, peers) if location == settings.resume_from else None
+            pooled = pooled or pool(upkeep.find(store, step, peers), peers)
+            if pooled and pooled.manifest.step == step and "ema" in pooled.manifest.tensors:
+                _check_fit(pooled, plan.tensors)
+                fill_together(pooled, _wants(pooled.manifest, Owned(extents, {"ema": row})), peers)
+                return True
+    return False
+
+
+@contextmanager
+def _using(store: Store) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        remedy = (
+            "Check the URL, the credentials and the server" if store.is_remote else "Check its space and permissions"
+        )
+        raise StoreError(f"cannot use {store.location} for checkpoints ({error}). {remedy}.") from None
+
+
+def _check_location(store: Store) -> None:
+    """Find out now, not at the first save."""
+    Catalog(store).refuse_foreign()
+    store.make_folder("")
+    store.put(_PROBE, b"")
+    store.remove(_PROBE)
+
+
+def _steps(store: Store, peers: Group) -> list[int]:
+    return sorted({step for steps in together(peers, lambda: Catalog(store).steps) for step in steps}, reverse=True)
+
+
+def _as_checkpoint(store: Store, peers: Group) -> Pooled | None:
+    """The location itself, if it is a checkpoint and not a folder of them."""
+    folder = Folder(store, "")
+    return pool(folder, peers) if any(together(peers, lambda: MANIFEST in folder.sizes)) else None
+
+
+def _load_newest(
+    store: Store, load: Callable[[Pooled], Progress], peers: Group, notify: Notify, keeper: bool | None
+) -> Progress | None:
+    """With no `keeper` elected, nothing in the store is changed."""
+    damaged: dict[int, str] = {}
+    for step in _steps(store, peers):
+        folder = upkeep.find(store, step, peers)
+        try:
+            if (pooled := pool(folder, peers)) is None:
+                continue
+            if pooled.manifest.step != step:
+                raise Damage(f"{pooled.name}/{MANIFEST} is that of step {pooled.manifest.step}")
+            progress = load(pooled)
+        except Damage as damage:
+            damaged[step] = str(damage)
+            continue
+        # Only now: had none been whole, the cause might be an absent machine, and all should stay as it is.
+        for bad_step, problem in damaged.items():
+            moved = (
+                "" if keeper is None else f", and is set aside as {upkeep.set_aside(store, bad_step, keeper, peers)}"
+            )
+            notify(f"{problem}: the checkpoint of step {bad_step} is damaged{moved}; falling back to step {step}")
+        upkeep.finish_commit(folder, pooled, bool(keeper), peers)
+        return progress
+    earlier = sorted({path for paths in together(peers, lambda: Catalog(store).set_aside) for path in paths})
+    if problems := [*damaged.values(), *(f"{path} was found damaged earlier" for path in earlier)]:
+        raise none_whole(store.location, problems)
+    return None
+
+
+def _load(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify) -> Progress:
+    manifest = pooled.manifest
+    _check_fit(pooled, plan.tensors)
+    tensor_files = {tensor.file for part in manifest.tensors.values() for tensor in part.values()}
+    check_files(pooled, [file for file in manifest.files if file not in tensor_files], peers)
+    stored = {name: manifest.tensors["model"][name] for name in manifest.extras}
+    extras = {name: torch.empty(it.shape, dtype=DTYPES[it.dtype]) for name, it in stored.items()}
+    wants = [Want(it, whole(name, it.numel), extras[name].view(-1)) for name, it in stored.items()]
+    fill_together(pooled, wants + _wants(manifest, owned), peers)
+    for extent in owned.extents:
+        for row in owned.rows:
+            if _stored_row(manifest, extent.name, row) is None:
+                held(owned.rows[row], extent).zero_()
+    if losses := manifest.losses + _newly_trained(manifest, plan):
+        notify(f"{pooled.name} is lossy, so this resume is not exact: {'; '.join(losses)}")
+    if "ema" in owned.rows and "ema" not in manifest.tensors:
+        notify(f"{pooled.name} has no EMA, which therefore starts from its weights")
+    return Progress(manifest.step, manifest.trainer, extras)
+
+
+def _wants(manifest: Manifest, owned: Owned) -> list[Want]:
+    wants = [
+        Want(stored, extent, buffer)
+        for row, buffer in owned.rows.items()
+        for extent in owned.extents
+        if (stored := _stored_row(manifest, extent.name, row))
+    ]
+    weights = manifest.best_weights
+    return wants + [Want(weights[extent.name], extent, owned.frozen) for extent in owned.frozen_extents]
+
+
+def _stored_row(manifest: Manifest, name: str, row: str) -> StoredTensor | None:
+    parts = manifest.tensors
+    if row in MOMENTS:
+        return parts.get("optimizer", {}).get(f"{name}/{row}")
+    ema = parts.get("ema", {}).get(name) if row == "ema" else None
+    return ema or parts.get("master_weights", {}).get(name) or parts["model"][name]
+
+
+def _newly_trained(manifest: Manifest, plan: ShardPlan) -> list[str]:
+    names = [name for name in plan.tensors if name not in plan.frozen and not _stored_row(manifest, name, "exp_avg")]
+    if not names or "optimizer" not in manifest.tensors:
+        return []
+    return [f"{len(names)} tensors, such as {names[0]}, were frozen then, so their Adam moments start from zero"]
+
+
+def _check_fit(pooled: Pooled, specs: Mapping[str, TensorSpec]) -> None:
+    if differences := tensor_differences(pooled.manifest.parameters, specs, ignore=lambda name: False):
+        raise PlaitError(
+            f"{pooled.name} holds another model: {differences}. Give the model that it was trained from, or use a new "
+            "--output-dir."
+        )
+
+
+def tensor_differences(
+    stored: Mapping[str, StoredTensor], specs: Mapping[str, TensorSpec], ignore: Callable[[str], bool]
+) -> str:
+    found = {
+        "it lacks": [name for name in specs if name not in stored],
+        "it has the unexpected": [name for name in stored if name not in specs and not ignore(name)],
+        "it has the wrong shape for": [
+            f"{name} ({list(stored[name].shape)}, not {list(spec.shape)})"
+            for name, spec in specs.items()
+            if name in stored and stored[name].shape != tuple(spec.shape)
+        ],
+    }
+    return "; ".join(
+        f"{kind} {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        for kind, names in found.items()
+        if names
+    )

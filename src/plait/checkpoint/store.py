@@ -1,0 +1,195 @@
+"""The one layer that every file operation passes through, so that tests can fail each of them in turn."""
+
+import errno
+import os
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+_WRITEBACK_BYTES = 8 << 20
+
+
+class Sink(Protocol):
+    """A file being written from start to end."""
+
+    def write(self, data: memoryview) -> None: ...
+
+    def finish(self) -> None:
+        """Make the contents durable, and close."""
+
+    def abandon(self) -> None:
+        """Let go of an unfinished file. Never raises."""
+
+
+class Store(ABC):
+    """A tree of files, named by relative POSIX paths. Every failure is an OSError."""
+
+    location: str
+    is_remote = False  # All machines see the same files, and folders are mere prefixes that cannot be renamed at once.
+    retry_waits: tuple[float, ...] = ()  # Seconds to wait before each further attempt at a save.
+
+    def describe(self, path: str) -> str:
+        return f"{self.location.rstrip('/')}/{path}" if path else self.location
+
+    def put(self, path: str, data: bytes) -> None:
+        sink = self.create(path)
+        try:
+            sink.write(memoryview(data))
+            sink.finish()
+        except BaseException:
+            sink.abandon()
+            raise
+
+    def get(self, path: str, size: int) -> bytes:
+        """The first `size` bytes of a file, or all of a shorter one."""
+        data = memoryview(bytearray(size))
+        return bytes(data[: self.read_into(path, 0, data)])
+
+    def is_link(self, folder: str) -> bool:
+        return False
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """The folders at the top, or none if the location does not exist."""
+
+    @abstractmethod
+    def files(self, folder: str) -> dict[str, int]:
+        """The size of every file under a folder, by its path within it."""
+
+    @abstractmethod
+    def read_into(self, path: str, offset: int, out: memoryview) -> int:
+        """Fill `out`, as far as the file goes, and return how many bytes that was."""
+
+    @abstractmethod
+    def create(self, path: str) -> Sink: ...
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def rename(self, path: str, new_path: str) -> None: ...
+
+    @abstractmethod
+    def make_folder(self, folder: str) -> bool:
+        """Say whether this call made it. Of several callers on one disk, exactly one does."""
+
+    @abstractmethod
+    def remove_folder(self, folder: str) -> None:
+        """Remove a folder, if it is there and empty."""
+
+    @abstractmethod
+    def sync_folder(self, folder: str) -> None:
+        """Make the creation, renaming and removal of its entries durable."""
+
+
+def open_store(location: str | Path) -> Store:
+    """A local folder, or an fsspec URL."""
+    text = str(location).removeprefix("file://")
+    if "://" not in text:
+        return LocalStore(Path(text).expanduser())
+    from plait.checkpoint.object_store import ObjectStore
+
+    return ObjectStore(text)
+
+
+class LocalStore(Store):
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.location = str(root)
+
+    def is_link(self, folder: str) -> bool:
+        return (self.root / folder).is_symlink()
+
+    def folders(self) -> list[str]:
+        try:
+            return sorted(entry.name for entry in self.root.iterdir() if entry.is_dir())
+        except FileNotFoundError:
+            return []
+
+    def files(self, folder: str) -> dict[str, int]:
+        top, sizes = self.root / folder, {}
+        for parent, _, names in os.walk(top, onerror=_raise_unless_gone):
+            for path in (Path(parent, name) for name in names):
+                with suppress(FileNotFoundError):  # A dangling link, or a file removed just now.
+                    sizes[path.relative_to(top).as_posix()] = path.stat().st_size
+        return sizes
+
+    def read_into(self, path: str, offset: int, out: memoryview) -> int:
+        done = 0
+        with open(self.root / path, "rb", buffering=0) as file:
+            file.seek(offset)
+            while done < len(out) and (count := file.readinto(out[done:])):
+                done += count
+        return done
+
+    def create(self, path: str) -> Sink:
+        return _LocalSink(self.root / path)
+
+    def remove(self, path: str) -> None:
+        (self.root / path).unlink(missing_ok=True)
+
+    def rename(self, path: str, new_path: str) -> None:
+        os.rename(self.root / path, self.root / new_path)
+
+    def make_folder(self, folder: str) -> bool:
+        path = self.root / folder
+        for parent in reversed([parent for parent in path.parents if not parent.exists()]):
+            parent.mkdir(exist_ok=True)
+            _sync_folder(parent.parent)
+        try:
+            path.mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+    def remove_folder(self, folder: str) -> None:
+        try:
+            (self.root / folder).rmdir()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+    def sync_folder(self, folder: str) -> None:
+        _sync_folder(self.root / folder)
+
+
+class _LocalSink:
+    def __init__(self, path: Path) -> None:
+        self._file = open(path, "wb", buffering=0)  # noqa: SIM115 (`finish` or `abandon` closes it)
+        self._size = self._sent = 0
+
+    def write(self, data: memoryview) -> None:
+        self._size += len(data)
+        while data:
+            data = data[self._file.write(data) :]
+        if self._size - self._sent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # Linux answers this by starting to write the range out, so the disk works while we make the next one.
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._sent, self._size - self._sent, os.POSIX_FADV_DONTNEED)
+            self._sent = self._size
+
+    def finish(self) -> None:
+        os.fsync(self._file.fileno())
+        self._file.close()
+
+    def abandon(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network and FUSE file systems cannot.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error

@@ -1,0 +1,132 @@
+"""The safetensors container. Its library reads and writes whole tensors; we stream ranges, so we make the headers."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint.blocks import FileReader
+from plait.checkpoint.faults import Damage
+from plait.checkpoint.manifest import GROUP, ITEM_SIZES, Encoding, StoredTensor, row_bytes, stored_bytes
+from plait.errors import PlaitError
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+LARGEST_FILE = 4 << 30  # A larger tensor has a file to itself.
+_LARGEST_HEADER = 100_000_000  # The limit that safetensors sets.
+
+
+class Entry(NamedTuple):
+    """A tensor to be written."""
+
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    encoding: Encoding | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return stored_bytes(self.numel, self.dtype, self.encoding)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    for name, known in DTYPES.items():
+        if known == dtype:
+            return name
+    raise PlaitError(f"a checkpoint cannot hold a tensor of {dtype}; make that buffer non-persistent")
+
+
+def bytes_of(flat: Tensor) -> memoryview:
+    """The memory of a flat, contiguous CPU tensor."""
+    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(bytearray())
+
+
+def into_files(entries: Iterable[Entry]) -> list[list[Entry]]:
+    """Cut into files. The widest elements come first, which keeps every tensor aligned."""
+    files: list[list[Entry]] = []
+    size = 0
+    for entry in sorted(entries, key=lambda entry: -(1 if entry.encoding else ITEM_SIZES[entry.dtype])):
+        if not files or size + entry.nbytes > LARGEST_FILE:
+            files.append([])
+            size = 0
+        files[-1].append(entry)
+        size += entry.nbytes
+    return files
+
+
+def file_name(part: str, number: int, count: int) -> str:
+    return f"{part}-{number:05}-of-{count:05}.safetensors"
+
+
+def index_name(part: str) -> str:
+    return f"{part}.safetensors.index.json"
+
+
+def make_header(file: str, entries: list[Entry], mark: Mapping[str, str]) -> tuple[bytes, dict[str, StoredTensor]]:
+    """The bytes that start a file of these tensors, and where in it each will lie."""
+    table, starts, at = {}, [], 0
+    for entry in entries:
+        table[entry.key] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (at, at + entry.nbytes)}
+        if entry.encoding:
+            table[entry.key] |= {"dtype": "U8", "shape": (-(-entry.numel // GROUP), row_bytes(entry.encoding))}
+        starts.append(at)
+        at += entry.nbytes
+    text = json.dumps({"__metadata__": {"format": "pt", **mark}, **table}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {
+        key: StoredTensor(file=file, offset=len(header) + start, dtype=dtype, shape=shape, encoding=encoding)
+        for (key, dtype, shape, encoding), start in zip(entries, starts, strict=True)
+    }
+
+
+def make_index(tensors: Mapping[str, StoredTensor], mark: Mapping[str, str]) -> bytes:
+    metadata = {**mark, "total_size": sum(tensor.nbytes for tensor in tensors.values())}
+    weight_map = {key: tensors[key].file for key in sorted(tensors)}
+    return json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=1).encode() + b"\n"
+
+
+def read_header(reader: FileReader, file: str, size: int) -> dict[str, StoredTensor]:
+    """The tensors of anyone's safetensors file."""
+    path, length = reader.describe(file), bytearray(8)
+    reader.read_into(file, 0, memoryview(length))
+    start = 8 + int.from_bytes(length, "little")
+    if start > min(size, _LARGEST_HEADER):
+        raise Damage(f"{path} is cut short, or is not a safetensors file (a Git LFS pointer, perhaps)")
+    text, tensors = bytearray(start - 8), {}
+    reader.read_into(file, 8, memoryview(text))
+    try:
+        for key, entry in json.loads(text).items():
+            if key != "__metadata__":
+                begin, end = entry["data_offsets"]
+                tensors[key] = StoredTensor(file=file, offset=start + begin, dtype=entry["dtype"], shape=entry["shape"])
+                if begin < 0 or end - begin != tensors[key].nbytes:
+                    raise ValueError(f"the offsets of {key} do not fit its shape")
+    except (ValueError, RecursionError, TypeError, KeyError, AttributeError) as error:
+        raise Damage(f"{path} has a header that Plait cannot read ({error!r})") from None
+    if (needed := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
+        raise Damage(f"{path} is cut short: it has {size} bytes of {needed}")
+    return tensors
