@@ -55,7 +55,7 @@ def timed_prepare(model, tokenizer, path, **settings):
         mock.patch("plait.data.tokenizer.load_tokenizer", return_value=tokenizer),
     ):
         wall, cpu = time.perf_counter(), time.process_time()
-        data = prepare(DataSettings(data=[str(path)], **settings), model, read_config(model)["vocab_size"], print)
+        data = prepare(DataSettings(data=[str(path)], **settings), model, read_config(model)["vocab_size"], [].append)
         return data.train_sources[0], time.perf_counter() - wall, time.process_time() - cpu
 
 
@@ -91,7 +91,7 @@ def speed(model, folder, sizes):
     """The tokenizer is handed rows that are already in memory, 1,000 at a time, and its ids are thrown away."""
     tokenizer = load_tokenizer(model)
     for kind, make_row in (("text", text_row), ("chats", chat_row)):
-        path = write_rows(folder / "rows.jsonl", make_row, sizes[0] if sizes else 8)
+        path = write_rows(folder / "rows.jsonl", make_row, sizes[0] if sizes else 6)
         rows = [next(iter(json.loads(line).values())) for line in path.read_text().splitlines()]
         texts = rows if kind == "text" else tokenizer.apply_chat_template(rows, tokenize=False)
         peers = {
@@ -122,12 +122,13 @@ def packing(model, folder, sizes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["scale", "speed", "packing"])
+    measures = {"scale": scale, "speed": speed, "packing": packing}
+    parser.add_argument("what", choices=measures)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--megabytes", type=float, nargs="+")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        globals()[args.what](find_model(args.model, weights=False), Path(folder), args.megabytes)
+        measures[args.what](find_model(args.model, weights=False), Path(folder), args.megabytes)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,12 @@
 Few templates mark that part, and many render a turn differently once another follows it, so the lengths of ever
 longer renderings do not find it. Instead the chat is rendered a second time with a mark at the end of each message.
 A reply starts after the generation prompt that follows the previous mark, and ends with the first end of turn after
-its own.
+its own. Most chats are just their messages set in a frame that is known already, and skip the second rendering.
 """
 
 import re
+from functools import lru_cache
+from itertools import accumulate
 from os.path import commonprefix
 from typing import Any
 
@@ -30,25 +32,50 @@ class ChatTemplate:
         specials = sorted((token.content for token in added if token.special), key=len, reverse=True)
         any_special = "|".join(map(re.escape, specials)) or "(?!)"
         self._special = re.compile(f"({any_special})({re.escape(tokenizer.eos_token or '')})?")
+        self._frame = lru_cache(maxsize=256)(self._render_frame)
         self._learn_from_a_probe()
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         """The chat's text, and the ranges of characters to train on."""
         text = self._apply(chat.messages, chat.tools)
-        marked = [_with_mark(message, index) for index, message in enumerate(chat.messages)]
-        unmarked, ends = _take_marks(self._apply(marked, chat.tools))
-        if unmarked != text:  # The template looks at how some message ends.
-            marked, ends = chat.messages, {}
-        else:
-            _refuse_dropped_messages(chat.messages, ends)
+        ends = self._ends_if_plain(chat, text) or self._ends_by_marks(chat, text)
         spans = []
         for index, message in enumerate(chat.messages):
             if message["role"] == "assistant" and index >= chat.untrained and message.get("weight") != 0:
-                start = self._reply_start(text, ends, marked, index, chat.tools)
+                start = self._reply_start(text, ends, chat, index)
                 end = self._reply_end(text, ends, chat, index, start)
                 _refuse_dropped_calls(message, text[start:end])
                 spans.append((start, end))
         return text, spans
+
+    def _ends_by_marks(self, chat: Chat, text: str) -> dict[int, int]:
+        """Where each message ends in `text`, short of its trailing space."""
+        unmarked, ends = _take_marks(self._apply(_with_marks(chat.messages), chat.tools))
+        if unmarked != text:  # The template looks at how some message ends.
+            return {}
+        _refuse_dropped_messages(chat.messages, ends)
+        return ends
+
+    def _ends_if_plain(self, chat: Chat, text: str) -> dict[int, int]:
+        """The same with no second rendering, if `text` is just the messages set in the usual frame for their roles."""
+        contents = [message["content"] for message in chat.messages]
+        frame = self._frame(tuple(message["role"] for message in chat.messages))
+        if not frame or not all(map(str.strip, contents)):
+            return {}
+        for written in (contents, list(map(str.strip, contents))):
+            turns = list(map(str.__add__, frame, written))
+            if "".join(turns) + frame[-1] == text:
+                stops = accumulate(map(len, turns))
+                return {index: stop - len(_trailing_space(written[index])) for index, stop in enumerate(stops)}
+        return {}
+
+    def _render_frame(self, roles: tuple[str, ...]) -> list[str]:
+        """What the template writes around messages of these roles, if it writes each once and in order."""
+        try:
+            parts = _MARKS.split(self._apply(_probe(roles)))
+        except RowError:
+            return []
+        return parts[::2] if list(map(int, parts[1::2])) == list(range(len(roles))) else []
 
     def _apply(self, messages: list[Fields], tools: Any = None, prompt: bool = False) -> str:
         try:
@@ -59,8 +86,7 @@ class ChatTemplate:
 
     def _learn_from_a_probe(self) -> None:
         """See what the template puts between a question and its reply, and after a reply."""
-        roles = ("user", "assistant") * 2
-        probe = [{"role": role, "content": _MARK.format(index)} for index, role in enumerate(roles)]
+        probe = _probe(("user", "assistant") * 2)
         after = _text_after_marks(self._apply(probe))
         if not after.keys() >= {0, 1, 2, 3}:
             raise RowError("the model's chat template leaves out the content of messages; mend the template")
@@ -77,10 +103,10 @@ class ChatTemplate:
         special = self._special.search(text)
         return text[: special.end()] if special else text.rstrip() or text
 
-    def _reply_start(self, text: str, ends: dict[int, int], marked: list[Fields], index: int, tools: Any) -> int:
+    def _reply_start(self, text: str, ends: dict[int, int], chat: Chat, index: int) -> int:
         previous = ends.get(index - 1)
-        if previous is not None and marked[index - 1]["role"] == "user":
-            spaces = _trailing_space(marked[index - 1]["content"])
+        if previous is not None and chat.messages[index - 1]["role"] == "user":
+            spaces = _trailing_space(chat.messages[index - 1]["content"])
             for opening in (spaces + self._opening, self._opening):
                 if text.startswith(opening, previous):
                     return previous + len(opening)
@@ -90,8 +116,9 @@ class ChatTemplate:
                 raise RowError(_UNCLEAR.format(1))
             return text.index(header) + len(header)
         # Ask the template how it would prompt for this reply, and line that up at the last mark before it.
-        prompt, prompt_ends = _take_marks(self._apply(marked[:index], tools, prompt=True))
-        history, history_ends = _take_marks(self._apply(marked[:index], tools))
+        before = _with_marks(chat.messages[:index]) if ends else chat.messages[:index]
+        prompt, prompt_ends = _take_marks(self._apply(before, chat.tools, prompt=True))
+        history, history_ends = _take_marks(self._apply(before, chat.tools))
         anchor = max(ends.keys() & prompt_ends.keys() & history_ends.keys(), default=-1)
         at, prompt, history = (
             ends.get(anchor, 0),
@@ -148,6 +175,14 @@ def _shared_start(one: str, other: str) -> str:
 
 def _trailing_space(content: str) -> str:
     return content[len(content.rstrip()) :]
+
+
+def _probe(roles: tuple[str, ...]) -> list[Fields]:
+    return [{"role": role, "content": _MARK.format(index)} for index, role in enumerate(roles)]
+
+
+def _with_marks(messages: list[Fields]) -> list[Fields]:
+    return [_with_mark(message, index) for index, message in enumerate(messages)]
 
 
 def _with_mark(message: Fields, index: int) -> Fields:

@@ -1,7 +1,8 @@
 """A corpus: the tokens of some files, as flat arrays on disk that do not depend on the sequence length."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -18,6 +19,7 @@ DOCUMENT = np.dtype(("<i8", 4))
 OWN_LABELS = -1  # In place of where the labels start: plain text stores none.
 
 Piece = tuple[int, int, int]
+CountTargets = Callable[[Piece], int]
 
 
 class Encoded(NamedTuple):
@@ -30,6 +32,7 @@ class Corpus:
     FILES = ("ids.bin", "labels.bin", "documents.bin")
 
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._ids, self._labels, self.documents = (
             mapped(folder / name, dtype) for name, dtype in zip(self.FILES, (TOKEN, TOKEN, DOCUMENT), strict=True)
         )
@@ -44,12 +47,20 @@ class Corpus:
         ids = self._ids[ids_at : ids_at + length]
         return ids, ids if labels_at == OWN_LABELS else self._labels[labels_at : labels_at + length]
 
-    def count_targets(self, piece: Piece) -> int:
-        """Nothing predicts a run's first token."""
-        _, labels_at, length = piece
-        if labels_at == OWN_LABELS:
-            return max(length - 1, 0)
-        return int(np.count_nonzero(self._labels[labels_at + 1 : labels_at + length] != IGNORED))
+    @contextmanager
+    def target_counter(self) -> Iterator[CountTargets]:
+        """It reads the file, since a pass over the mapping would leave every label resident in this process."""
+
+        def count_targets(piece: Piece) -> int:
+            _, labels_at, length = piece
+            predicted = max(length - 1, 0)  # Nothing predicts a run's first token.
+            if labels_at == OWN_LABELS:
+                return predicted
+            labels = os.pread(file.fileno(), predicted * TOKEN.itemsize, (labels_at + 1) * TOKEN.itemsize)
+            return int(np.count_nonzero(np.frombuffer(labels, TOKEN) != IGNORED))
+
+        with (self._folder / "labels.bin").open("rb") as file:
+            yield count_targets
 
     def __iter__(self) -> Iterator[tuple[Piece, bool]]:
         """Each document in the files' order, and whether it must stay whole."""

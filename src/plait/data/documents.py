@@ -76,12 +76,10 @@ class Columns:
             "instruction and output, or input_ids. Name another with --column NAME or --column PROMPT,COMPLETION"
         )
 
-    def document(self, row: Any) -> Document | None:
+    def document(self, row: str | Fields) -> Document | None:
         """None for a row with nothing in it."""
         if isinstance(row, str):
             return row if row.strip() else None
-        if not isinstance(row, dict):
-            raise RowError(f'a row must be an object such as {{"text": "..."}}, not {reprlib.repr(row)}')
         fields = _with_plain_names(row)
         # A table of several kinds of row leaves the other kinds' columns empty.
         filled = self.shape_of(name for name, value in fields.items() if value is not None and value != "")

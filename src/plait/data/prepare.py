@@ -119,7 +119,7 @@ class Preparer:
             raise PlaitError(f"{name} {_why_no_targets(summary, how)}")
         for notice in _cutting_notices(summary["cutting"], how):
             self._notify(f"{name}: {notice}")
-        shared = {"name": name, "corpus": corpus, "folder": folder, "digest": digest_of(inputs)}
+        shared: dict[str, Any] = {"name": name, "corpus": corpus, "folder": folder, "digest": digest_of(inputs)}
         return [Source(side=side, **shared, **summary[side]) for side in sides]
 
 

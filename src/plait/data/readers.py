@@ -5,9 +5,10 @@ import gzip
 import io
 import json
 import re
+import reprlib
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, starmap
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -56,7 +57,8 @@ def _rows(stream: Any, path: Path, columns: Columns, text_unit: str, tally: Tall
     if suffix in (".csv", ".tsv"):
         return delimited_rows(_lines(text, path), path, columns, tally)
     is_array = stream.peek(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"[")
-    return _JsonValues(text, path).rows() if suffix == ".json" or is_array else _json_lines(_lines(text, path), path)
+    values = _JsonValues(text, path).rows() if suffix == ".json" or is_array else _json_lines(_lines(text, path), path)
+    return starmap(_json_object, values)
 
 
 def _decompressed(file: io.BufferedReader) -> Any:
@@ -125,6 +127,12 @@ def _short_texts(lines: Iterable[str], path: Path, unit: str) -> Iterator[Row]:
             if paragraph.tell() + paragraph.write(line) > MAX_ROW_CHARACTERS:
                 raise Place(path, number).error(TOO_LARGE)
         yield _checked(Place(path, number), paragraph.getvalue())
+
+
+def _json_object(place: Place, value: Any) -> Row:
+    if not isinstance(value, dict):
+        raise place.error(f'a row must be an object such as {{"text": "..."}}, not {reprlib.repr(value)}')
+    return place, value
 
 
 def _json_lines(lines: Iterable[str], path: Path) -> Iterator[Row]:

@@ -30,7 +30,7 @@ class Place(NamedTuple):
         return PlaitError(f"{self}: {cause}")
 
 
-Row = tuple[Place, Any]
+Row = tuple[Place, Any]  # A document of a text file, or the fields of any other row.
 
 
 @dataclass

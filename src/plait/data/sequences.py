@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.data.cache import mapped
-from plait.data.corpus import OWN_LABELS, PIECE, Corpus, Piece
+from plait.data.corpus import OWN_LABELS, PIECE, Corpus, CountTargets, Piece
 from plait.data.order import Permutation
 from plait.data.packing import pack
 
@@ -42,33 +42,34 @@ def arrange(corpus: Corpus, how: Arrangement, folder: Path) -> dict[str, Any]:
     """Write the sequences of both sides in `folder`, and return the counts of each and of the cutting."""
     cutting: Counter[str] = Counter()
     scratch = folder / "cut.bin"
-    with scratch.open("wb") as file:
-        file.writelines(np.array(piece, PIECE.base).tobytes() for piece in _cut(corpus, how, cutting))
-    pieces = mapped(scratch, PIECE)
     summary: dict[str, Any] = {"cutting": cutting}
-    for side in ("main", "held-out"):
-        chosen = _select(pieces, how, held_out=side == "held-out")
-        sequences = pack(chosen, how.seq_len) if how.packing else ([piece] for piece in chosen)
-        summary[side] = _write(sequences, corpus, folder, side)
+    with corpus.target_counter() as count_targets:
+        with scratch.open("wb") as file:
+            cut = _cut(corpus, count_targets, how, cutting)
+            file.writelines(np.array(piece, PIECE.base).tobytes() for piece in cut)
+        for side in ("main", "held-out"):
+            chosen = _select(mapped(scratch, PIECE), how, held_out=side == "held-out")
+            sequences = pack(chosen, how.seq_len) if how.packing else ([piece] for piece in chosen)
+            summary[side] = _write(sequences, count_targets, folder, side)
     scratch.unlink()
     return summary
 
 
-def _cut(corpus: Corpus, how: Arrangement, counts: Counter[str]) -> Iterator[Piece]:
+def _cut(corpus: Corpus, count_targets: CountTargets, how: Arrangement, counts: Counter[str]) -> Iterator[Piece]:
     """The documents, with none longer than a sequence."""
     for document, whole in corpus:
         ids_at, labels_at, length = document
         if not length and not how.row_by_row:
             continue
-        if length > how.seq_len and not (how.row_by_row or whole) and corpus.count_targets(document):
+        if length > how.seq_len and not (how.row_by_row or whole) and count_targets(document):
             counts["split"] += 1
-            yield from filter(corpus.count_targets, _overlapping(document, how.seq_len))
+            yield from filter(count_targets, _overlapping(document, how.seq_len))
             continue
         kept = ids_at, labels_at, min(length, how.seq_len)
-        targets = corpus.count_targets(kept)
+        targets = count_targets(kept)
         if length > how.seq_len:
             counts["truncated"] += 1
-            counts["lost_targets"] += corpus.count_targets(document) - targets
+            counts["lost_targets"] += count_targets(document) - targets
         counts["without_target"] += bool(length) and not targets
         if targets or not how.packing:
             yield kept
@@ -95,7 +96,7 @@ def _select(pieces: np.ndarray, how: Arrangement, held_out: bool) -> Iterator[Pi
             yield tuple(pieces[index].tolist())
 
 
-def _write(sequences: Iterable[list[Piece]], corpus: Corpus, folder: Path, side: str) -> dict[str, int]:
+def _write(sequences: Iterable[list[Piece]], count_targets: CountTargets, folder: Path, side: str) -> dict[str, int]:
     counts = {"sequences": 0, "tokens": 0, "targets": 0}
     written = 0
     with (folder / f"{side}-pieces.bin").open("wb") as pieces, (folder / f"{side}-bounds.bin").open("wb") as bounds:
@@ -106,5 +107,5 @@ def _write(sequences: Iterable[list[Piece]], corpus: Corpus, folder: Path, side:
             bounds.write(np.array(written, _BOUND).tobytes())
             counts["sequences"] += 1
             counts["tokens"] += sum(length for _, _, length in sequence)
-            counts["targets"] += sum(map(corpus.count_targets, sequence))
+            counts["targets"] += sum(map(count_targets, sequence))
     return counts

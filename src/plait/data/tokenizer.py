@@ -81,7 +81,7 @@ class Encoder:
         return before, after if end is None or end in after else [*after, end]
 
     def render(self, document: str | Completion | Chat) -> Rendered:
-        _ = self._around_text  # Load here, where a failure is told with its row.
+        _ = self._around_text  # Loads the tokenizer here, where a failure is told with its row.
         if isinstance(document, Chat):
             if self._template:
                 return _checked(Rendered(*self._template.render(document), templated=True))

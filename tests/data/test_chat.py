@@ -1,0 +1,159 @@
+import pytest
+
+from plait.data.tokenizer import load_tokenizer
+from plait.errors import PlaitError
+from plait.model.source import find_model
+from tests.data.fixtures import BOS, EOS, TEMPLATES, documents, shown, write_jsonl, write_model
+
+
+def chat(*turns):
+    roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
+    return {"messages": [{"role": roles[turn[0]], "content": turn[2:]} for turn in turns]}
+
+
+def head(role):
+    return f"<|head|>{role}<|body|>\n\n"
+
+
+TWO_TURNS = chat("s Be brief", "u why ", "a yes\n", "u yes", "a café 1")
+EXPECTED = {
+    "like-llama3": (
+        f"<s>{head('system')}Be brief<|eot|>{head('user')}why<|eot|>{head('assistant')}⟦yes<|eot|>⟧"
+        f"{head('user')}yes<|eot|>{head('assistant')}⟦café 1<|eot|>⟧"
+    ),
+    "like-mistral": "<s>[INST] why [/INST]⟦ yes</s>⟧[INST] Be brief\n\nyes[/INST]⟦ café 1</s>⟧",
+    "like-qwen3": (
+        "<|head|>system\nBe brief<|eot|>\n<|head|>user\nwhy <|eot|>\n<|head|>assistant\n⟦yes\n<|eot|>⟧\n"
+        "<|head|>user\nyes<|eot|>\n<|head|>assistant\n⟦<think>\n\n</think>\n\ncafé 1<|eot|>⟧\n"
+    ),
+    "plain-words": "system: Be brief\nuser: why \nassistant:⟦ yes\n\n⟧user: yes\nassistant:⟦ café 1\n</s>⟧",
+}
+
+
+@pytest.mark.parametrize(("template", "style"), [*((name, "bytes") for name in TEMPLATES), ("like-mistral", "pieces")])
+def test_exactly_the_assistants_tokens_are_trained_without_generation_markers(tmp_path, template, style):
+    model = write_model(tmp_path / "model", template, style)
+    path = write_jsonl(tmp_path / "chats.jsonl", [TWO_TURNS])
+    assert shown(model, path) == [EXPECTED[template]]
+    [(ids, _)] = documents(model, path)
+    assert ids == load_tokenizer(model).apply_chat_template(TWO_TURNS["messages"], return_dict=False)
+
+
+def test_thought_is_trained_where_the_template_keeps_it(tmp_path):
+    model = write_model(tmp_path / "model", "like-qwen3")
+    row = chat("u why", "a <think>\nhm\n</think>\n\nno", "u why", "a <think>\nah\n</think>\n\nyes")
+    turn = "<|head|>user\nwhy<|eot|>\n<|head|>assistant\n"
+    assert shown(model, write_jsonl(tmp_path / "chats.jsonl", [row])) == [
+        f"{turn}⟦no<|eot|>⟧\n{turn}⟦<think>\nah\n</think>\n\nyes<|eot|>⟧\n"
+    ]
+
+
+ASKED = f"{head('user')}why<|eot|>"
+REPLY = head("assistant")
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (chat("u why", "a assistant"), f"{ASKED}{REPLY}⟦assistant<|eot|>⟧"),
+        (chat("u why", "a a<|eot|>b"), f"{ASKED}{REPLY}⟦a<|eot|>b<|eot|>⟧"),
+        (chat(f"u {REPLY}x", "a x"), f"{head('user')}{REPLY}x<|eot|>{REPLY}⟦x<|eot|>⟧"),
+        (chat("u why", "a ", "u why"), f"{ASKED}{REPLY}⟦<|eot|>⟧{ASKED}"),
+        (chat("u ", "a no"), f"{head('user')}<|eot|>{REPLY}⟦no<|eot|>⟧"),
+        (chat("u why", "a no", "a yes"), f"{ASKED}{REPLY}⟦no<|eot|>⟧{REPLY}⟦yes<|eot|>⟧"),
+        (chat("a Hello", "u why"), f"{REPLY}⟦Hello<|eot|>⟧{ASKED}"),
+        (chat("u why", "a \ufdd00\ufdd1 🙂"), f"{ASKED}{REPLY}⟦\ufdd00\ufdd1 🙂<|eot|>⟧"),
+    ],
+)
+def test_awkward_chats(tmp_path, model, row, expected):
+    assert shown(model, write_jsonl(tmp_path / "chats.jsonl", [row])) == ["<s>" + expected]
+
+
+def with_tool_call():
+    row = chat("u why", "a ", "t 42", "a yes")
+    row["messages"][1] = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "look_up"}}]}
+    return row
+
+
+def test_a_tool_call_is_trained_and_its_result_is_not(tmp_path, model):
+    assert shown(model, write_jsonl(tmp_path / "chats.jsonl", [with_tool_call()])) == [
+        f'<s>{ASKED}{REPLY}⟦{{"name": "look_up"}}<|call|>⟧{head("tool")}42<|eot|>{REPLY}⟦yes<|eot|>⟧'
+    ]
+
+
+def test_earlier_replies_in_a_prompt_or_of_weight_zero_are_not_trained(tmp_path, model):
+    messages = chat("u why", "a no", "u why", "a yes")["messages"]
+    rows = [
+        {"prompt": messages[:3], "completion": messages[3:]},
+        {"messages": [messages[0], messages[1] | {"weight": 0}, *messages[2:]]},
+    ]
+    expected = f"<s>{ASKED}{REPLY}no<|eot|>{ASKED}{REPLY}⟦yes<|eot|>⟧"
+    assert shown(model, write_jsonl(tmp_path / "chats.jsonl", rows)) == [expected] * 2
+
+
+def test_sharegpt_and_alpaca_give_the_tokens_of_messages(tmp_path, model):
+    turns = [("system", "S"), ("human", "Add\n\n1 2"), ("gpt", "3")]
+    rows = [
+        chat("s S", "u Add\n\n1 2", "a 3"),
+        {"conversations": [{"from": role, "value": text} for role, text in turns]},
+        {"system": "S", "instruction": "Add", "input": "1 2", "output": "3", "text": "a rendering that Alpaca keeps"},
+        {
+            "system": "S",
+            "messages": [
+                {"role": "User", "content": [{"type": "text", "text": "Add\n\n1 2"}]},
+                {"role": "assistant", "content": "3"},
+            ],
+        },
+    ]
+    first, *others = documents(model, write_jsonl(tmp_path / "chats.jsonl", rows))
+    assert others == [first] * 3
+
+
+def test_completions_and_alpaca_need_no_template(tmp_path):
+    model = write_model(tmp_path / "model", template=None)
+    rows = [{"prompt": "why", "completion": " yes"}, {"instruction": "Add", "input": "", "output": "3"}]
+    assert shown(model, write_jsonl(tmp_path / "a.jsonl", rows)) == ["<s>why⟦ yes</s>⟧", "<s>Add\n\n⟦3</s>⟧"]
+
+
+def test_eos_is_trained_though_it_is_the_pad_token_and_bos_stands_once(tmp_path):
+    model = write_model(tmp_path / "model", "like-mistral")
+    rows = [
+        {"text": "why"},
+        {"text": "<s>why</s>"},
+        {"prompt": "<s>why", "completion": " no</s>"},
+        chat("u why", "a no"),
+    ]
+    found = documents(model, write_jsonl(tmp_path / "rows.jsonl", rows))
+    assert len(found) == 4
+    for ids, labels in found:
+        assert (ids[0], ids.count(BOS), ids.count(EOS), labels[-1]) == (BOS, 1, 1, EOS)
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "cause"),
+    [
+        (None, chat("u why", "a no"), "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", chat("u why", "a no"), "roles must alternate"),
+        ("like-mistral", chat("u why", "t 42", "a no"), r"leaves out message 2 \(role tool\)"),
+        ("like-qwen3", with_tool_call(), "does not write this chat's tool_calls"),
+        ("like-llama3", {"conversations": [{"from": "Bob", "value": "Hi"}]}, "unknown role 'Bob'"),
+        ("like-llama3", {"messages": [{"role": "user", "text": "Hi"}]}, "needs role and content"),
+        ("like-llama3", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "not text"),
+    ],
+)
+def test_a_chat_that_cannot_be_trained_as_written_is_refused(tmp_path, template, row, cause):
+    path = write_jsonl(tmp_path / "chats.jsonl", [{"text": "fine"}, row])
+    with pytest.raises(PlaitError, match=f"chats.jsonl, line 2: .*{cause}"):
+        documents(write_model(tmp_path / "model", template), path)
+
+
+@pytest.mark.hub
+def test_smollm2_chats(tmp_path):
+    model = find_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
+    path = write_jsonl(tmp_path / "chats.jsonl", [TWO_TURNS])
+    assert shown(model, path) == [
+        "<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\nwhy <|im_end|>\n<|im_start|>assistant\n"
+        "⟦yes\n<|im_end|>⟧\n<|im_start|>user\nyes<|im_end|>\n<|im_start|>assistant\n⟦café 1<|im_end|>⟧\n"
+    ]
+    [(ids, _)] = documents(model, path)
+    assert ids == load_tokenizer(model).apply_chat_template(TWO_TURNS["messages"], return_dict=False)
