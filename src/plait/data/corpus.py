@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from plait.data.cache import mapped
 from plait.data.documents import IGNORED
@@ -26,6 +27,14 @@ class Encoded(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray | None
     whole: bool  # Half a reply makes no sense without its question.
+
+
+def flattened(documents: list[Encoded], dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
+    """All the ids, and all the labels that need storing."""
+    nothing = np.empty(0, dtype)
+    ids = [document.input_ids for document in documents]
+    labels = [document.labels for document in documents if document.labels is not None]
+    return np.concatenate([nothing, *ids], dtype=dtype), np.concatenate([nothing, *labels], dtype=dtype)
 
 
 class Corpus:
@@ -88,9 +97,9 @@ class CorpusWriter(ExitStack):
         table = []
         for ids, labels, whole in batch:
             table.append((self._id_count, OWN_LABELS if labels is None else self._label_count, len(ids), whole))
-            self._ids.write(ids.astype(TOKEN).tobytes())
             self._id_count += len(ids)
-            if labels is not None:
-                self._labels.write(labels.astype(TOKEN).tobytes())
-                self._label_count += len(labels)
+            self._label_count += 0 if labels is None else len(labels)
+        ids, labels = flattened(batch, TOKEN)
+        self._ids.write(ids.tobytes())
+        self._labels.write(labels.tobytes())
         self._documents.write(np.array(table, DOCUMENT.base).tobytes())

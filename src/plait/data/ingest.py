@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from plait.data.cache import digest_of, digest_of_file
-from plait.data.corpus import Corpus, CorpusWriter, Encoded
+from plait.data.corpus import Corpus, CorpusWriter, Encoded, flattened
 from plait.data.documents import IGNORED, Columns, Tokens
 from plait.data.progress import Progress
 from plait.data.readers import read_rows
 from plait.data.rows import Place, RowError, Tally
 from plait.data.settings import DataSettings
 from plait.data.tokenizer import Encoder, Rendered
-from plait.errors import PlaitError
 
 _BATCH_CHARACTERS_PER_CORE = 1 << 17
 _BATCHES_IN_FLIGHT = 3  # The tokenizer works on one while Python reads the next and stores the last.
@@ -80,22 +79,20 @@ def _batches(documents: Iterable[tuple[Place, Rendered | Tokens]], cores: int) -
 
 def _encode(batch: Batch, encoder: Encoder, vocab_size: int) -> list[Encoded]:
     tokenized = iter(encoder.encode([document for _, document in batch if isinstance(document, Rendered)]))
-    encoded = []
-    for place, document in batch:
-        if isinstance(document, Tokens):
-            encoded.append(Encoded(*document, whole=False))
-        else:
-            ids, labels = next(tokenized)
-            encoded.append(Encoded(np.array(ids, np.int64), labels, whole=labels is not None))
-        _check_vocabulary(place, encoded[-1], vocab_size)
+    encoded = [Encoded(*row, whole=False) if isinstance(row, Tokens) else next(tokenized) for _, row in batch]
+    if _outside_vocabulary(encoded, vocab_size):  # One look at a whole batch costs far less than one at each row.
+        for (place, _), document in zip(batch, encoded, strict=True):
+            if stray := _outside_vocabulary([document], vocab_size):
+                raise place.error(
+                    f"{stray} is outside the model's vocabulary of {vocab_size} (0 to {vocab_size - 1}); "
+                    "the data must be tokenized with this model's own tokenizer"
+                )
     return encoded
 
 
-def _check_vocabulary(place: Place, document: Encoded, vocab_size: int) -> None:
-    ids, labels, _ = document
-    for name, values in (("token id", ids), ("label", ids[:0] if labels is None else labels[labels != IGNORED])):
-        if len(values) and (values.min() < 0 or values.max() >= vocab_size):
-            raise PlaitError(
-                f"{place}: {name} {values[(values < 0) | (values >= vocab_size)][0]} is outside the model's vocabulary "
-                f"of {vocab_size} (0 to {vocab_size - 1}); the data must be tokenized with this model's own tokenizer"
-            )
+def _outside_vocabulary(documents: list[Encoded], vocab_size: int) -> str | None:
+    ids, labels = flattened(documents, np.int64)
+    for name, values in (("token id", ids), ("label", labels[labels != IGNORED])):
+        if len(outside := values[(values < 0) | (values >= vocab_size)]):
+            return f"{name} {outside[0]}"
+    return None

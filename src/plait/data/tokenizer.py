@@ -4,6 +4,7 @@ import json
 from bisect import bisect_left, bisect_right
 from functools import cached_property
 from importlib.metadata import version
+from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 
 from plait.data.cache import digest_of_file
 from plait.data.chat import ChatTemplate, Span
+from plait.data.corpus import Encoded
 from plait.data.documents import IGNORED, Chat, Completion
 from plait.data.rows import RowError
 from plait.errors import PlaitError
@@ -96,7 +98,7 @@ class Encoder:
             return _checked(Rendered(text, [(len(document.prompt), len(text))]))
         return _checked(Rendered(document))
 
-    def encode(self, batch: list[Rendered]) -> list[tuple[list[int], np.ndarray | None]]:
+    def encode(self, batch: list[Rendered]) -> list[Encoded]:
         """Each document's ids and labels. The tokenizer spreads a batch over all cores, outside Python's lock."""
         if not batch:
             return []
@@ -106,16 +108,15 @@ class Encoder:
         encodings = encode_batch([rendered.text for rendered in batch], add_special_tokens=False)
         return [self._labelled(rendered, encoding) for rendered, encoding in zip(batch, encodings, strict=True)]
 
-    def _labelled(self, rendered: Rendered, encoding: Any) -> tuple[list[int], np.ndarray | None]:
+    def _labelled(self, rendered: Rendered, encoding: Any) -> Encoded:
         ids = encoding.ids
         before, after = ([], []) if rendered.templated else self._around_text
         # A text that spells out its own BOS or EOS does not get a second.
         before = [] if ids[: len(before)] == before else before
         after = [] if ids[-len(after) :] == after else after
-        ids[:0] = before
-        ids += after
+        ids = np.fromiter(chain(before, ids, after), np.int64, len(before) + len(ids) + len(after))
         if rendered.trained is None:
-            return ids, None
+            return Encoded(ids, None, whole=False)
         labels = np.full(len(ids), IGNORED, np.int64)
         labels[len(ids) - len(after) :] = after
         offsets = encoding.offsets
@@ -123,7 +124,7 @@ class Encoder:
             first = len(before) + bisect_right(offsets, start, key=itemgetter(1))
             last = len(before) + bisect_left(offsets, end, key=itemgetter(0))
             labels[first:last] = ids[first:last]
-        return ids, labels
+        return Encoded(ids, labels, whole=True)
 
 
 def _checked(rendered: Rendered) -> Rendered:
