@@ -1,0 +1,162 @@
+"""One step of training on one layout, and each rank's share of it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from plait.layout.degrees import Layout, split
+from plait.layout.heads import Heads
+from plait.layout.shard_map import ShardMap
+from plait.layout.shard_plan import DEFAULT_BUCKET_SIZE, ShardPlan
+from plait.model.families import Architecture
+from plait.model.shapes import assign_layers, parameter_specs
+from plait.pipeline.actions import ScheduleName
+from plait.pipeline.schedules import Schedule, build_schedule
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Every sequence is taken to be one full document with a target at each token, which costs the most."""
+
+    model: Architecture
+    layout: Layout
+    seq_len: int
+    micro_batch_size: int = 1
+    micro_batches: int = 1  # Per step, on each data rank.
+    precision: str = "bf16"
+    recompute: bool = False
+    schedule: ScheduleName = "1f1b"
+    device: str = "cuda"
+    deterministic: bool = False
+    overlap: bool = True
+    pp_split: tuple[int, ...] = ()
+    bucket_size: int = DEFAULT_BUCKET_SIZE
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    @cached_property
+    def tokens(self) -> int:
+        """Of a micro-batch, padded so that the tp and sep ranks have equally many."""
+        ranks = self.layout.tp * self.layout.sep
+        return math.ceil(self.micro_batch_size * self.seq_len / ranks) * ranks
+
+    @property
+    def segment(self) -> int:
+        """The tokens that go through a rank's matmuls."""
+        return self.tokens // self.layout.sep
+
+    @property
+    def residual_bytes(self) -> int:
+        """A rank's part of what passes from layer to layer, and from stage to stage."""
+        return self.segment // self.layout.tp * self.model.hidden_size * self.itemsize
+
+    @cached_property
+    def chunk_layers(self) -> list[range]:
+        return _assign_layers(self.model, self.layout.pp, self.layout.vpp, self.seq_len, self.pp_split)
+
+    def chunks_of(self, stage: int) -> range:
+        return range(stage, self.layout.chunks, self.layout.pp)
+
+    def share(self, rank: int) -> "Share":
+        layout = self.layout
+        return _shares(self.model, layout.tp, layout.sep)[layout.index(rank, "tp")][layout.index(rank, "sep")]
+
+    @cached_property
+    def busiest(self) -> int:
+        """The rank of the first stage with the most weights and heads. Where all divides, that is rank 0."""
+        return _busiest(self.model, self.layout.tp, self.layout.sep)
+
+    def shard_map(self, rank: int) -> ShardMap:
+        return self._plan.map(rank)
+
+    @cached_property
+    def _plan(self) -> ShardPlan:
+        return ShardPlan(parameter_specs(self.model, self.layout.tp, self.chunk_layers), self.layout, self.bucket_size)
+
+    def chunk_parameters(self, rank: int) -> list[int]:
+        """What each chunk computes with at this rank's place on tp. Far quicker than the shard map."""
+        share, hidden = self.share(rank), self.model.hidden_size
+        counts = [len(layers) * share.layer_parameters for layers in self.chunk_layers]
+        counts[0] += share.vocabulary * hidden
+        counts[-1] += 0 if self.model.tie_word_embeddings and self.layout.pp == 1 else share.vocabulary * hidden
+        return counts
+
+    @property
+    def played_micro_batches(self) -> int:
+        """A long schedule only repeats itself, so a few rounds of the same length stand for it."""
+        pp, count = self.layout.pp, self.micro_batches
+
+        def longest_round(count: int) -> int:
+            return math.ceil(count / (count // pp))
+
+        return next((few for few in range(3 * pp, count) if longest_round(few) == longest_round(count)), count)
+
+    def actions(self) -> Schedule:
+        return _build_schedule(self.schedule, self.layout.pp, self.layout.vpp, self.played_micro_batches)
+
+    def flags(self) -> str:
+        return " ".join(
+            [
+                *self.layout.flags().split(),
+                *(["--schedule", self.schedule] if self.schedule == "zero-bubble" else []),
+                *(["--pp-split", *map(str, self.pp_split)] if self.pp_split else []),
+                *("--micro-batch-size", str(self.micro_batch_size)),
+                *(["--recompute"] if self.recompute else []),
+            ]
+        )
+
+
+class Share(NamedTuple):
+    """Of a layer, at one place on tp and sep."""
+
+    projected: Heads  # Those that its matrices make.
+    attended: Heads  # Those that it attends with, after the sep ranks' trade.
+    traded: int  # The fused heads that all of its sep ranks attend with, together.
+    inner: int
+    vocabulary: int
+    layer_parameters: int
+
+
+def deal(global_batch_size: int, data_ranks: int, micro_batch_size: int) -> tuple[int, int]:
+    """The largest micro-batch that the busiest data rank really gets, and how many it runs."""
+    sequences = math.ceil(global_batch_size / data_ranks)
+    count = math.ceil(sequences / micro_batch_size)
+    return math.ceil(sequences / count), count
+
+
+# A search meets the same few of each again and again.
+_build_schedule = lru_cache(64)(build_schedule)
+
+
+@lru_cache(256)
+def _assign_layers(model: Architecture, pp: int, vpp: int, seq_len: int, counts: tuple[int, ...]) -> list[range]:
+    return assign_layers(model, Layout(pp=pp, vpp=vpp), seq_len, counts)
+
+
+@lru_cache(256)
+def _shares(model: Architecture, tp: int, sep: int) -> list[list[Share]]:
+    projected = Heads.of(model.num_attention_heads, model.num_key_value_heads, tp)
+    attended = Heads.of(model.num_attention_heads, model.num_key_value_heads, tp * sep)
+    layer = [spec for spec in parameter_specs(model, tp, [range(1)]) if spec.name.startswith("model.layers.")]
+    shares = []
+    for index, (inner, vocabulary) in enumerate(
+        zip(split(model.intermediate_size, tp), split(model.vocab_size, tp), strict=True)
+    ):
+        peers = attended[index * sep :][:sep]
+        sizes = len(inner), len(vocabulary), sum(math.prod(spec.local_shape(index)) for spec in layer)
+        shares.append([Share(projected[index], heads, sum(peer.fused for peer in peers), *sizes) for heads in peers])
+    return shares
+
+
+@lru_cache(256)
+def _busiest(model: Architecture, tp: int, sep: int) -> int:
+    shares = _shares(model, tp, sep)
+
+    def load(rank: int) -> tuple[int, int]:
+        share = shares[rank % tp][rank // tp]
+        return share.layer_parameters, share.attended.fused
+
+    return max(range(tp * sep), key=load)

@@ -1,0 +1,84 @@
+"""The planner's counts against what real ranks allocate and send."""
+
+import pytest
+import torch
+from pydantic import TypeAdapter
+
+from plait.data.samples import Sample
+from plait.layout.degrees import Layout
+from plait.layout.shard_plan import ShardPlan
+from plait.model import shapes, vocabulary
+from plait.model.batch import MicroBatch
+from plait.model.decoder import Decoder
+from plait.model.families import read_architecture
+from plait.optim.adamw import Hyperparameters
+from plait.optim.buffers import DTYPES
+from plait.parallel.mesh import Mesh
+from plait.pipeline import executor
+from plait.pipeline.schedules import build_schedule
+from plait.plan import memory
+from plait.plan.traffic import traffic
+from plait.plan.workload import Workload
+from plait.train.core import Core
+from tests.ranks import run_on_ranks
+
+AWKWARD = {
+    "model_type": "qwen3",
+    "vocab_size": 101,
+    "hidden_size": 36,
+    "intermediate_size": 53,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+    "tie_word_embeddings": True,
+}
+
+
+def workload(layout, config=AWKWARD, **changes):
+    values = {"seq_len": 21, "micro_batch_size": 2, "micro_batches": 3, "device": "cpu", "bucket_size": 4096}
+    return Workload(read_architecture(config), layout, **values | changes)
+
+
+def one_step(described):
+    """Returns this rank's buffer bytes, and the bytes that each of its groups sent in a step."""
+    work = TypeAdapter(Workload).validate_python(described)
+    layout, mesh = work.layout, Mesh(work.layout, torch.device("cpu"), 60)
+    layers = shapes.assign_layers(work.model, layout, work.seq_len)
+    plan = ShardPlan(shapes.parameter_specs(work.model, layout.tp, layers), layout, work.bucket_size)
+    core = Core(plan, DTYPES[work.precision], mesh, None, print)
+    options = {"seq_len": work.seq_len, "seed": 0, "recompute": work.recompute}
+    decoder = Decoder(work.model, layers, core.overlap.weights, mesh, **options)
+    ids = torch.arange(work.seq_len).numpy()
+    samples = dict.fromkeys(range(work.micro_batch_size), Sample(ids, ids, (work.seq_len,)))
+    batch = MicroBatch.pack(samples, mesh.device, layout.tp * layout.sep, (mesh.sep.index, layout.sep))
+    assert batch.target_rows is None
+    groups = mesh.tp, mesh.sep, mesh.pp, mesh.shard, mesh.dp, mesh.world
+    before = [group.bytes_sent for group in groups]
+    core.overlap.expect(work.micro_batches)
+    actions = build_schedule(work.schedule, layout.pp, layout.vpp, work.micro_batches)[mesh.pp.index]
+    loss = executor.Executor(decoder, core.overlap, [batch] * work.micro_batches, 1.0).run(actions)
+    core.update([(Hyperparameters(0.1, (0.9, 0.9), 1e-8, 0), core.adamw.names)], loss, 1.0)
+    core.overlap.await_gathers()
+    return core.buffers.nbytes, [group.bytes_sent - sent for group, sent in zip(groups, before, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        workload(Layout(dp=3, sharding=2)),
+        workload(Layout(tp=2, sep=2, pp=2), seq_len=43, recompute=True),
+        workload(Layout(tp=2, pp=2, vpp=2), precision="fp32", schedule="zero-bubble"),
+        workload(Layout(sep=4), seq_len=60),
+    ],
+    ids=Workload.flags,
+)
+def test_buffers_and_traffic_are_exact_on_every_rank(work):
+    ranks = work.layout.world_size
+    real = run_on_ranks(one_step, ranks, TypeAdapter(Workload).dump_python(work, mode="json"))
+    assert real == [[memory.memory(work, rank).buffers, list(traffic(work, rank))] for rank in range(ranks)]
+
+
+def test_the_constants_are_those_of_the_code_that_runs():
+    assert memory.LOGITS_AT_ONCE == vocabulary.LOGITS_AT_ONCE
+    assert memory.SENDS_IN_FLIGHT == executor._SENDS_IN_FLIGHT
