@@ -16,7 +16,7 @@ import xxhash
 from plait.errors import PlaitError
 
 # Part of every key. Raise it when the stored form changes, or when the same input would give other tokens or samples.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 
 
