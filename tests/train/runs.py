@@ -3,12 +3,17 @@
 import json
 import random
 import shlex
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
 
 from plait.cli.main import main
+from plait.train import loop
 from plait.train.metrics import read_metrics
+from tests.train.hooks import train_after
 
 VOCAB, SEQ_LEN, BATCH = 101, 40, 6
 OPTIMIZER = {"lr": 1e-3, "weight_decay": 0.1, "eps": 1e-6, "max_norm": 0.5}
@@ -81,11 +86,13 @@ class Run:
             ),
         ]
 
-    def status(self, flags=""):
-        return main(self.words + shlex.split(flags))
+    def status(self, flags="", hooks=()):
+        """Each of `hooks`, a module-level function, is called in every rank before it trains."""
+        with mock.patch.object(loop, "train", partial(train_after, hooks)) if hooks else nullcontext():
+            return main(self.words + shlex.split(flags))
 
-    def train(self, flags=""):
-        assert self.status(flags) == 0
+    def train(self, flags="", hooks=()):
+        assert self.status(flags, hooks) == 0
         return self
 
     @property

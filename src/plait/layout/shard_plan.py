@@ -97,7 +97,7 @@ class ShardPlan:
         return {peer: tuple(sorted(copies[peer], key=lambda span: span.parameter)) for peer in sorted(copies)}
 
     def _held_elsewhere(self, rank: int, placement: Placement) -> Iterator[tuple[Piece, int, range, range]]:
-        """Yield a piece, another holder of it, the common part within the piece, and that part in the other's buffer."""
+        """Yield a piece, another holder of it, the common part within the piece, and that part in their buffer."""
         stages = () if placement.spec.frozen else self._stages(placement.spec)
         for (number, piece), stage, tp_index in product(enumerate(placement.pieces), stages, range(self.layout.tp)):
             if piece.tensor.dim != 0 or (holder := self.layout.move(rank, pp=stage, tp=tp_index)) == rank:

@@ -6,13 +6,22 @@ from functools import partial
 import torch
 import xxhash
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from plait.layout.heads import Heads
 from plait.model.attention import attend, attend_with_dropout
 from plait.model.batch import MicroBatch
 from plait.model.families import Architecture
-from plait.model.layers import AddBias, ColumnLinear, Pass, RmsNorm, RowLinear, SplitAndRotate, SwiGlu
+from plait.model.layers import (
+    AddBias,
+    ColumnLinear,
+    Pass,
+    Recomputed,
+    RmsNorm,
+    RowLinear,
+    SplitAndRotate,
+    SwiGlu,
+    UnreadRowLinear,
+)
 from plait.model.rotary import rotary_table
 from plait.model.shapes import EMBEDDING, FINAL_NORM, HEAD
 from plait.model.vocabulary import Embedding, Head
@@ -51,34 +60,32 @@ class Decoder:
         self, chunk: int, hidden: Tensor | None, batch: MicroBatch, deferred: list[Callable[[], None]] | None = None
     ) -> Tensor:
         """[this rank's tokens, hidden] in and out. The first chunk takes no input; the last ends before the head."""
-        model, this = self.model, Pass(self.mesh.tp, self._lane, deferred)
+        model, this = self.model, Pass(self.mesh.tp, self._lane, deferred, training=torch.is_grad_enabled())
         if hidden is None:
             embedding = Embedding(self.weights[EMBEDDING], this.tp, model.vocab_size, model.pad_token_id)
             hidden = embedding(batch.input_ids[batch.segment])
         rotary = self._rotary[batch.positions]
         for layer in self.chunk_layers[chunk]:
-            if self.recompute and torch.is_grad_enabled():
-                hidden = checkpoint(
-                    self._block, layer, hidden, rotary, batch, this, use_reentrant=False, preserve_rng_state=False
-                )
-            else:
-                hidden = self._block(layer, hidden, rotary, batch, this)
+            block = partial(self._block, layer, rotary, batch)
+            hidden = Recomputed.apply(hidden, block, this) if self.recompute else block(hidden, this)
         return self._norm(FINAL_NORM, hidden) if chunk == len(self.chunk_layers) - 1 else hidden
 
     def loss(self, hidden: Tensor, batch: MicroBatch, scale: float | None) -> tuple[Tensor, Tensor | None]:
         weight = self.weights[EMBEDDING if self.model.tie_word_embeddings else HEAD]
         return Head(weight, self.mesh.tp, self.model.vocab_size)(hidden, batch, scale)
 
-    def _block(self, layer: int, hidden: Tensor, rotary: Tensor, batch: MicroBatch, this: Pass) -> Tensor:
+    def _block(self, layer: int, rotary: Tensor, batch: MicroBatch, hidden: Tensor, this: Pass) -> Tensor:
         at = f"model.layers.{layer}."
         qkv = self._linear(ColumnLinear, at + "qkv", self._norm(at + "input_layernorm.weight", hidden), this)
-        attended = self._attention(layer, qkv.unflatten(1, (-1, self.model.head_dim)), rotary, batch)
+        attended = self._attention(layer, qkv.unflatten(1, (-1, self.model.head_dim)), rotary, batch, this)
         hidden = hidden + self._linear(RowLinear, at + "self_attn.o_proj", attended.flatten(1), this)
         normed = self._norm(at + "post_attention_layernorm.weight", hidden)
         inner = SwiGlu.apply(self._linear(ColumnLinear, at + "gate_up", normed, this))
-        return hidden + self._linear(RowLinear, at + "mlp.down_proj", inner, this)
+        return hidden + self._linear(
+            UnreadRowLinear if this.replaying else RowLinear, at + "mlp.down_proj", inner, this
+        )
 
-    def _attention(self, layer: int, qkv: Tensor, rotary: Tensor, batch: MicroBatch) -> Tensor:
+    def _attention(self, layer: int, qkv: Tensor, rotary: Tensor, batch: MicroBatch, this: Pass) -> Tensor:
         model, queries, keys = self.model, len(self.heads.query), len(self.heads.kv)
         qkv = self._exchange.to_heads(qkv)
         if model.qk_norm:
@@ -88,7 +95,7 @@ class Decoder:
         query, key, value = SplitAndRotate.apply(qkv, rotary, queries, keys)
         if self._kv_of_query is not None:
             key, value = key.index_select(1, self._kv_of_query), value.index_select(1, self._kv_of_query)
-        if model.attention_dropout and torch.is_grad_enabled():
+        if model.attention_dropout and this.training:
             seed_of = partial(self._dropout_seed, layer)
             attended = attend_with_dropout(
                 query, key, value, batch, model.windows[layer], model.attention_dropout, seed_of

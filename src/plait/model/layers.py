@@ -5,7 +5,7 @@ rank's features of all; a row linear sums the ranks' partial results and leaves 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ class Pass:
     tp: Group
     lane: Lane
     deferred: list[Callable[[], None]] | None  # Collects the weight-gradient matmuls if the schedule runs them later.
+    training: bool
+    replaying: bool = False  # The forward pass runs again only for what the backward pass needs.
 
     def weight_gradient(self, weight: Weight, output_gradient: Tensor, inputs: Tensor) -> None:
         def accumulate() -> None:
@@ -74,6 +76,33 @@ class RowLinear(torch.autograd.Function):
         gradient = ctx.this.tp.concatenate(gradient)
         ctx.this.weight_gradient(ctx.weight, gradient, ctx.saved_tensors[0].detach())
         return kernels.matmul(gradient, ctx.weight.value), None, None
+
+
+class UnreadRowLinear(RowLinear):
+    """Ends a replayed block. Nobody reads its result, so it skips the matmul and the collective."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, this: Pass) -> Tensor:
+        ctx.weight, ctx.this = weight, this
+        ctx.save_for_backward(x)
+        return x.new_zeros(()).expand(len(x) // this.tp.size, len(weight.value))
+
+
+class Recomputed(torch.autograd.Function):
+    """Keeps only a block's input, and replays the block in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, block: Callable[[Tensor, Pass], Tensor], this: Pass) -> Tensor:
+        ctx.block, ctx.this = block, this
+        ctx.save_for_backward(x)
+        return block(x, this)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            output = ctx.block(x, replace(ctx.this, replaying=True))
+        return *torch.autograd.grad(output, x, gradient), None, None
 
 
 class AddBias(torch.autograd.Function):

@@ -24,17 +24,16 @@ class Overlap:
         self.weights = {place.spec.name: Weight(self, place) for place in buffers.map.placements}
         self._missing = [0] * len(self._buckets)  # Gradients that have yet to land in each bucket.
         self._unstarted: dict[int, list[int]] | None = None  # By chunk. None while no reduction is due.
-        self._eager = False
         self._reductions: list[Wait] = []
         self._gathers: deque[tuple[int, Wait]] = deque()
 
-    def expect(self, backward_passes: int, *, eager: bool = True) -> None:
-        """So many more passes complete the step's gradients. Unless `eager`, buckets wait for `reduce_chunk`."""
+    def expect(self, backward_passes: int) -> None:
+        """So many more passes complete the step's gradients."""
         self._missing = [0] * len(self._buckets)
         for weight in self.weights.values():
             for number in weight.buckets:
                 self._missing[number] += weight.uses * backward_passes
-        self._unstarted, self._eager = {}, eager and self.enabled
+        self._unstarted = {}
         for number, bucket in enumerate(self._buckets):
             self._unstarted.setdefault(bucket.chunk, []).append(number)
 
@@ -48,7 +47,7 @@ class Overlap:
             self._missing[number] -= 1
         # Always last bucket first, so that every replica starts the same collectives in the same order, even if an
         # unused weight holds up a bucket on one of them.
-        while self._eager and weight.buckets and waiting and self._missing[waiting[-1]] <= 0:
+        while self.enabled and weight.buckets and waiting and self._missing[waiting[-1]] <= 0:
             self._start_reduction(waiting.pop())
 
     def reduce_chunk(self, chunk: int) -> None:

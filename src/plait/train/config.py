@@ -108,7 +108,7 @@ class TrainConfig(DataSettings, OptimizerSettings, LayoutSettings, FlashSettings
     global_batch_size: PositiveInt = 32
     """Sequences per step, over all ranks."""
     micro_batch_size: PositiveInt | None = None
-    """Sequences per forward pass, at most (default: about 8192 tokens on a GPU and 1024 on the CPU; 1 in a pipeline)."""
+    """Most sequences per forward pass (default: 8192 tokens' worth on a GPU, 1024 on the CPU; 1 in a pipeline)."""
     precision: Literal["bf16", "fp16", "fp32"] | None = None
     """Of weights and activations (default: bf16 on a GPU, fp32 on the CPU). Gradients and state are always fp32."""
     device: Literal["cuda", "cpu"] | None = None

@@ -72,7 +72,7 @@ class Core:
         self.progress = Progress(0, {})
 
     def restore(self, initialise: Callable[[FlatBuffers], None]) -> Progress | None:
-        """Resume the newest whole state, or else have `initialise` fill this rank's owned masters and frozen weights."""
+        """Resume the newest whole state, or else have `initialise` fill the owned masters and frozen weights."""
         resumed = self.vault.resume() if self.vault else None
         if resumed is None:
             initialise(self.buffers)

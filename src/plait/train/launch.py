@@ -1,5 +1,6 @@
 """Starting the ranks of a local job, and watching over them."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -191,6 +192,7 @@ def _rank_main(
 ) -> None:
     from plait.train.rendezvous import join_local_job
 
+    gc.freeze()  # Collections would otherwise walk, and so copy, every page shared with the server.
     # A rank inherits these from the server that forked it, which may be older than this job.
     os.environ.clear()
     os.environ.update(environment)

@@ -180,7 +180,7 @@ _PHASES = {"weight_grad": "backward"} | {
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     if before.get("data", now["data"]) != now["data"]:
-        yield f"the data has changed since the checkpoint; it goes on from sequence {before['samples_seen']} of the new data"
+        yield f"the data has changed since the checkpoint; training goes on at its sequence {before['samples_seen']}"
     for name, old in before.get("settings", {}).items():
         if (new := now["settings"].get(name, old)) != old and name not in ("model", "output_dir", "stop_at_step"):
             yield f"{name} has changed from {'unset' if old is None else old} to {'unset' if new is None else new}"

@@ -1,4 +1,4 @@
-"""Everything that can be settled or refused before a rank starts. No collective waits meanwhile, however long it takes."""
+"""All that can be settled or refused before a rank starts. No collective waits meanwhile, however long it takes."""
 
 import os
 from collections.abc import Callable

@@ -88,7 +88,7 @@ class DecoderTrainee:
         shapes.check_layout(model, layout)
         specs = shapes.parameter_specs(model, 1, shapes.assign_layers(model, layout, config.seq_len, config.pp_split))
         if config.seq_len > model.max_position_embeddings:
-            excess = f"--seq-len {config.seq_len} is above the model's max_position_embeddings, {model.max_position_embeddings}"
+            excess = f"--seq-len {config.seq_len} is above the model's {model.max_position_embeddings} positions"
             if model.rope.rope_type == "dynamic":
                 raise PlaitError(f"{excess}, where dynamic rotary scaling would depend on the batch; use another kind")
             notify(f"warning: {excess}")

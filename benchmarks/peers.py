@@ -1,0 +1,156 @@
+"""The same work on transformers' Llama with PyTorch's own tools: fp32 masters, fused AdamW and clipping.
+
+Each peer is built inside a rank, and returns a function that takes one step on a batch of token ids.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from works import Work
+
+from plait.train.core import peak_memory
+
+Step = Callable[[Tensor], None]
+ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.1, "fused": True}
+
+
+def next_token_loss(logits: Tensor, ids: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), F.pad(ids[:, 1:], (0, 1), value=-100).flatten())
+
+
+def compiled_transformers(model: Any, work: Work) -> Step:
+    """Each block, and the head with its loss, under torch.compile; bf16 autocast."""
+    for block in model.model.layers:
+        block.compile()
+    head_loss = torch.compile(lambda hidden, ids: next_token_loss(model.lm_head(hidden), ids))
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+
+    def step(batch: Tensor) -> None:
+        for ids in batch.split(work.micro_batch):
+            with torch.autocast(ids.device.type, torch.bfloat16):
+                loss = head_loss(model.model(ids).last_hidden_state, ids)
+            (loss * len(ids) / len(batch)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def ddp_with_zero(model: Any, work: Work) -> Step:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW)
+
+    def step(batch: Tensor) -> None:
+        *early, last = parts = batch.chunk(dist.get_world_size())[dist.get_rank()].split(work.micro_batch)
+        with wrapped.no_sync():
+            for ids in early:
+                (next_token_loss(wrapped(ids).logits, ids) / len(parts)).backward()
+        (next_token_loss(wrapped(last).logits, last) / len(parts)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+class Stage(nn.Module):
+    def __init__(self, model: Any, number: int, count: int) -> None:
+        super().__init__()
+        body, each = model.model, len(model.model.layers) // count
+        self.embedding = body.embed_tokens if number == 0 else nn.Identity()
+        self.rotary, self.layers = body.rotary_emb, nn.ModuleList(body.layers[number * each : (number + 1) * each])
+        self.head = nn.Sequential(body.norm, model.lm_head) if number == count - 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.embedding(x)
+        rotary = self.rotary(x, torch.arange(x.shape[1], device=x.device)[None])
+        for layer in self.layers:
+            x = layer(x, position_embeddings=rotary)
+        return self.head(x)
+
+
+def torch_pipelining(model: Any, work: Work, chunks_per_rank: int) -> Step:
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    count, micro_batches = ranks * chunks_per_rank, work.batch // work.micro_batch
+    stages = [PipelineStage(Stage(model, n, count), n, count, model.device) for n in range(rank, count, ranks)]
+    if chunks_per_rank == 1:
+        schedule: Any = Schedule1F1B(stages[0], micro_batches, loss_fn=next_token_loss)
+    else:
+        schedule = ScheduleInterleaved1F1B(stages, micro_batches, loss_fn=next_token_loss)
+    parameters = [parameter for stage in stages for parameter in stage.submod.parameters()]
+    optimizer = torch.optim.AdamW(parameters, **ADAMW)
+
+    def step(batch: Tensor) -> None:
+        schedule.step(*[batch][: rank == 0], target=batch if rank == ranks - 1 else None, return_outputs=False)
+        square = nn.utils.get_total_norm([parameter.grad for parameter in parameters]).square()
+        dist.all_reduce(square)
+        nn.utils.clip_grads_with_norm_(parameters, 1.0, square.sqrt())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def dtensor(model: Any, work: Work) -> Step:
+    """Column- and row-wise blocks, and a vocabulary-parallel head and loss."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+
+    plan: dict[str, Any] = {"lm_head": ColwiseParallel(use_local_output=False)}
+    for name in ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up", "self_attn.o", "mlp.down"):
+        plan[f"model.layers.*.{name}_proj"] = RowwiseParallel() if name.endswith(("o", "down")) else ColwiseParallel()
+    parallelize_module(model, init_device_mesh(model.device.type, (dist.get_world_size(),)), plan)
+    cut, whole = ([p for p in model.parameters() if isinstance(p, DTensor) == kind] for kind in (True, False))
+    optimizer = torch.optim.AdamW([{"params": cut}, {"params": whole}], **ADAMW)
+
+    def step(batch: Tensor) -> None:
+        for ids in batch.split(work.micro_batch):
+            logits = model(ids).logits
+            with loss_parallel():
+                (next_token_loss(logits, ids) * len(ids) / len(batch)).backward()
+        norms = [nn.utils.get_total_norm([p.grad for p in group]) for group in (cut, whole)]
+        shrink = (1 / torch.hypot(norms[0].full_tensor(), norms[1])).clamp(max=1)
+        torch._foreach_mul_([p.grad.to_local() for p in cut] + [p.grad for p in whole], shrink)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+PEERS: dict[str, Callable[[Any, Work], Step]] = {
+    "transformers, compiled": compiled_transformers,
+    "DDP + ZeroRedundancyOptimizer": ddp_with_zero,
+    "torch pipelining, 1F1B": lambda model, work: torch_pipelining(model, work, 1),
+    "torch pipelining, interleaved": lambda model, work: torch_pipelining(model, work, 2),
+    "DTensor": dtensor,
+}
+
+
+def measure(request: dict[str, Any]) -> list[dict[str, float]]:
+    """One rank of a peer's run. Returns the fields of Plait's metrics that the benchmark reads."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    work, device = Work(**request["work"]), torch.device(request["device"])
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**work.config, use_cache=False))
+    step, records = PEERS[request["peer"]](model, work), []
+    for batch in torch.tensor(list(work.rows(request["steps"])), device=device).split(work.batch):
+        began = time.perf_counter()
+        step(batch)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        records.append({"step_time": time.perf_counter() - began, "peak_memory": peak_memory(device)})
+    dist.barrier()
+    return records

@@ -1,0 +1,87 @@
+"""The shapes that the benchmarks train, and a way to run `plait train` on them."""
+
+import contextlib
+import json
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from plait.cli.main import main
+from plait.train import loop
+from plait.train.metrics import Record, read_metrics
+
+
+def llama(hidden: int, layers: int, heads: int, kv_heads: int, mlp: int, vocab: int, *, tied: bool) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": mlp,
+        "vocab_size": vocab,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 131072,
+    }
+
+
+@dataclass(frozen=True)
+class Work:
+    config: dict[str, Any]
+    seq_len: int
+    batch: int
+    micro_batch: int
+    mixed_lengths: bool = False
+
+    def rows(self, steps: int) -> Iterator[list[int]]:
+        """Documents that climb through the vocabulary by small random strides, so that there is something to learn."""
+        rng, vocab = np.random.default_rng(0), self.config["vocab_size"]
+        for _ in range(steps * self.batch):
+            ids = (rng.integers(vocab) + rng.integers(1, 4, self.seq_len).cumsum()) % vocab
+            cuts = np.unique(rng.integers(1, self.seq_len // 16, 5)) * 16 - 1 if self.mixed_lengths else []
+            yield from (document.tolist() for document in np.split(ids, cuts))
+
+    def train(self, steps: int, flags: str, hooks: Sequence[Callable[[], None]] = ()) -> list[Record]:
+        """Train from scratch and return the metrics. Each of `hooks` is first called in every rank."""
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "config.json").write_text(json.dumps(self.config))
+            (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": r}) + "\n" for r in self.rows(steps)))
+            command = (
+                f"train --model {folder} --from-scratch --data {folder}/rows.jsonl --output-dir {folder}/run "
+                f"--max-steps {steps} --seq-len {self.seq_len} --global-batch-size {self.batch} --weight-decay 0.1 "
+                f"--micro-batch-size {self.micro_batch} --learning-rate 1e-3 --save-only-model {flags}"
+            )
+            in_ranks = mock.patch.object(loop, "train", partial(_train_after, hooks))
+            with in_ranks, mock.patch.dict(os.environ, PLAIT_CACHE=f"{folder}/cache"), _silenced():
+                if main(shlex.split(command)):
+                    sys.exit(f"failed: plait {command}")
+            return read_metrics(folder / "run")
+
+
+def _train_after(hooks: Sequence[Callable[[], None]], job: Any) -> None:
+    for hook in hooks:
+        hook()
+    loop.train(job)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    sys.stdout.flush()
+    kept = os.dup(1)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+
+from plait.data.samples import Sample
+from plait.model.attention import attend, attend_with_dropout
+from plait.model.batch import MicroBatch
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def batch_of(lengths, device):
+    ids = np.zeros(sum(lengths), np.int64)
+    return MicroBatch.pack({0: Sample(ids, ids, lengths)}, torch.device(device))
+
+
+def spelled_out(query, key, value, lengths, window):
+    place = torch.arange(len(query), device=query.device)
+    document = torch.repeat_interleave(torch.tensor(lengths, device=query.device))
+    distance = place[:, None] - place
+    visible = (document[:, None] == document) & (distance >= 0) & (distance < (window or len(query)))
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[2] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("lengths", [(256, 256), (7, 7, 7), (1, 30, 4, 5, 6)])
+def test_every_path_sees_only_its_own_documents_past_within_the_window(device, dtype, window, lengths):
+    torch.manual_seed(0)
+    *qkv, gradient = (torch.randn(sum(lengths), heads, 16, device=device).to(dtype) for heads in (6, 2, 2, 6))
+    narrow, wide = [x.clone().requires_grad_() for x in qkv], [x.double().requires_grad_() for x in qkv]
+    got, expected = attend(*narrow, batch_of(lengths, device), window), spelled_out(*wide, lengths, window)
+    results = got, *torch.autograd.grad(got, narrow, gradient)
+    for ours, exact in zip(results, (expected, *torch.autograd.grad(expected, wide, gradient.double())), strict=True):
+        assert (ours - exact).norm() / exact.norm() < (1e-5 if dtype == torch.float32 else 2**-7)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_dropout_zeroes_its_share_of_the_weights_and_scales_up_the_rest(device):
+    # With equal scores and one-hot values, the output is the matrix of attention weights.
+    query, value = torch.zeros(64, 4, 64, device=device), torch.eye(64, device=device)[:, None].repeat(1, 2, 1)
+    weights = attend_with_dropout(query, value, value, batch_of((64,), device), None, 0.25, lambda _, head: head)
+    kept = (weights * torch.arange(1, 65, device=device)[:, None, None] * 0.75).transpose(0, 1)
+    torch.testing.assert_close(kept, (kept > 0).float().tril())
+    assert kept.sum().item() / (4 * 64 * 65 / 2) == pytest.approx(0.75, abs=0.02)
+    assert not torch.equal(kept[0], kept[1])

@@ -1,0 +1,100 @@
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from plait.errors import PlaitError
+from plait.layout.degrees import Layout
+from plait.model import kernels, shapes
+from plait.model.families import FAMILIES, read_architecture
+from plait.model.rotary import rotary_table
+
+SCALINGS = [
+    {"rope_type": "default"},
+    {"rope_type": "linear", "factor": 4.0},
+    {"rope_type": "dynamic", "factor": 2.0},
+    {
+        "rope_type": "llama3",
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+    {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192},
+    {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "beta_fast": 16.0,
+        "beta_slow": 2.0,
+        "truncate": False,
+        "attention_factor": 1.3,
+    },
+    {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7},
+]
+POSITIONS = torch.tensor([0, 1, *range(255, 261), 32000])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_bare_config_means_what_it_means_to_transformers(family):
+    ours, config = read_architecture({"model_type": family}), AutoConfig.for_model(family)
+    assert ours == read_architecture(config.to_dict())
+    with torch.device("meta"):
+        theirs = AutoModelForCausalLM.from_config(config)
+    specs = shapes.parameter_specs(ours, 1, [range(ours.num_hidden_layers)])
+    assert {t.name: t.shape for spec in specs for t in spec.tensors} == {
+        n: p.shape for n, p in theirs.named_parameters()
+    }
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("spelling", ["new", "old", "oldest"])
+def test_rotary_scaling_matches_transformers_at_long_positions(scaling, spelling):
+    config = {"head_dim": 64, "max_position_embeddings": 32768}
+    if spelling == "new":
+        config["rope_parameters"] = scaling | {"rope_theta": 5e5}
+    else:
+        renamed = {"type" if key == "rope_type" else key: value for key, value in scaling.items()}
+        config |= {"rope_theta": 5e5, "rope_scaling": scaling if spelling == "old" else renamed}
+    table = rotary_table(read_architecture({"model_type": "llama"} | config).rope, 64, 32001)[POSITIONS]
+    cos, sin = LlamaRotaryEmbedding(AutoConfig.for_model("llama", **copy.deepcopy(config)))(table, POSITIONS[None])
+    # One rounding of a frequency, times the position, is all that the angles may differ by.
+    allowed = 1e-6 + 2**-23 * POSITIONS[:, None, None]
+    assert ((table - torch.stack((cos[0, :, :32], sin[0, :, :32]), 1)).abs() <= allowed).all()
+
+
+def test_a_bf16_run_rotates_by_the_fp32_table_rounded_once():
+    table = rotary_table(read_architecture({"model_type": "llama"}).rope, 64, 32001)[POSITIONS]
+    unit = torch.cat((torch.ones(32), torch.zeros(32))).expand(len(POSITIONS), 3, 64).bfloat16()
+    assert torch.equal(kernels.split_and_rotate(unit, table, 1, 1)[0][:, 0], table.flatten(1).bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "longrope", "factor": 2}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "novel": 1}}, "novel"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"is_causal": False}, "is_causal"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ({"layer_types": ["linear_attention"] * 32}, "linear_attention"),
+        ({"num_key_value_heads": 5}, "num_key_value_heads"),
+        ({"hidden_size": "wide"}, "makes no sense"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(setting, named):
+    with pytest.raises(PlaitError, match=named):
+        read_architecture({"model_type": "qwen2"} | setting)
+
+
+def test_stages_are_balanced_with_the_head_counted():
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
+    model = read_architecture({"model_type": "llama", "num_key_value_heads": 8} | sizes)
+    assert shapes.head_flops(model) / shapes.layer_flops(model, 4096) == pytest.approx(3.8, abs=0.05)
+    assert [len(layers) for layers in shapes.assign_layers(model, Layout(pp=4), 4096)] == [5, 5, 5, 1]
+    assert [len(layers) for layers in shapes.assign_layers(model, Layout(pp=2, vpp=2), 4096)] == [5, 5, 5, 1]
+    assert shapes.assign_layers(model, Layout(pp=2), 4096, [3, 13]) == [range(3), range(3, 16)]

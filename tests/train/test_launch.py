@@ -1,0 +1,134 @@
+"""Jobs that fail, stop, restart and run side by side."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import psutil
+import pytest
+
+from plait.train import preflight
+from tests.train import hooks
+from tests.train.runs import assert_bit_equal
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+
+
+@contextmanager
+def started(run, flags):
+    """The run as a command in a session of its own, once it has finished a step."""
+    command = [sys.executable, "-m", "plait", *run.words, *flags.split()]
+    job = subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    try:
+        until(lambda: run.metrics or job.poll() is not None)
+        assert job.poll() is None, job.stderr.read()
+        yield job
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+        job.communicate(timeout=60)
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        ("raise", ["rank 1 failed", "a planted fault"]),
+        ("SIGKILL", ["rank 1 was killed by SIGKILL"]),
+        ("SIGSTOP", ["rank 1 froze"]),
+        ("hang", ["rank 0 failed", "Timed out"]),
+    ],
+)
+def test_the_first_failure_ends_the_job_and_is_named(new_run, capfd, how, expected):
+    run = new_run("--max-steps 4 --sharding 2 --ddp-timeout 8")
+    assert run.status(hooks=[partial(hooks.misbehave, 1, 2, how)]) == 1
+    error = capfd.readouterr().err
+    assert all(text in error for text in expected), error
+    assert error.count("Traceback") <= 1
+    (server,) = (child for child in psutil.Process().children() if "forkserver" in " ".join(child.cmdline()))
+    assert all(map(gone, server.children()))
+
+
+def test_a_job_restarts_by_itself_and_ends_as_an_unbroken_one(new_run, tmp_path, capfd):
+    flags = "--max-steps 5 --pp 2 --sharding 2"
+    crash = partial(hooks.misbehave, 2, 4, "SIGKILL", once=tmp_path / "crashed")
+    restarted = new_run(flags).train("--max-restarts 1 --flash-steps 1", [crash])
+    output = capfd.readouterr().out
+    assert "restart 1 of 1" in output
+    assert "resumed from step 2" in output or "resumed from step 3" in output
+    assert_bit_equal(new_run(flags).train(), restarted)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_to_one_rank_makes_all_save_the_same_step(new_run, name):
+    flags = "--max-steps 5 --pp 2"
+    run = new_run(flags).train(hooks=[partial(hooks.misbehave, 1, 2, name)])
+    assert [path.name for path in run.folder.glob("checkpoint-*")] == ["checkpoint-3"]
+    assert_bit_equal(new_run(flags).train(), run.train())
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_to_the_whole_job_saves_and_the_resume_is_exact(new_run, name):
+    run = new_run("--sharding 2")
+    with started(run, "--max-steps 100000 --flash-steps 1") as job:
+        os.killpg(job.pid, signal.Signals[name])
+        assert job.wait(120) == 0
+    assert run.checkpoint.is_dir()
+    flags = f"--max-steps {len(run.metrics) + 1}"
+    assert_bit_equal(new_run("--sharding 2").train(flags), run.train(flags))
+
+
+def test_a_running_job_keeps_to_loopback_and_its_folder_and_dies_with_its_launcher(new_run, capfd):
+    run = new_run("--sharding 2")
+    with started(run, "--max-steps 100000 --flash-steps 1") as job:
+        family = psutil.Process(job.pid).children(recursive=True)
+        sockets = [socket for process in family for socket in process.net_connections() if socket.status == "LISTEN"]
+        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        assert run.status("--max-steps 1") == 1
+        assert "another job is running" in capfd.readouterr().err
+        assert len(new_run("--sharding 2").train("--max-steps 1").metrics) == 1
+        job.kill()
+        until(lambda: all(map(gone, family)))
+    run.train(f"--max-steps {len(run.metrics) + 1}")
+    assert "resumed from step" in capfd.readouterr().out
+
+
+def test_tokenizing_may_outlast_the_collective_timeout(new_run, monkeypatch):
+    prepare = preflight.prepare
+    monkeypatch.setattr(preflight, "prepare", lambda *args: time.sleep(5) or prepare(*args))
+    assert len(new_run("--max-steps 1 --sharding 2 --ddp-timeout 4").train().metrics) == 1
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved --vpp 2", "zero-bubble"])
+def test_the_trace_shows_reductions_starting_under_the_last_gradients(new_run, schedule):
+    run = new_run(f"--max-steps 3 --pp 2 --sharding 2 --profile --schedule {schedule}").train()
+    events = [
+        event for event in json.loads((run.folder / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"
+    ]
+    assert {event["args"]["step"] for event in events} >= {2, 3}
+    assert min(event["args"]["step"] for event in events) == 2
+    for rank in range(4):
+        step = [event for event in events if event["pid"] == rank and event["args"]["step"] == 2]
+        assert ("weight_grad" in {event["name"] for event in step}) == (schedule == "zero-bubble")
+        for chunk in range(rank // 2, 4 if "vpp" in schedule else 2, 2):
+            mine = [event for event in step if event["args"].get("chunk") == chunk]
+            last_gradient = max(e["ts"] + e["dur"] for e in mine if e["name"] in ("backward", "weight_grad"))
+            assert max(event["ts"] for event in mine if event["name"] == "reduce") < last_gradient
+            assert sum(event["name"] == "forward" for event in mine) == 3
+            assert any(event["name"] == "gather" for event in mine)
