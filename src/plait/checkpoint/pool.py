@@ -10,6 +10,8 @@ from plait.checkpoint.manifest import MANIFEST, Manifest, checksum
 from plait.checkpoint.team import broadcast, together
 from plait.parallel.group import Group
 
+_NAMED_FILES = 8
+
 
 @dataclass(frozen=True)
 class Pooled:
@@ -70,13 +72,16 @@ def _holders(
     letters = (
         "-" if file not in sizes else "+" if sizes[file] == it.size else "!" for file, it in manifest.files.items()
     )
-    seen, holders = peers.gather_json("".join(letters)), {}
+    seen, holders, problems = peers.gather_json("".join(letters)), {}, []
     for number, (file, stored) in enumerate(manifest.files.items()):
         found = [peer for peer in range(peers.size) if seen[peer][number] == "+"]
-        if not found and any(row[number] == "!" for row in seen):
-            raise Damage(f"{name}/{file} does not have the {stored.size} bytes that were written")
-        if not found:
-            raise Damage(f"{name}/{file} is missing" + (" on every machine of this job" if len(set(seen)) > 1 else ""))
         # A folder without the manifest may be a leftover of another attempt, so it is the last resort.
         holders[file] = [peer for peer in found if peer in agreeing] or found
+        if not found and any(row[number] == "!" for row in seen):
+            problems.append(f"{name}/{file} does not have the {stored.size} bytes that were written")
+        elif not found:
+            problems.append(f"{name}/{file} is missing" + (" on every machine" if len(set(seen)) > 1 else ""))
+    if problems:
+        more = len(problems) - _NAMED_FILES
+        raise Damage(", ".join(problems[:_NAMED_FILES]) + (f" (and {more} more files)" if more > 0 else ""))
     return holders

@@ -1,0 +1,152 @@
+"""Every file operation of a save and of a recovery fails in turn. `pytest -s` prints how many points that makes."""
+
+import os
+import random
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from plait.checkpoint import resume as resuming
+from plait.checkpoint import tools
+from plait.checkpoint.faults import StoreError
+from plait.checkpoint.store import LocalStore
+from plait.layout.degrees import Layout
+from plait.layout.shard_plan import ShardPlan
+from plait.layout.specs import ParameterSpec, TensorSpec
+from tests.checkpoint.failing_store import FailingStore, PowerCut
+from tests.checkpoint.states import contents, flip, names, resumed_step, save, world
+from tests.ranks import run_on_ranks
+
+PARAMETERS = tuple(ParameterSpec(name, (TensorSpec(name, (9, 11)),)) for name in "ab")
+PLAN = ShardPlan(PARAMETERS, Layout())
+
+
+@pytest.fixture(autouse=True)
+def _no_real_syncs(monkeypatch):
+    """The failing store models what is durable; waiting for the real disk would only slow thousands of saves."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+def fresh_copy(source, target):
+    shutil.rmtree(target, ignore_errors=True)
+    return shutil.copytree(source, target)
+
+
+def after_power_cut(store, folder, seed):
+    """Yield `folder` with none of the unsynced changes, with all (a mere kill), and with random ones."""
+    chance = random.Random(seed)
+    for survives in (lambda: False, lambda: True, *[lambda: chance.random() < 0.5] * 2):
+        shutil.rmtree(folder, ignore_errors=True)
+        store.disk.write_out(folder, survives)
+        yield folder
+
+
+def assert_recovers(folder, steps):
+    """A resume finds one of `steps` whole and nothing damaged, and the next save leaves no trace of the crash."""
+    step = resumed_step(folder, PLAN)
+    assert step in steps
+    assert step is None or tools.verify(tools.find_checkpoints(str(folder))[-1]) == []
+    save(folder, 3, PLAN, save_total_limit=1)
+    assert names(folder) == ["checkpoint-3"]
+
+
+@pytest.mark.parametrize("fault", ["error", "full", "cut"])
+def test_a_save_that_fails_anywhere_leaves_the_old_or_the_new(tmp_path, fault):
+    before, folder = tmp_path / "before", tmp_path / "run"
+    save(before, 1, PLAN)
+    healthy = FailingStore(fresh_copy(before, folder))
+    save(healthy, 2, PLAN, save_total_limit=1)
+    assert {"create", "write", "finish", "rename", "remove", "sync_folder"} <= {name for name, _ in healthy.log}
+    outcomes = set()
+    for at in range(len(healthy.log) + 1):
+        store, messages = FailingStore(fresh_copy(before, folder), fault, at), []
+        with suppress(PowerCut, StoreError):
+            messages = save(store, 2, PLAN, save_total_limit=1)
+        saved = any(message.startswith("saved") for message in messages)
+        outcomes.add(saved)
+        for left in after_power_cut(store, tmp_path / "left", at) if fault == "cut" else [folder]:
+            assert_recovers(left, {2} if saved else {1, 2})
+    assert outcomes == {True, False}
+    print(f"\n{fault}: {len(healthy.log) + 1} points")
+
+
+def test_a_first_save_that_is_cut_short_is_not_taken_for_damage(tmp_path):
+    (tmp_path / "before").mkdir()
+    healthy = FailingStore(fresh_copy(tmp_path / "before", tmp_path / "run"))
+    save(healthy, 2, PLAN)
+    for at in range(len(healthy.log)):
+        store = FailingStore(fresh_copy(tmp_path / "before", tmp_path / "run"), "cut", at)
+        with pytest.raises(PowerCut):
+            save(store, 2, PLAN)
+        assert_recovers(tmp_path / "run", {None, 2})
+    print(f"\nfirst save: {len(healthy.log)} points")
+
+
+@pytest.mark.parametrize("fault", ["error", "cut"])
+def test_a_fallback_that_fails_anywhere_loses_nothing(tmp_path, fault, monkeypatch):
+    before, folder = tmp_path / "before", tmp_path / "run"
+    for step in (1, 2):
+        save(before, step, PLAN)
+    flip(before / "checkpoint-2/optimizer-00001-of-00001.safetensors")
+
+    def attempt(store):
+        with monkeypatch.context() as patch, suppress(PowerCut, StoreError):
+            patch.setattr(resuming, "open_store", lambda location: store)
+            assert resumed_step(folder, PLAN) == 1
+        return store
+
+    points = len(attempt(FailingStore(fresh_copy(before, folder))).log)
+    for at in range(points):
+        store = attempt(FailingStore(fresh_copy(before, folder), fault, at))
+        for left in after_power_cut(store, tmp_path / "left", at) if fault == "cut" else [folder]:
+            assert resumed_step(left, PLAN) == 1
+            assert contents(left / "damaged-checkpoint-2") == contents(before / "checkpoint-2")
+    print(f"\nfallback, {fault}: {points} points")
+
+
+def test_the_power_cut_catches_a_missing_sync(tmp_path):
+    save(tmp_path / "run", 1, PLAN)
+    store = FailingStore(tmp_path / "run")
+    store.sync_folder = lambda folder: None
+    save(store, 2, PLAN)
+    assert resumed_step(next(after_power_cut(store, tmp_path / "left", 0)), PLAN) == 1
+
+
+def test_the_local_store_really_syncs(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    save(LocalStore(tmp_path / "new/run"), 1, PLAN)
+    assert {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))} <= set(synced)
+
+
+def _fail_on_one_machine(top, fault):
+    """Two machines with a disk each. The second fails at every point, and both then resume."""
+    peers, plan = world(), ShardPlan(PARAMETERS, Layout(sharding=2))
+    before, folder = Path(top, f"before-{peers.index}"), Path(top, f"run-{peers.index}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        save(before, 1, plan, peers=peers)
+        healthy, outcomes = FailingStore(fresh_copy(before, folder)), []
+        save(healthy, 2, plan, peers=peers, save_total_limit=1)
+        for at in range(peers.gather_json(len(healthy.log))[1]):
+            store = FailingStore(fresh_copy(before, folder), fault if peers.index else None, at)
+            try:
+                said = save(store, 2, plan, peers=peers, save_total_limit=1)[-1].split()[0]
+            except StoreError as error:
+                said = str(error).replace(str(folder), "")
+            outcomes.append([said, resumed_step(folder, plan, peers=peers)])
+            save(folder, 3, plan, peers=peers, save_total_limit=1)
+            assert names(folder) == ["checkpoint-3"]
+    return outcomes
+
+
+@pytest.mark.parametrize("fault", ["error", "full"])
+def test_all_ranks_learn_that_one_disk_failed(tmp_path, fault):
+    first, second = run_on_ranks(_fail_on_one_machine, 2, str(tmp_path), fault)
+    assert first == second
+    for said, step in first:
+        assert step == 2 if said == "saved" else step in (1, 2) and "Earlier checkpoints stand" in said
+    assert {step for _, step in first} == {1, 2}
+    print(f"\ntwo disks, {fault}: {len(first)} points")
