@@ -57,10 +57,11 @@ class Trainee(Protocol):
 
 
 def trainee_for(folder: Path) -> type[Trainee]:
-    family = read_config(folder)["model_type"]
-    if family not in FAMILIES:
-        raise PlaitError(f"the model is of type {family}; Plait trains {', '.join(FAMILIES)}")
-    return DecoderTrainee
+    if read_config(folder)["model_type"] in FAMILIES:
+        return DecoderTrainee
+    from plait.train.module_trainee import ModuleTrainee  # It imports transformers, which takes seconds.
+
+    return ModuleTrainee
 
 
 class DecoderTrainee:
