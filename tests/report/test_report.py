@@ -50,8 +50,8 @@ def restarted(tmp_path):
     first = [step_record(1, step_time=60.0), step_record(2), step_record(3, eval_loss=3.5), step_record(4)]
     later = {"step_time": 4.0, "seconds": {"forward": 1.0, "pipeline_wait": 3.0}}
     second = [step_record(5, step_time=30.0, loss=None, skipped=True), *(step_record(n, **later) for n in range(6, 11))]
-    events = [event("start", 0, layout={"pp": 1, "sharding": 2}), event("save", 2), event("save", 4)]
-    events += [event("start", 6, layout="tp 2"), event("start", 4, layout="pp 2", settings={"pp": 2, "seed": 1})]
+    events = [event("start", 0, layout=""), event("save", 2), event("notice", 4, text="saved it"), event("save", 4)]
+    events += [event("start", 6, layout="--tp 2"), event("start", 4, layout="--pp 2", settings={"pp": 2, "seed": 1})]
     return make_run(tmp_path / "restarted", first + second, events)
 
 
@@ -96,8 +96,8 @@ def test_totals_and_phases_are_those_of_the_records(restarted):
         "restarts": "2",
     }
     assert tables.breakdowns(runs) == [
-        (0, "sharding 2", 2.0, {"forward": 0.5, "backward": 1.25, "other": 0.25}),
-        (0, "pp 2", 4.0, {"forward": 1.0, "pipeline_wait": 3.0}),
+        (0, "one process", 2.0, {"forward": 0.5, "backward": 1.25, "other": 0.25}),
+        (0, "--pp 2", 4.0, {"forward": 1.0, "pipeline_wait": 3.0}),
     ]
     assert tables.history(runs[0])[1] == ("2027-01-15 08:00:00", "save", "2 times, from step 2 to step 4")
 

@@ -1,7 +1,7 @@
 """A run's records, read into columns."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -81,9 +81,8 @@ def number(value: Any, default: float = math.nan) -> float:
 
 
 def describe_layout(layout: Any) -> str:
-    if isinstance(layout, Mapping):
-        return " x ".join(f"{axis} {degree}" for axis, degree in layout.items() if degree != 1) or "one process"
-    return str(layout or "")
+    """A start event gives its layout as flags, of which one process needs none."""
+    return "" if layout is None else str(layout) or "one process"
 
 
 def _load(folder: Path, name: str) -> Run:

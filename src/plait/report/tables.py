@@ -70,7 +70,9 @@ def breakdowns(runs: Sequence[Run]) -> list[Breakdown]:
 def history(run: Run) -> list[tuple[str, str, str]]:
     """When, the kind, and what happened. Saves in a row share a line."""
     rows = []
-    for kind, group in groupby(run.events, key=lambda event: event["kind"]):
+    # The notice that announces a save would only repeat it.
+    news = (event for event in run.events if not str(event.get("text")).startswith("saved "))
+    for kind, group in groupby(news, key=lambda event: event["kind"]):
         events = list(group)
         if kind == "save" and len(events) > 1:
             span = f"{len(events):,} times, from step {step_of(events[0]):,.0f} to step {step_of(events[-1]):,.0f}"
