@@ -1,6 +1,8 @@
 """How often to take a snapshot in RAM, and what to average."""
 
-from typing import Annotated, Self
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -28,3 +30,42 @@ class FlashSettings(SaveSettings):
             if self.ema_decay is None and getattr(self, name) != FlashSettings.model_fields[name].default:
                 raise ValueError(f"{flag_of(name)} has no effect without --ema-decay; add that, such as 0.999")
         return self
+
+    @property
+    def has_ema(self) -> bool:
+        return self.ema_decay is not None
+
+    @property
+    def keeps_snapshots(self) -> bool:
+        return self.flash_steps > 0 or self.has_ema
+
+    @property
+    def slot_count(self) -> int:
+        """Snapshots take turns in two slots, and a write in flight holds one more."""
+        return 2 * self.keeps_snapshots + (self.save_steps > 0)
+
+    def saves_at(self, step: int) -> bool:
+        return _is_due(step, self.save_steps)
+
+    def snapshots_at(self, step: int) -> bool:
+        return _is_due(step, self.flash_steps) or (self.has_ema and _is_due(step, self.ema_steps))
+
+    def ema_weight(self, step: int, record: Mapping[str, Any]) -> float:
+        """The share of this step's weights in the average. A loss that is not finite is recorded as None."""
+        if self.ema_decay is None or not _is_due(step, self.ema_steps) or record.get("skipped"):
+            return 0.0
+        loss = record.get("loss")
+        if self.ema_max_loss is not None and (loss is None or loss > self.ema_max_loss):
+            return 0.0
+        return 1 - self.ema_decay
+
+    def for_any_process(self) -> SaveSettings:
+        """The settings of a checkpoint alone, in a form that does not depend on the working folder."""
+        values = {name: getattr(self, name) for name in SaveSettings.model_fields}
+        if self.checkpoint_dir and "://" not in self.checkpoint_dir:
+            values["checkpoint_dir"] = os.path.abspath(os.path.expanduser(self.checkpoint_dir))
+        return SaveSettings(**values)
+
+
+def _is_due(step: int, interval: int) -> bool:
+    return interval > 0 and step % interval == 0

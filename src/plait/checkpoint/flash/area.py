@@ -1,0 +1,194 @@
+"""Where a run keeps its snapshots on one machine: a private folder in /dev/shm, named after the run's folder.
+
+Every process of a job holds a shared lock on it. The kernel drops the lock of a process that dies, so an area that
+can be locked exclusively is a dead job's.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from plait.checkpoint.settings import SaveSettings
+from plait.errors import PlaitError
+from plait.layout.shard_plan import ShardPlan
+
+RAM = Path("/dev/shm")
+FORMAT_VERSION = 1
+RUN_ID_FILE = "run-id"
+
+
+class Origin(BaseModel):
+    """All that it takes to turn a rank's snapshots into a checkpoint with no trainer."""
+
+    version: int = FORMAT_VERSION
+    host: str
+    folder: Path
+    run_id: str | None
+    identity: str
+    plan: ShardPlan
+    dtype: str
+    settings: SaveSettings
+
+    def is_current(self) -> bool:
+        """Whether the run's folder is still the one that was there when the snapshots were taken."""
+        return self.run_id is not None and self.run_id == read_run_id(self.folder)
+
+
+class Area:
+    def __init__(self, path: Path, lock: int | None = None) -> None:
+        self.path = path
+        self.lock = lock
+
+    @classmethod
+    def of(cls, run_folder: Path) -> Self:
+        return cls(RAM / name_of(run_folder))
+
+    @classmethod
+    def all(cls) -> list[Self]:
+        """This user's areas on this machine."""
+        return [cls(path) for path in sorted(RAM.glob(f"plait-{os.getuid()}-*")) if _is_private(path)]
+
+    def exists(self) -> bool:
+        if os.path.lexists(self.path) and not _is_private(self.path) and os.path.lexists(self.path):
+            raise PlaitError(f"{self.path} is not a private folder of yours, so it cannot hold snapshots; remove it")
+        return self.path.exists()
+
+    def rank_folder(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}"
+
+    def ranks(self) -> list[int]:
+        return sorted(int(path.parent.name.removeprefix("rank-")) for path in self.path.glob("rank-*/origin.json"))
+
+    def origin(self, rank: int) -> Origin | None:
+        try:
+            stored = json.loads((self.rank_folder(rank) / "origin.json").read_bytes())
+            if stored["version"] != FORMAT_VERSION:
+                raise PlaitError(
+                    f"another version of Plait left snapshots in {self.path}; persist or free them with it"
+                )
+            return Origin.model_validate(stored)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def any_origin(self) -> Origin | None:
+        return next(filter(None, map(self.origin, self.ranks())), None)
+
+    def nbytes(self) -> int:
+        total = 0
+        for folder, _, names in os.walk(self.path):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    total += os.stat(Path(folder, name)).st_blocks * 512
+        return total
+
+    def hold(self) -> None:
+        """Make the area if need be, and mark it as a live job's until `release`."""
+        for _ in range(1000):  # Another job's sweep may lock it, or remove it while it is empty.
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            if self.exists() and self._take(fcntl.LOCK_SH):
+                return
+            time.sleep(0.01)
+        raise PlaitError(f"another process has locked this run's snapshots in {self.path}; let it end, then try again")
+
+    def release(self) -> None:
+        if self.lock is not None:
+            os.close(self.lock)
+            self.lock = None
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[bool]:
+        """Keep every job out. Yields False if the area is in use, or is not there."""
+        try:
+            yield self.exists() and self._take(fcntl.LOCK_EX)
+        finally:
+            self.release()
+
+    def in_use(self) -> bool:
+        with Area(self.path).claimed() as idle:
+            return not idle and self.exists()
+
+    def wait_until_idle(self, seconds: float) -> bool:
+        """Wait for the savers of a job that has died, which are putting its last snapshot on disk."""
+        deadline = time.monotonic() + seconds
+        while (busy := self.in_use()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return not busy
+
+    def empty(self) -> None:
+        for folder in self.path.glob("rank-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def leave(self) -> None:
+        """Release the area, and remove it if nothing was ever put in it."""
+        if self._locks_path():
+            with contextlib.suppress(OSError):
+                self.path.rmdir()
+        self.release()
+
+    def remove(self) -> None:
+        """Free the RAM, unless the area that this process locked is gone and a new job has made another."""
+        if self._locks_path():
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def _take(self, kind: int) -> bool:
+        with contextlib.suppress(FileNotFoundError, BlockingIOError):
+            self.lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self.lock, kind | fcntl.LOCK_NB)
+            if self._locks_path():
+                return True
+        self.release()
+        return False
+
+    def _locks_path(self) -> bool:
+        try:
+            return self.lock is not None and os.path.samestat(os.fstat(self.lock), self.path.stat())
+        except FileNotFoundError:
+            return False
+
+
+def name_of(run_folder: Path) -> str:
+    return f"plait-{os.getuid()}-{hashlib.sha256(os.fsencode(run_folder.resolve())).hexdigest()[:16]}"
+
+
+def sweep() -> None:
+    """Free what no run can use: the areas of dead jobs whose folders are gone, or that never got to train."""
+    for area in Area.all():
+        # What cannot be judged stays. So does another container's, whose folders this one may not see.
+        with contextlib.suppress(PlaitError, OSError), area.claimed() as idle:
+            origin = area.any_origin() if idle else None
+            if idle and (origin is None or (origin.host == socket.gethostname() and not origin.is_current())):
+                area.remove()
+
+
+def mark_run(run_folder: Path) -> None:
+    """Tell this folder from any earlier one of the same name."""
+    run_folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError), (run_folder / RUN_ID_FILE).open("x") as file:
+        file.write(secrets.token_hex(16) + "\n")
+
+
+def read_run_id(run_folder: Path) -> str | None:
+    try:
+        return (run_folder / RUN_ID_FILE).read_text(errors="replace").strip()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _is_private(path: Path) -> bool:
+    try:
+        found = path.lstat()
+    except FileNotFoundError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077

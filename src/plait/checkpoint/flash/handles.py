@@ -1,0 +1,82 @@
+"""Buffers that another process of the same user can map: by CUDA IPC on a GPU, as shared memory on the CPU."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Handle = dict[str, Any]  # Plain JSON.
+
+
+class Exporter:
+    """Allocates buffers and gives out their handles.
+
+    CPU buffers are anonymous files, which do not count against /dev/shm and vanish with the last process to map them.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[int, int] = {}  # By the buffer's address.
+
+    def allocate(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type != "cpu" or size == 0 or not hasattr(os, "memfd_create"):
+            return torch.zeros(size, dtype=dtype, device=device)
+        file = os.memfd_create("plait-buffer")
+        os.ftruncate(file, size * dtype.itemsize)
+        buffer = map_file(f"/proc/self/fd/{file}", size, dtype)
+        self._files[buffer.data_ptr()] = file
+        return buffer
+
+    def export(self, buffer: Tensor) -> Handle:
+        """A handle is good for one opening, because torch counts the users of a CUDA buffer by its handles."""
+        handle: Handle = {"shape": list(buffer.shape), "dtype": str(buffer.dtype).removeprefix("torch.")}
+        if buffer.numel() == 0:
+            return handle
+        if not buffer.is_cuda:
+            return handle | {"file": f"/proc/{os.getpid()}/fd/{self._files[buffer.data_ptr()]}"}
+        _, memory, size, offset, counter, counter_offset, event, must_wait = buffer.untyped_storage()._share_cuda_()
+        return handle | {
+            "gpu": _uuid(buffer.device.index),  # The other process may number its GPUs differently.
+            "cuda": [memory.hex(), size, offset, counter.hex(), counter_offset, event.hex(), must_wait],
+        }
+
+    def close(self) -> None:
+        """Give out no more handles. The buffers stay valid."""
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+
+def open_handle(handle: Handle) -> Tensor:
+    """The exporter's own memory, with no copy. It is unmapped when the last view of it is dropped."""
+    shape, dtype = torch.Size(handle["shape"]), getattr(torch, handle["dtype"])
+    if shape.numel() == 0:
+        return torch.empty(shape, dtype=dtype)
+    if "file" in handle:
+        return map_file(handle["file"], shape.numel(), dtype).view(shape)
+    uuids = [_uuid(index) for index in range(torch.cuda.device_count())]
+    if handle["gpu"] not in uuids:
+        raise RuntimeError(f"GPU {handle['gpu']} is not visible to this process")
+    device = torch.device("cuda", uuids.index(handle["gpu"]))
+    torch.zeros(1, device=device)  # Opening a handle fails in a process that has no context on the device yet.
+    memory, size, offset, counter, counter_offset, event, must_wait = handle["cuda"]
+    memory, counter, event = map(bytes.fromhex, (memory, counter, event))
+    storage = torch.UntypedStorage._new_shared_cuda(
+        device.index, memory, size, offset, counter, counter_offset, event, must_wait
+    )
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (shape.numel(),), (1,)).view(shape)
+
+
+def map_file(path: str | os.PathLike[str], size: int, dtype: torch.dtype) -> Tensor:
+    if os.stat(path).st_size < size * dtype.itemsize:  # Torch would lengthen it with zeros.
+        raise OSError(f"{path} is cut short")
+    return torch.from_file(str(path), shared=True, size=size, dtype=dtype) if size else torch.empty(0, dtype=dtype)
+
+
+def sample(buffer: Tensor) -> list[int]:
+    """Bits from all over an fp32 buffer, by which two processes can tell that they see the same memory."""
+    flat = buffer.view(-1)
+    return flat[:: max(1, len(flat) // 61)].cpu().view(torch.int32).tolist()
+
+
+def _uuid(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)

@@ -1,0 +1,215 @@
+"""A trainer's end of the line to its saver. Every wait here has a deadline, and ends early if the saver does."""
+
+import contextlib
+import os
+import signal
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from plait.checkpoint.flash.channel import Channel, Message
+from plait.checkpoint.flash.copier import Copier
+from plait.checkpoint.flash.failure import SaverFailed, first_line
+from plait.checkpoint.flash.handles import Exporter, sample
+from plait.checkpoint.flash.process import start_saver
+from plait.checkpoint.flash.saver import HEARTBEAT_SECONDS, Duty
+from plait.checkpoint.flash.slots import Label, Slots
+from plait.errors import PlaitError
+from plait.optim.buffers import FlatBuffers
+from plait.parallel.mesh import Mesh
+
+SILENCE_SECONDS = 30.0
+
+
+class SaverLink:
+    def __init__(
+        self,
+        mesh: Mesh,
+        lock: int,
+        write_timeout: float,
+        notify: Callable[[str], None],
+        on_saved: Callable[[int], None],
+    ) -> None:
+        self._rank, self._device, self._notify, self._on_saved = mesh.rank, mesh.device, notify, on_saved
+        # Half, so that this rank names the cause before the others time out waiting for it.
+        self.copy_timeout, self._write_timeout = mesh.timeout / 2, write_timeout
+        self._longest_silence = min(SILENCE_SECONDS, self.copy_timeout / 2)
+        self.last_write_seconds = 0.0
+        self._changed = threading.Condition()
+        self._ready: Message | None = None
+        self._copying = self._ended = False
+        self._write_began: float | None = None
+        self._failure: Callable[[], PlaitError] | None = None
+        self._copier: Copier | None = None  # Only if the saver cannot map the buffers.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  The listener closes it.
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.pid = start_saver(theirs.fileno(), lock, self._log.fileno(), fork=can_fork(mesh.device))
+        self._channel = Channel(ours)
+        self._courier = ThreadPoolExecutor(1, "plait-courier")
+        self._listener = threading.Thread(target=self._listen, name="plait-listener", daemon=True)
+        self._listener.start()
+
+    def begin(self, duty: Duty, exporter: Exporter, buffers: FlatBuffers, slots: Slots) -> str | None:
+        """Have the saver try to map the buffers. If it cannot, copy in this process from now on, and return why."""
+        state, parameters = buffers.state, buffers.parameters.detach()
+        handles, problem = None, None
+        try:
+            handles = [exporter.export(state), exporter.export(parameters)]
+        except RuntimeError as error:
+            problem = first_line(error)
+        self._channel.send("begin", duty=duty.model_dump(mode="json"), handles=handles, expected=sample(state))
+        self._await(lambda: self._ready is not None, 2 * self.copy_timeout, "start")
+        assert self._ready is not None
+        if problem := problem or self._ready["problem"]:
+            self._copier = Copier(slots, duty.slots, duty.has_ema, state, parameters, duty.has_frozen)
+        return problem
+
+    def snapshot(self, slot: int, label: Label, ema_weight: float, write: bool) -> None:
+        """Returns at once. On a GPU the copy begins when the work now queued on the current stream has ended."""
+        with self._changed:
+            self._copying = True
+            if write:
+                self._write_began = time.monotonic()
+        order = {"slot": slot, "label": label.model_dump(mode="json"), "ema_weight": ema_weight, "write": write}
+        if self._device.type == "cuda":
+            updated = torch.cuda.Event(blocking=True)
+            updated.record(torch.cuda.current_stream(self._device))
+            self._courier.submit(self._deliver, order, updated)
+        else:
+            self._courier.submit(self._deliver, order, None)
+
+    def write(self, slot: int, label: Label) -> None:
+        """Write a snapshot whose copy has ended."""
+        with self._changed:
+            self._write_began = time.monotonic()
+        self._channel.send("write", slot=slot, label=label.model_dump(mode="json"))
+
+    def write_age(self) -> float | None:
+        """How long the write in flight has taken so far."""
+        began = self._write_began
+        return None if began is None else time.monotonic() - began
+
+    def await_copy(self) -> None:
+        self._await(lambda: not self._copying, self.copy_timeout, "copy a snapshot")
+        if (self.write_age() or 0) > self._write_timeout:
+            self.await_write()
+
+    def await_write(self) -> None:
+        left = self._write_timeout - (self.write_age() or 0)
+        self._await(lambda: self._write_began is None, left, "write a checkpoint (see --save-timeout)")
+
+    def write_ends_within(self, seconds: float) -> bool:
+        return self._wait(lambda: self._write_began is None, seconds)
+
+    def goodbye(self) -> None:
+        """End a saver that has nothing left to do."""
+        self._channel.send("goodbye")
+        self._listener.join(self.copy_timeout)
+        self._kill()
+        self._listener.join(self.copy_timeout)
+        self._stop_copying()
+
+    def leave(self) -> None:
+        """Let the copy in flight end, and leave the saver to put the newest snapshot on disk."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: not self._copying or self._ended, self._longest_silence):
+                self._kill()
+        self._channel.hang_up()
+        self._stop_copying()
+
+    def _deliver(self, order: Message, updated: torch.cuda.Event | None) -> None:
+        try:
+            if updated is not None:
+                updated.synchronize()
+            if self._copier:
+                self._copier.copy(order["slot"])
+            self._channel.send("snapshot", **order)
+        except Exception as error:
+            self._hear({"kind": "failed", "text": f"got no copy ({first_line(error)})", "in_copy": True})
+
+    def _stop_copying(self) -> None:
+        if self._copier:
+            self._courier.submit(self._copier.close)
+        self._courier.shutdown(wait=not self._copying)
+
+    def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: done() or self._failure is not None, max(0.0, seconds))
+            if self._failure is not None:
+                raise self._failure()
+            return done()
+
+    def _await(self, done: Callable[[], bool], seconds: float, task: str) -> None:
+        if not self._wait(done, seconds):
+            self._kill()  # It must not go on to label a slot that it copied from buffers that have changed since.
+            raise SaverFailed(self._rank, f"took too long to {task}")
+
+    def _listen(self) -> None:
+        try:
+            cause = self._follow()
+        except EOFError:
+            cause = None
+        self._kill()
+        with self._changed:
+            self._ended = True  # Its process id may be another's from here on.
+        status = 0
+        with contextlib.suppress(ChildProcessError):
+            status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        self._hear({"kind": "failed", "text": cause or self._describe_end(status)})
+        self._channel.close()
+        self._log.close()
+
+    def _follow(self) -> str:
+        """Silence is counted in beats, not by the clock, so that a job which was suspended whole may go on."""
+        limit, silence = 2 * self.copy_timeout, 0.0  # At first it may be importing torch from a slow disk.
+        while silence < limit:
+            if message := self._channel.receive(HEARTBEAT_SECONDS):
+                limit, silence = self._longest_silence, 0.0
+                self._hear(message)
+            else:
+                silence += HEARTBEAT_SECONDS
+        return f"has not answered for {limit:g} s"
+
+    def _hear(self, message: Message) -> None:
+        kind = message["kind"]
+        with contextlib.suppress(OSError):  # A closed terminal must not make the trainer deaf.
+            if kind == "notice":
+                self._notify(message["text"])
+            elif kind == "written":
+                self._on_saved(message["step"])
+        with self._changed:
+            if kind == "ready":
+                self._ready = message
+            elif kind == "copied":
+                self._copying = False
+            elif kind == "written":
+                self.last_write_seconds, self._write_began = self.write_age() or 0.0, None
+            elif kind == "refused":
+                self._failure = self._failure or partial(PlaitError, message["text"])
+            elif kind == "failed":
+                self._failure = self._failure or partial(SaverFailed, self._rank, message["text"])
+                self._copying = self._copying and not message.get("in_copy")
+            self._changed.notify_all()
+
+    def _describe_end(self, status: int) -> str:
+        if status < 0:
+            return f"was killed by {signal.Signals(-status).name}"
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return f"ended with status {status}" + (f" ({last_words})" if last_words else "")
+
+    def _kill(self) -> None:
+        with self._changed, contextlib.suppress(ProcessLookupError):
+            if not self._ended:
+                os.kill(self.pid, signal.SIGKILL)
+
+
+def can_fork(device: torch.device) -> bool:
+    return device.type == "cpu" and not torch.cuda.is_initialized()

@@ -1,0 +1,62 @@
+"""The savers' own gloo group, apart from the trainers' so that a write never holds up a step."""
+
+import os
+import socket
+from datetime import timedelta
+
+import torch.distributed as dist
+from pydantic import BaseModel
+from torch import Tensor
+
+from plait.parallel.group import Group
+
+_LOOPBACK = "127.0.0.1"
+
+
+class Meeting(BaseModel):
+    """Where the savers find each other: a store that rank 0's trainer serves."""
+
+    host: str
+    port: int
+
+
+def open_meeting(one_machine: bool, seconds: float) -> tuple[Meeting, dist.TCPStore]:
+    host = _LOOPBACK if one_machine else os.environ.get("MASTER_ADDR") or socket.gethostname()
+    if host == _LOOPBACK or not socket.has_dualstack_ipv6():
+        listener = socket.create_server((_LOOPBACK if host == _LOOPBACK else "", 0))
+    else:
+        listener = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+    port = listener.getsockname()[1]
+    # Left to bind its own socket, the store listens on every interface.
+    store = dist.TCPStore(
+        _LOOPBACK,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=seconds),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    return Meeting(host=host, port=port), store
+
+
+class SaverGroup(Group):
+    """Not registered with torch.distributed, whose registry in a forked saver still holds the trainer's groups."""
+
+    def __init__(self, meeting: Meeting, rank: int, size: int, seconds: float) -> None:
+        super().__init__(range(size), rank)
+        if meeting.host == _LOOPBACK:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.environ["TORCH_GLOO_LAZY_INIT"] = "0"  # The store ends with the trainer, and the group must outlive it.
+        timeout = timedelta(seconds=seconds)
+        store = dist.TCPStore(meeting.host, meeting.port, is_master=False, timeout=timeout)
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        self._gloo.allreduce([tensor]).wait()
+        return tensor
+
+    def send(self, tensor: Tensor, peer: int) -> dist.Work:
+        return self._gloo.send([tensor], peer, 0)
+
+    def receive(self, tensor: Tensor, peer: int) -> dist.Work:
+        return self._gloo.recv([tensor], peer, 0)

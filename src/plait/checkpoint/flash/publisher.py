@@ -1,0 +1,155 @@
+"""How a running rank offers its buffers to readers of the same user, and stands still for them between two updates.
+
+A rank *arrives* at step N when it is about to enter the world-wide all-reduce that precedes update N + 1. No rank
+can update until all have entered it. So while one rank is held back there, every rank that has arrived holds step N.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from pydantic import TypeAdapter
+
+from plait.checkpoint.flash.area import name_of
+from plait.checkpoint.flash.channel import Channel
+from plait.checkpoint.flash.handles import Exporter
+from plait.checkpoint.flash.recovery import dtype_name
+from plait.layout.degrees import overlap, shifted
+from plait.layout.shard_plan import ShardPlan
+from plait.optim.buffers import STATE_ROWS, FlatBuffers
+
+PROTOCOL_VERSION = 1
+
+
+class Entry(NamedTuple):
+    """A named range of a flat buffer, in elements."""
+
+    name: str
+    buffer: str  # "parameters" or "state"
+    shape: tuple[int, ...]
+    dtype: str
+    start: int
+    stop: int
+
+
+class Publisher:
+    """Listens on an abstract Unix socket, which leaves no file behind. With no reader it costs a step one lock."""
+
+    def __init__(
+        self, run_folder: Path, buffers: FlatBuffers, exporter: Exporter, patience: float, notify: Callable[[str], None]
+    ) -> None:
+        self._buffers, self._exporter, self._patience, self._notify = buffers, exporter, patience, notify
+        self._changed = threading.Condition()
+        self._step = -1
+        self._settled: torch.cuda.Event | None = None
+        self._asking: set[Channel] = set()
+        self._holding: set[Channel] = set()
+        self._closed = False
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.setblocking(True)
+        try:
+            self._listener.bind(f"\0{name_of(run_folder)}-{buffers.map.rank}")
+            self._listener.listen()
+        except OSError:  # Training does not depend on it, and a reader says that it finds no job.
+            self._listener.close()
+        else:
+            threading.Thread(target=self._accept, name="plait-publisher", daemon=True).start()
+
+    def arrive(self, step: int) -> None:
+        """Stand still for the readers that have asked since the last arrival."""
+        settled = None
+        if self._buffers.state.is_cuda:
+            settled = torch.cuda.Event()
+            settled.record(torch.cuda.current_stream(self._buffers.state.device))
+        with self._changed:
+            self._step, self._settled = step, settled
+            self._holding, self._asking = self._asking, set()
+            self._changed.notify_all()
+            if not self._changed.wait_for(lambda: not self._holding, self._patience):
+                self._holding = set()
+                self._notify(f"a reader of the live weights paused the job for {self._patience:g} s; going on")
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed, self._holding = True, set()
+            self._changed.notify_all()
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # Wakes the thread in accept().
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                if is_same_user(connection):
+                    threading.Thread(target=self._serve, args=(Channel(connection),), daemon=True).start()
+                else:
+                    connection.close()
+
+    def _serve(self, reader: Channel) -> None:
+        try:
+            self._introduce(reader)
+            while not self._closed:
+                if request := reader.receive(0.25):
+                    reader.send("answer", step=self._answer(reader, request["kind"], request.get("step")))
+        except RuntimeError as error:
+            reader.send("failed", text=str(error))
+        except (EOFError, ValueError, KeyError, TypeError):
+            pass  # The reader has left, or makes no sense.
+        finally:
+            self._answer(reader, "release", None)
+            reader.close()
+
+    def _introduce(self, reader: Channel) -> None:
+        buffers = self._buffers
+        reader.send(
+            "buffers",
+            version=PROTOCOL_VERSION,
+            plan=TypeAdapter(ShardPlan).dump_python(buffers.plan, mode="json"),
+            table=list(table(buffers)),
+            handles={name: self._exporter.export(getattr(buffers, name)) for name in ("parameters", "state")},
+        )
+
+    def _answer(self, reader: Channel, request: str, wanted: int | None) -> int | None:
+        """The step at which this rank stands, or None if the request has failed."""
+        with self._changed:
+            if request == "release":
+                held = reader in self._holding
+                self._holding.discard(reader)
+                self._changed.notify_all()
+                return self._step if held else None
+            if request == "hold":
+                self._asking.add(reader)
+            self._changed.wait_for(lambda: self._closed or (reader not in self._asking and self._step >= (wanted or 0)))
+            step, settled = None if self._closed else self._step, self._settled
+        if step is not None and settled is not None:
+            settled.synchronize()
+        return step
+
+
+def table(buffers: FlatBuffers) -> Iterator[Entry]:
+    """Weights go by their Hugging Face names. The flat stretch of one whose state a rank keeps is `name/row`."""
+    spans = defaultdict(list)
+    for span in buffers.map.spans:
+        spans[span.parameter].append(span)
+    for placement in buffers.map.placements:
+        for tensor, tp_index, flat in placement.pieces:
+            shape, dtype = tensor.local_shape(tp_index), dtype_name(buffers.parameters.dtype)
+            yield Entry(tensor.name, "parameters", shape, dtype, flat.start, flat.stop)
+            parts = [shifted(overlap(s.flat, flat), s.state.start - s.flat.start) for s in spans[placement.spec.name]]
+            if parts := [part for part in parts if part]:  # They follow each other in the state.
+                for number, row in enumerate(STATE_ROWS):
+                    kept = shifted(range(parts[0].start, parts[-1].stop), number * buffers.map.state_size)
+                    yield Entry(f"{tensor.name}/{row}", "state", (len(kept),), "float32", kept.start, kept.stop)
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())

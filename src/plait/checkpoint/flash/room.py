@@ -1,0 +1,96 @@
+"""What the ranks of a starting job learn of their machines: who shares one, and whether their slots fit in it."""
+
+import contextlib
+import os
+import shutil
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from plait.checkpoint.flash.area import RAM, Area, sweep
+from plait.errors import PlaitError
+from plait.parallel.group import Group
+
+_MARGIN = 1 << 20  # For a rank's small files.
+
+
+class Machines:
+    """Building one, and each method, is a collective."""
+
+    def __init__(self, area: Area, peers: Group) -> None:
+        self._area, self._peers = area, peers
+        places = peers.gather_json([_machine(), area.path.name])
+        self._names = [machine for machine, _ in places]
+        self.count = len(set(self._names))
+        self.local_ranks = self._names.count(self._names[peers.index])
+        self.keeps_area = places.index(places[peers.index]) == peers.index  # True on one rank for each area.
+
+    def wait_for_old_savers(self, seconds: float, notify: Callable[[str], None]) -> None:
+        """The savers of a job that has just died are still reading its slots, and writing in its folder."""
+        deadline, first = time.monotonic() + seconds, True
+        while True:
+            idle = not self.keeps_area or self._area.wait_until_idle(1.0)
+            answers = self._peers.gather_json([idle, time.monotonic() > deadline])
+            if all(idle for idle, _ in answers):
+                return
+            if any(late for _, late in answers):
+                raise PlaitError(
+                    f"after {seconds:g} s, an earlier job of this run still uses its snapshots in {self._area.path}; "
+                    "end its processes (the savers are named plait-saver), then try again"
+                )
+            if first:
+                notify("waiting for the savers of this run's last job, which are putting its snapshot on disk")
+            first = False
+
+    def shortage(self, needed: int) -> str | None:
+        """Say which machine has no room for the bytes that its ranks need."""
+        if self.keeps_area:
+            sweep()
+        self._peers.gather_json(None)
+        reusable = self._area.nbytes() if self.keeps_area else 0
+        answers = self._peers.gather_json([needed + _MARGIN, reusable, free_bytes()])
+        for name in dict.fromkeys(self._names):
+            needs, reusables, frees = zip(
+                *(a for a, n in zip(answers, self._names, strict=True) if n == name), strict=True
+            )
+            if sum(needs) > (free := min(frees) + sum(reusables)):
+                return f"{RAM} on {name.partition(' ')[0]} has {_size(free)} free, and {_size(sum(needs))} are needed"
+        return None
+
+
+def free_bytes() -> int:
+    """A tmpfs may be larger than the memory behind it, so the machine's and the container's limits count too."""
+    if not os.access(RAM, os.W_OK):
+        return 0
+    limits = [shutil.disk_usage(RAM).free]
+    with contextlib.suppress(OSError, KeyError):
+        limits.append(_counters("/proc/meminfo")["MemAvailable:"] * 1024)
+    with contextlib.suppress(OSError, KeyError, ValueError):  # With no limit, the file says "max".
+        used = _counters("/sys/fs/cgroup/memory.stat")
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - used["anon"] - used["shmem"])
+    return max(0, min(limits))
+
+
+def saver_threads(device: torch.device, local_ranks: int) -> int:
+    """For the EMA. A GPU run has idle cores; on the CPU they are the trainers', and a forked process has no pool."""
+    return 1 if device.type == "cpu" else max(1, min(8, len(os.sched_getaffinity(0)) // local_ranks - 2))
+
+
+def _counters(path: str) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, Path(path).read_text().splitlines())}
+
+
+def _machine() -> str:
+    """Host names need not differ between machines, and containers on one machine need not share /dev/shm."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {RAM.stat().st_dev}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _size(count: int) -> str:
+    return f"{count:,} bytes ({count / 2**30:.2f} GiB)"

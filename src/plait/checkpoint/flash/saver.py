@@ -1,0 +1,212 @@
+"""The saver: one rank's second process. It copies, averages and writes when its trainer says so.
+
+When the trainer goes without a goodbye, the savers that are left put the newest whole snapshot on disk, and end.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from plait.checkpoint.flash.area import Area, Origin
+from plait.checkpoint.flash.channel import Channel, Message
+from plait.checkpoint.flash.copier import Copier
+from plait.checkpoint.flash.failure import first_line
+from plait.checkpoint.flash.handles import Handle, open_handle, sample
+from plait.checkpoint.flash.peers import Meeting, SaverGroup
+from plait.checkpoint.flash.recovery import newest_snapshot
+from plait.checkpoint.flash.slots import EMA_ROW, Label, Slots
+from plait.checkpoint.save import save_checkpoint
+from plait.checkpoint.store import open_store
+from plait.errors import PlaitError
+from plait.parallel.group import Group
+
+HEARTBEAT_SECONDS = 0.25
+_LATECOMER_SECONDS = 5.0  # How long an orphan waits for a group that has not formed yet.
+
+
+class Duty(BaseModel):
+    """What a saver is told once."""
+
+    area: Path
+    rank: int
+    origin: Origin
+    slots: list[int]  # The first holds the state that the job started from, if any does.
+    has_ema: bool
+    has_frozen: bool  # Whether the frozen weights are in RAM already.
+    keep_after_rescue: bool
+    meeting: Meeting | None
+    threads: int
+    copy_timeout: float
+    write_timeout: float
+
+
+def serve(connection: socket.socket, lock: int, trainer: int) -> None:
+    """The main thread only listens and answers, so that silence means a frozen saver and never a busy one."""
+    sys.setswitchinterval(0.0005)  # The copy needs the interpreter between pieces, also while a write is using it.
+    channel, saver = Channel(connection), None
+    channel.send("alive")
+    with contextlib.suppress(EOFError):
+        # A process that the trainer forked may hold the socket open after the trainer's death.
+        while (message := channel.receive(HEARTBEAT_SECONDS)) or os.getppid() == trainer:
+            if message is None:
+                channel.send("alive")
+            elif message["kind"] == "goodbye":
+                return saver.close() if saver else None
+            else:
+                saver = saver or Saver(Duty.model_validate(message["duty"]), channel, lock, trainer)
+                saver.take(message)
+    if saver:
+        saver.rescue()
+
+
+class Saver:
+    """One thread copies and another writes, each in the order of the trainer's messages."""
+
+    def __init__(self, duty: Duty, channel: Channel, lock: int, trainer: int) -> None:
+        torch.set_num_threads(duty.threads)
+        self._duty, self._channel, self._trainer = duty, channel, trainer
+        self._area, self._dtype = Area(duty.area, lock), getattr(torch, duty.origin.dtype)
+        self._slots = Slots(self._area.rank_folder(duty.rank), duty.origin.plan.map(duty.rank), self._dtype)
+        self._rows: dict[int, torch.Tensor] = {}
+        self._newest = duty.slots[0]
+        self._copier: Copier | None = None
+        self._on_gpu = False
+        self._group_is_sound = True
+        self._presence = os.open(duty.area / "savers", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(self._presence, fcntl.LOCK_SH)
+        self._copying, self._writing = ThreadPoolExecutor(1, "copy"), ThreadPoolExecutor(1, "write")
+        self._group = self._writing.submit(self._join)
+
+    def take(self, message: Message) -> None:
+        tasks: dict[str, Callable[..., Any]] = {"begin": self._begin, "snapshot": self._snapshot, "write": self._queue}
+        self._copying.submit(self._reporting, tasks[message.pop("kind")], **message)
+
+    def close(self) -> None:
+        wait([self._copying.submit(lambda: self._copier and self._copier.close())], self._duty.copy_timeout)
+
+    def rescue(self) -> None:
+        deadline = time.monotonic() + self._duty.write_timeout
+        self.close()
+        if wait([self._group], _LATECOMER_SECONDS).done and self._by(
+            deadline, self._writing.submit(self._rescue_jointly)
+        ):
+            return
+        if time.monotonic() < deadline and self._is_last_out():
+            self._by(deadline, self._copying.submit(self._persist, Group()))
+
+    def _begin(self, duty: Message, handles: list[Handle] | None, expected: list[int]) -> None:
+        """Try the handles. If they fail, the trainer does the copying."""
+        problem = None
+        try:
+            if handles:
+                state, parameters = map(open_handle, handles)
+                if sample(state) != expected:
+                    raise RuntimeError("the mapped memory holds other values")
+                self._on_gpu = state.is_cuda or parameters.is_cuda
+                known = self._duty
+                self._copier = Copier(self._slots, known.slots, known.has_ema, state, parameters, known.has_frozen)
+        except (RuntimeError, OSError) as error:
+            problem = first_line(error)
+        self._channel.send("ready", problem=problem)
+
+    def _snapshot(self, slot: int, label: Message, ema_weight: float, write: bool) -> None:
+        if self._copier:
+            self._copier.copy(slot)
+        if self._on_gpu and os.getppid() != self._trainer:
+            return  # CUDA promises nothing of the memory of a process that has ended.
+        if self._duty.has_ema:
+            rows, average = self._mapped(slot), self._mapped(self._newest)[EMA_ROW]
+            if ema_weight:
+                torch.lerp(average, rows[0], ema_weight, out=rows[EMA_ROW])
+            else:
+                rows[EMA_ROW].copy_(average)
+        self._slots.label(slot, Label.model_validate(label))
+        self._newest = slot
+        self._channel.send("copied")
+        if write:
+            self._queue(slot, label)
+
+    def _queue(self, slot: int, label: Message) -> None:
+        self._writing.submit(self._reporting, self._write, self._mapped(slot), Label.model_validate(label))
+
+    def _write(self, rows: torch.Tensor, label: Label) -> None:
+        origin, rank = self._duty.origin, self._duty.rank
+        sound, self._group_is_sound = self._group_is_sound, False  # A failure may leave transfers half done.
+        peers = self._group.result()
+        if not sound or set(peers.gather_json(label.step)) != {label.step}:
+            self._group_is_sound = sound
+            raise RuntimeError(f"step {label.step} was not written, because another rank has ended")
+        store, owned = open_store(origin.settings.location(origin.folder)), {rank: self._slots.owned(rows)}
+        files, progress = self._slots.model_files(), label.progress()
+        save_checkpoint(store, origin.settings, origin.plan, self._dtype, progress, files, peers, owned, self._notify)
+        self._group_is_sound = True
+        self._channel.send("written", step=label.step)
+
+    def _rescue_jointly(self) -> bool:
+        if not self._group_is_sound:
+            return False
+        peers = self._group.result()
+        while set(peers.gather_json("orphan")) != {"orphan"}:
+            pass  # A saver that came to write has now learnt better, and will be back as an orphan.
+        self._persist(peers)
+        return True
+
+    def _is_last_out(self) -> bool:
+        """Without a sound group, savers leave one by one, which frees any that wait for them. The last works alone."""
+        fcntl.flock(self._presence, fcntl.LOCK_UN)
+        for _ in range(10):  # The kernel takes a moment to drop the lock of a saver that was killed.
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._presence, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+            time.sleep(0.03)
+        return False
+
+    def _persist(self, peers: Group) -> None:
+        origin = self._duty.origin
+        if snapshot := newest_snapshot(self._area, peers):
+            snapshot.persist(origin.settings, origin.folder, peers, self._notify)
+        # A saver that is alone cannot know what other machines hold.
+        useless = snapshot is None and peers.size == origin.plan.layout.world_size
+        if useless or (snapshot and not self._duty.keep_after_rescue):
+            self._area.remove()
+
+    def _join(self) -> Group:
+        duty = self._duty
+        if duty.meeting is None:
+            return Group()
+        return SaverGroup(duty.meeting, duty.rank, duty.origin.plan.layout.world_size, duty.write_timeout)
+
+    def _mapped(self, slot: int) -> torch.Tensor:
+        if slot not in self._rows:
+            self._rows[slot] = self._slots.rows(slot, self._duty.has_ema)
+        return self._rows[slot]
+
+    def _notify(self, text: str) -> None:
+        self._channel.send("notice", text=text)
+
+    def _reporting(self, task: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        try:
+            task(*arguments, **options)
+        except PlaitError as error:
+            self._channel.send("refused", text=str(error))
+        except Exception as error:
+            traceback.print_exc()
+            self._channel.send("failed", text=f"failed ({first_line(error)})", in_copy=task == self._snapshot)
+
+    @staticmethod
+    def _by(deadline: float, task: Future[Any]) -> Any:
+        """A task's result, or None if it fails or is late. The snapshot then stays in RAM for the next job."""
+        with contextlib.suppress(Exception):
+            return task.result(max(0.0, deadline - time.monotonic()))
+        return None

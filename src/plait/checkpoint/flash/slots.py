@@ -1,0 +1,146 @@
+"""One rank's snapshots: files in its folder of the area.
+
+    origin.json   the run, and its shard plan
+    model/        the model's config and tokenizer (rank 0 only)
+    frozen        the frozen weights that the rank owns, which all its slots share
+    K.state       slot K: a row each of masters, two moments and perhaps the EMA, with the owned extents back to back
+    K.json        slot K's label
+
+A label is removed before its slot changes, and renamed into place after. So whenever a process dies, a slot that has
+a label is whole.
+"""
+
+import base64
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from plait.checkpoint.flash.area import Origin
+from plait.checkpoint.flash.handles import map_file
+from plait.checkpoint.owned import Owned
+from plait.checkpoint.progress import Progress
+from plait.layout.shard_map import Extent, ShardMap
+from plait.optim.buffers import STATE_ROWS
+
+ROWS = (*STATE_ROWS, "ema")
+EMA_ROW = ROWS.index("ema")
+MOST_SLOTS = 3
+
+
+class Label(BaseModel):
+    job: str  # A restarted job may take a step again with other settings, so slots of two jobs never mix.
+    step: int
+    has_ema: bool
+    trainer: dict[str, Any]
+    extras: str  # A safetensors file, in base64.
+
+    @classmethod
+    def of(cls, progress: Progress, job: str, has_ema: bool) -> Self:
+        extras = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in progress.extras.items()}
+        encoded = base64.b64encode(safetensors.torch.save(extras)).decode()
+        return cls(job=job, step=progress.step, has_ema=has_ema, trainer=progress.trainer, extras=encoded)
+
+    def progress(self) -> Progress:
+        return Progress(self.step, self.trainer, safetensors.torch.load(base64.b64decode(self.extras)))
+
+
+class Packing:
+    """A buffer's owned extents, laid back to back."""
+
+    def __init__(self, extents: Iterable[Extent]) -> None:
+        self.extents: list[Extent] = []
+        self.size = 0
+        self._runs: list[range] = []  # Of the buffer. Neighbours are joined, for fewer and longer copies.
+        for extent in extents:
+            self.extents.append(extent._replace(offset=self.size))
+            self.size += extent.size
+            start = self._runs.pop().start if self._runs and self._runs[-1].stop == extent.offset else extent.offset
+            self._runs.append(range(start, extent.offset + extent.size))
+
+    def pairs(self, buffer: Tensor, packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Matching stretches of a flat buffer and of its packed form."""
+        for run, part in zip(self._runs, packed.split([len(run) for run in self._runs]), strict=True):
+            yield buffer[run.start : run.stop], part
+
+
+class Slots:
+    def __init__(self, folder: Path, shard_map: ShardMap, dtype: torch.dtype) -> None:
+        self.folder = folder
+        self.trained, self.frozen = Packing(shard_map.owned), Packing(shard_map.owned_frozen)
+        self._dtype = dtype
+
+    def nbytes(self, count: int, has_ema: bool) -> int:
+        return count * self._slot_bytes(has_ema) + self.frozen.size * self._dtype.itemsize
+
+    def set_up(self, origin: Origin, model_files: Mapping[str, bytes]) -> None:
+        self.folder.mkdir(exist_ok=True)
+        for name, content in model_files.items():
+            (self.folder / "model" / name).parent.mkdir(parents=True, exist_ok=True)
+            _replace(self.folder, f"model/{name}", content)
+        _replace(self.folder, "origin.json", origin.model_dump_json().encode())
+
+    def model_files(self) -> dict[str, bytes]:
+        folder = self.folder / "model"
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+    def reserve(self, slot: int, has_ema: bool) -> Tensor:
+        """Take the memory now and keep what it holds. Touching a page that a full tmpfs cannot supply is a SIGBUS."""
+        _allocate(self.folder / "frozen", self.frozen.size * self._dtype.itemsize)
+        _allocate(self.folder / f"{slot}.state", self._slot_bytes(has_ema))
+        return self.rows(slot, has_ema)
+
+    def rows(self, slot: int, has_ema: bool) -> Tensor:
+        count, size = len(STATE_ROWS) + has_ema, self.trained.size
+        return map_file(self.folder / f"{slot}.state", count * size, torch.float32).view(count, size)
+
+    def frozen_weights(self) -> Tensor:
+        return map_file(self.folder / "frozen", self.frozen.size, self._dtype)
+
+    def owned(self, rows: Tensor) -> Owned:
+        named = dict(zip(ROWS, rows, strict=False))
+        return Owned(self.trained.extents, named, self.frozen.extents, self.frozen_weights())
+
+    def labels(self) -> dict[int, Label]:
+        """Of the whole slots."""
+        found = {}
+        for slot in range(MOST_SLOTS):
+            with contextlib.suppress(OSError, ValueError):
+                label = Label.model_validate_json((self.folder / f"{slot}.json").read_bytes())
+                self.owned(self.rows(slot, label.has_ema))  # Fails if a file is missing or short.
+                found[slot] = label
+        return found
+
+    def label(self, slot: int, label: Label) -> None:
+        _replace(self.folder, f"{slot}.json", label.model_dump_json().encode())
+
+    def unlabel(self, slot: int) -> None:
+        (self.folder / f"{slot}.json").unlink(missing_ok=True)
+
+    def keep_only(self, kept: int) -> None:
+        for slot in set(range(MOST_SLOTS)) - {kept}:
+            self.unlabel(slot)
+            (self.folder / f"{slot}.state").unlink(missing_ok=True)
+
+    def _slot_bytes(self, has_ema: bool) -> int:
+        return (len(STATE_ROWS) + has_ema) * self.trained.size * torch.float32.itemsize
+
+
+def _allocate(path: Path, nbytes: int) -> None:
+    file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        if nbytes:
+            os.posix_fallocate(file, 0, nbytes)
+    finally:
+        os.close(file)
+
+
+def _replace(folder: Path, name: str, content: bytes) -> None:
+    (folder / "unfinished").write_bytes(content)
+    (folder / "unfinished").replace(folder / name)

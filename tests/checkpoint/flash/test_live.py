@@ -1,0 +1,144 @@
+import contextlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from plait.checkpoint.flash import live as live_module
+from plait.checkpoint.flash import publisher
+from plait.checkpoint.flash.handles import Exporter, open_handle
+from plait.checkpoint.flash.live import LiveBuffers
+from plait.errors import PlaitError
+from tests.checkpoint.flash.toy import Toy, toy_plan, until, whole
+from tests.ranks import run_on_ranks
+
+
+def train_until_told(folder, layout, device="cpu"):
+    toy = Toy(folder, layout, device=device)
+    toy.mesh.control.all_reduce(torch.ones(1))
+    Path(folder, "started").touch()
+    while not toy.mesh.control.all_reduce(torch.tensor([int(Path(folder, "stop").exists())])):
+        toy.train(toy.step + 1)
+    toy.vault.abandon()
+
+
+@contextlib.contextmanager
+def job(run, layout, world_size, device="cpu"):
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run_on_ranks, train_until_told, world_size, str(run), layout, device)
+        try:
+            until(lambda: (run / "started").exists() or running.done())
+            yield
+        finally:
+            (run / "stop").touch()
+            running.result()
+
+
+def assert_reads_whole_steps(run):
+    plan, steps = toy_plan(), []
+    with LiveBuffers(run) as live:
+        for _ in range(5):
+            with live.paused() as step:
+                weights = live.weights()
+            steps.append(step)
+            for name in plan.tensors:
+                assert torch.equal(weights[name], whole(plan, name, 0, step)), name
+    assert steps == sorted(set(steps))  # An eager reader cannot starve the job.
+
+
+def test_a_reader_sees_one_whole_step_of_all_ranks(run):
+    with job(run, {"pp": 2, "tp": 2}, 4):
+        assert_reads_whole_steps(run)
+
+
+def test_views_are_the_jobs_own_memory_by_name(run):
+    with Toy(run, dtype="bfloat16") as toy, LiveBuffers(run) as live:
+        views = live.views(0)
+        toy.train(2)
+        for row, name in enumerate(("master", "exp_avg", "exp_avg_sq")):
+            assert torch.equal(views[f"1.k/{name}"], whole(toy.plan, "1.k", row, 2).flatten())
+        assert torch.equal(views["0.out"], whole(toy.plan, "0.out", 0, 2).bfloat16())
+        assert "0.out/master" not in views
+        entry = next(entry for entry in live.table(0) if entry.name == "1.k/exp_avg")
+        copy = live.to_host(0, entry.buffer, entry.start, entry.stop)
+        toy.train(3)
+        assert torch.equal(copy, whole(toy.plan, "1.k", 1, 2).flatten())
+        assert torch.equal(live.to_host(0, "state"), toy.buffers.state.flatten())
+
+
+def state_table(folder):
+    with Toy(folder, {"sharding": 3}) as toy:
+        state = toy.buffers.state.flatten()
+        return {e.name: state[e.start : e.stop].tolist() for e in publisher.table(toy.buffers) if e.buffer == "state"}
+
+
+def test_the_tables_of_shards_cover_each_tensor_once(run):
+    tables, plan = run_on_ranks(state_table, 3, str(run)), toy_plan()
+    for name in set(plan.tensors) - plan.frozen:
+        found = sorted(value for table in tables for value in table.get(f"{name}/exp_avg", []))
+        assert found == whole(plan, name, 1, 0).flatten().tolist()
+
+
+def test_a_reader_that_outstays_the_pause_is_told_and_the_job_goes_on(run):
+    def dawdle():
+        with live.paused():
+            until(lambda: toy.notices)
+
+    with Toy(run, timeout=0.2) as toy, LiveBuffers(run) as live, ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(dawdle)
+        until(lambda: toy.train(toy.step + 1).notices)
+        with pytest.raises(PlaitError, match="may mix steps"):
+            reading.result()
+
+
+def test_a_reader_that_vanishes_frees_the_job_at_once(run):
+    def vanish():
+        with contextlib.suppress(PlaitError), live.paused():
+            live.close()
+
+    with Toy(run) as toy, LiveBuffers(run) as live:
+        reader = threading.Thread(target=vanish)
+        reader.start()
+        until(lambda: toy.train(toy.step + 1) and not reader.is_alive())
+        assert toy.notices == []
+
+
+def test_a_reader_waits_neither_for_a_missing_nor_a_stuck_nor_an_ended_job(run):
+    with pytest.raises(PlaitError, match="no job of yours"):
+        LiveBuffers(run)
+    with Toy(run):
+        impatient, patient = LiveBuffers(run), LiveBuffers(run)
+        impatient._timeout = 0.1
+        with pytest.raises(PlaitError, match="did not reach a step boundary"):
+            impatient.weights()
+    with patient, pytest.raises(PlaitError, match="ended"):
+        patient.weights()
+
+
+@pytest.mark.parametrize("side", [publisher, live_module], ids=["job", "reader"])
+def test_handles_pass_only_between_processes_of_one_user(run, monkeypatch, side):
+    monkeypatch.setattr(side, "is_same_user", lambda connection: False)
+    with Toy(run), pytest.raises(PlaitError, match=r"has ended|another user"):
+        LiveBuffers(run)
+
+
+@pytest.mark.parametrize("size", [0, 5])
+def test_a_handle_is_plain_data(size):
+    exporter = Exporter()
+    buffer = exporter.allocate(size, torch.bfloat16, torch.device("cpu"))
+    opened = open_handle(json.loads(json.dumps(exporter.export(buffer))))
+    exporter.close()
+    buffer += 3
+    assert opened.tolist() == [3] * size
+
+
+@pytest.mark.gpu
+def test_a_reader_maps_a_gpu_job(run):
+    with job(run, None, 1, "cuda"):
+        assert_reads_whole_steps(run)
+        with LiveBuffers(run) as live:
+            assert live.views(0)["embed"].is_cuda
+            assert live.to_host(0, "state", 3, 99).is_pinned()

@@ -1,0 +1,318 @@
+import json
+import os
+import shutil
+import signal
+import stat
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from plait.checkpoint.flash import copier, recovery, saver
+from plait.checkpoint.flash.area import Area
+from plait.checkpoint.flash.settings import FlashSettings
+from plait.cli.main import main
+from plait.errors import PlaitError
+from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk, stored, toy_plan, until, whole
+from tests.ranks import run_on_ranks
+
+TWO = {"sharding": 2}
+
+
+def machine(folders):
+    """Ranks with different folders have different areas, as if they ran on different machines."""
+    return folders[torch.distributed.get_rank() * len(folders) // torch.distributed.get_world_size()]
+
+
+def crash_at(folders, layout, step):
+    Toy(machine(folders), layout, flash_steps=1).train(step).crash()
+
+
+def resume(folders, layout, further=0):
+    toy = Toy(machine(folders), layout, flash_steps=1)  # It checks every element that it resumes.
+    first = toy.step
+    toy.train(first + further).finish()
+    return first, toy.notices
+
+
+def label_of(run, rank, step):
+    paths = Area.of(run).rank_folder(rank).glob("?.json")
+    return next(path for path in paths if json.loads(path.read_text())["step"] == step)
+
+
+def test_snapshots_outlive_every_process_and_the_same_layout_resumes_from_ram(run):
+    layout = {"pp": 2, "dp": 2}
+    run_on_ranks(crash_at, 4, [str(run)], layout, 3)
+    assert steps_on_disk(run) == []
+    for step, notices in run_on_ranks(resume, 4, [str(run)], layout, 2):
+        assert (step, notices[0]) == (3, "loaded the snapshot of step 3 from RAM")
+    assert steps_on_disk(run) == [5]
+    assert_holds(run, 5)
+
+
+def test_another_layout_persists_the_snapshot_and_loads_that(run):
+    run_on_ranks(crash_at, 4, [str(run)], {"pp": 2, "tp": 2}, 3)
+    assert [step for step, _ in run_on_ranks(resume, 3, [str(run)], {"sharding": 3}, 1)] == [3, 3, 3]
+    assert_holds(run, 3)
+    assert_holds(run, 4)
+
+
+def test_machines_that_trade_ranks_pool_their_snapshots(run):
+    folders = [str(run), str(run.with_name("second"))]
+    run_on_ranks(crash_at, 2, folders, TWO, 3)
+    assert [step for step, _ in run_on_ranks(resume, 2, folders[::-1], TWO)] == [3, 3]
+
+
+def test_a_change_of_precision_keeps_the_masters_whatever_checkpoints_leave_out(run):
+    Toy(run, dtype="bfloat16", flash_steps=1).train(3).crash()
+    assert Toy(run, flash_steps=1, compress="int4", save_master_weights=False).finish().step == 3
+
+
+def test_ranks_take_the_newest_step_that_all_of_them_hold_whole(run):
+    run_on_ranks(crash_at, 2, [str(run)], TWO, 3)
+    state = label_of(run, 1, 3).with_suffix(".state")
+    os.truncate(state, state.stat().st_size - 4)
+    assert [step for step, _ in run_on_ranks(resume, 2, [str(run)], TWO)] == [2, 2]
+
+
+def die_in_the_copy(folder):
+    move = copier.copy_piece
+
+    def copy_or_die(source, target):
+        move(source, target)
+        if Path(folder, "die").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if torch.distributed.get_rank() == 1:
+        copier.copy_piece = copy_or_die
+    toy = Toy(folder, TWO, flash_steps=1).train(3)
+    toy.vault.before_update()
+    toy.mesh.control.all_reduce(torch.ones(1))
+    Path(folder, "die").touch()
+    toy.train(9)
+
+
+def test_a_saver_that_dies_in_a_copy_leaves_its_peer_to_persist_the_step_before(run):
+    with pytest.raises(PlaitError, match="the saver of rank 1 was killed by SIGKILL"):
+        run_on_ranks(die_in_the_copy, 2, str(run))
+    await_savers(run)
+    assert steps_on_disk(run) == [3]
+    assert_holds(run, 3)
+
+
+def test_slots_of_two_jobs_never_make_one_step(run):
+    run_on_ranks(crash_at, 2, [str(run)], TWO, 3)
+    path = label_of(run, 1, 3)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"job": "another"}))
+    assert [step for step, _ in run_on_ranks(resume, 2, [str(run)], TWO)] == [2, 2]
+
+
+def test_a_job_that_dies_as_it_starts_loses_nothing(run):
+    Toy(run, flash_steps=1, save_steps=100).train(3).crash()
+    for _ in range(2):
+        assert Toy(run, flash_steps=1).crash().step == 3
+    assert Toy(run).finish().saved == [3]
+
+
+def lose_rank_one(folders):
+    toy = Toy(machine(folders), {"pp": 2, "sharding": 2}, flash_steps=1, compress="int4").train(3)
+    toy.vault.before_update()
+    toy.mesh.control.all_reduce(torch.ones(1))
+    if toy.mesh.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(60)
+
+
+def test_when_a_rank_dies_the_savers_put_its_exact_snapshot_on_disk(run):
+    with pytest.raises(PlaitError, match="rank 1 was killed"):
+        run_on_ranks(lose_rank_one, 4, [str(run)])
+    await_savers(run)
+    assert_holds(run, 3)
+
+
+def test_savers_on_two_machines_rescue_together(run):
+    folders = [run, run.with_name("second")]
+    with pytest.raises(PlaitError, match="rank 1 was killed"):
+        run_on_ranks(lose_rank_one, 4, list(map(str, folders)))
+    for folder in folders:
+        await_savers(folder)
+        assert main(["checkpoint", "free", str(folder)]) == 0
+    assert [step for step, _ in run_on_ranks(resume, 2, list(map(str, folders)), TWO)] == [3, 3]
+
+
+def test_a_new_job_waits_for_the_savers_of_the_last(run, monkeypatch):
+    save = recovery.save_checkpoint
+    monkeypatch.setattr(recovery, "save_checkpoint", lambda *given: (until((run / "go").exists), save(*given)))
+    Toy(run, flash_steps=1).train(2).vault.abandon()
+    with pytest.raises(PlaitError, match="an earlier job of this run still uses its snapshots"):
+        Toy(run, save_timeout=0.1)
+    (run / "go").touch()
+    assert Toy(run).finish().step == 2
+    assert_holds(run, 2)
+
+
+def test_an_orphaned_saver_ends_by_its_deadline(run, monkeypatch):
+    monkeypatch.setattr(recovery, "save_checkpoint", lambda *_: time.sleep(600))
+    Toy(run, flash_steps=1, save_timeout=0.2).train(2).vault.abandon()
+    await_savers(run)
+    assert Toy(run).finish().saved == [2]
+
+
+def fail_before_the_savers_meet(folder):
+    saver._LATECOMER_SECONDS = 0.1
+    if torch.distributed.get_rank() == 1:
+        saver.SaverGroup = lambda *_: os._exit(0)
+    Toy(folder, TWO, flash_steps=1).train(10**5)
+
+
+def test_a_saver_does_not_wait_for_peers_that_never_came(run):
+    with pytest.raises(PlaitError):
+        run_on_ranks(fail_before_the_savers_meet, 2, str(run))
+    await_savers(run)
+
+
+def test_a_newer_checkpoint_wins_over_an_older_snapshot(run):
+    Toy(run.with_name("ahead")).train(5).finish()
+    Toy(run, flash_steps=1).train(3).crash()
+    shutil.copytree(run.with_name("ahead") / "checkpoint-5", run / "checkpoint-5")
+    assert Toy(run).finish().step == 5
+    assert not Area.of(run).exists()
+
+
+def test_an_older_snapshot_wins_over_a_damaged_checkpoint(run):
+    Toy(run.with_name("ahead")).train(5).finish()
+    Toy(run).train(1).finish()
+    Toy(run, flash_steps=1).train(3).crash()
+    shutil.copytree(run.with_name("ahead") / "checkpoint-5", run / "checkpoint-5")
+    file = next((run / "checkpoint-5").glob("optimizer-*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    assert Toy(run).finish().step == 3
+
+
+def test_another_models_snapshot_is_refused_and_kept(run):
+    Toy(run, flash_steps=1).train(3).crash()
+    with pytest.raises(PlaitError, match="RAM holds step 3 of another model"):
+        Toy(run, identity="other", flash_steps=1)
+    assert Toy(run).finish().step == 3
+
+
+@pytest.mark.parametrize("settings", [{}, {"flash_steps": 1}], ids=str)
+def test_a_folder_made_anew_starts_a_new_run(run, settings):
+    Toy(run, flash_steps=1).train(3).crash()
+    shutil.rmtree(run)
+    toy = Toy(run, **settings)
+    assert toy.resumed is None
+    toy.train(1).finish()
+    assert not Area.of(run).exists()
+
+
+def test_a_deleted_run_is_reclaimed_while_a_dead_and_a_live_one_are_left_alone(run):
+    dead, live, deleted = (run.with_name(name) for name in ("dead", "live", "deleted"))
+    running = Toy(live, flash_steps=1).train(2)
+    for folder in (dead, deleted):
+        Toy(folder, flash_steps=1).train(2).crash()
+        await_savers(folder)
+    shutil.rmtree(deleted)
+    live.rename(run.with_name("moved"))
+    Toy(run, flash_steps=1).train(1).finish()
+    assert [Area.of(folder).exists() for folder in (dead, live, deleted)] == [True, True, False]
+    run.with_name("moved").rename(live)
+    running.train(3).finish()
+
+
+def test_a_restarted_job_takes_no_more_ram(run):
+    sizes = []
+    for step in (4, 8, 12):
+        Toy(run, flash_steps=1, save_steps=100).train(step).crash()
+        sizes.append(Area.of(run).nbytes())
+    assert len(set(sizes)) == 1
+
+
+def test_snapshots_are_private_and_a_planted_folder_is_refused(run):
+    path = Area.of(run).path
+    Toy(run, flash_steps=1).train(1).crash()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o700
+    path.chmod(0o777)
+    with pytest.raises(PlaitError, match="not a private folder"):
+        Toy(run, flash_steps=1)
+    path.chmod(0o700)
+
+
+def test_snapshots_of_a_newer_format_are_refused_and_kept(run):
+    Toy(run, flash_steps=1).train(1).crash()
+    path = Area.of(run).rank_folder(0) / "origin.json"
+    path.write_text('{"version": 2}')
+    with pytest.raises(PlaitError, match="another version"):
+        Toy(run, flash_steps=1)
+    assert path.exists()
+
+
+def test_the_commands_list_persist_and_free_a_dead_runs_snapshot(run, capsys):
+    def listed():
+        capsys.readouterr()
+        assert main(["checkpoint", "list", "--json"]) == 0
+        return [(row["state"], row["step"]) for row in json.loads(capsys.readouterr().out) if row["run"] == str(run)]
+
+    run_on_ranks(crash_at, 2, [str(run)], TWO, 3)
+    await_savers(run)
+    (run.parent / "config-0.json").unlink()
+    assert listed() == [("dead", 3)]
+    assert main(["checkpoint", "persist", str(run)]) == 0
+    assert_holds(run, 3)
+    assert json.loads((run / "checkpoint-3" / "config.json").read_text())["model_type"] == "toy"
+    assert main(["checkpoint", "free", str(run)]) == 0
+    assert listed() == []
+    assert main(["checkpoint", "persist", str(run)]) == 1
+    assert "holds nothing of" in capsys.readouterr().err
+
+
+def test_the_commands_leave_a_live_run_alone(run, capsys, monkeypatch):
+    toy = Toy(run, flash_steps=1).train(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Area, "wait_until_idle", lambda *_: False)
+        assert [main(["checkpoint", command, str(run)]) for command in ("list", "persist", "free")] == [0, 1, 1]
+    printed = capsys.readouterr()
+    assert "running" in printed.out
+    assert "still training" in printed.err
+    assert toy.train(3).finish().saved == [3]
+
+
+def train_with_ema(folder, layout, losses, ending):
+    toy = Toy(folder, layout, ema_decay=0.75, ema_steps=2, ema_max_loss=5, flash_steps=1, save_steps=3)
+    for loss in losses:
+        toy.train(toy.step + 1, loss=loss, skipped=loss == "skipped")
+    getattr(toy, ending)()
+
+
+def assert_average(run, step, averaged, start=0):
+    plan, average = toy_plan(), stored(run / f"checkpoint-{step}", "ema")
+    for name in set(plan.tensors) - plan.frozen:
+        expected = whole(plan, name, 0, start).double()
+        for counted in averaged:
+            expected = 0.75 * expected + 0.25 * whole(plan, name, 0, counted).double()
+        torch.testing.assert_close(average[name].double(), expected, rtol=1e-6, atol=0)
+
+
+def test_the_ema_starts_from_the_weights_and_survives_crashes_and_new_layouts(run):
+    run_on_ranks(train_with_ema, 2, str(run), TWO, [1, 1, 1, 9, 1], "crash")  # Step 4 is above the threshold.
+    run_on_ranks(train_with_ema, 2, str(run), TWO, [1, 1], "crash")
+    run_on_ranks(train_with_ema, 3, str(run), {"tp": 3}, ["skipped", 1, 1], "finish")
+    train_with_ema(run, None, [1, None, 1, 1], "finish")
+    assert_average(run, 7, [2, 6])
+    assert_average(run, 10, [2, 6, 10])
+    assert_average(run, 14, [2, 6, 10, 14])
+    assert_holds(run, 14)
+
+
+@pytest.mark.parametrize("ending", ["crash", "finish"])
+def test_an_ema_that_is_turned_on_later_starts_from_that_step(run, ending):
+    getattr(Toy(run, flash_steps=1).train(3), ending)()
+    toy = Toy(run, ema_decay=0.75).train(5).finish()
+    assert "step 3 has no EMA, which therefore starts from its weights" in toy.notices
+    assert_average(run, 5, [4, 5], start=3)
+
+
+def test_the_ema_needs_a_decay():
+    with pytest.raises(PlaitError, match="--ema-steps has no effect without --ema-decay"):
+        FlashSettings.parse({"ema_steps": 2})

@@ -1,0 +1,155 @@
+"""A stand-in for a trainer. Each element of its state is a known function of the step, so any mix of steps shows."""
+
+import json
+import os
+import signal
+import time
+import zlib
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from plait.checkpoint.flash.area import Area
+from plait.checkpoint.flash.settings import FlashSettings
+from plait.checkpoint.flash.vault import Vault
+from plait.checkpoint.owned import held
+from plait.checkpoint.progress import Progress
+from plait.layout.degrees import Layout
+from plait.parallel.mesh import Mesh
+from tests.layout.plans import indices, make_plan
+
+
+def toy_plan(layout=None, **options):
+    return make_plan(Layout(**layout or {}), **{"layers": 4, "frozen": True} | options)
+
+
+def values(name, places, row, step):
+    """Exact in fp32. Row 0 holds the masters, and rows 1 and 2 the moments."""
+    return (places + zlib.crc32(name.encode()) % 997).float() + 4096 * (3 * step + row)
+
+
+def frozen_values(name, places):
+    return ((places + len(name)) % 128).float()
+
+
+def whole(plan, name, row, step):
+    spec = plan.tensors[name]
+    places = torch.arange(spec.numel).view(spec.shape)
+    return frozen_values(name, places) if name in plan.frozen else values(name, places, row, step)
+
+
+class Toy:
+    def __init__(self, folder, layout=None, *, identity="toy", timeout=60, device="cpu", dtype="float32", **settings):
+        self.folder, self.plan = Path(folder), toy_plan(layout)
+        self.mesh = Mesh(self.plan.layout, torch.device(device), timeout)
+        self.notices, self.saved, self.waits, self.step = [], [], [], 0
+        self.folder.mkdir(exist_ok=True)
+        config = self.folder.parent / f"config-{self.mesh.rank}.json"
+        config.write_text('{"model_type": "toy"}')
+        self.vault = Vault(
+            FlashSettings(**settings),
+            self.folder,
+            self.plan,
+            getattr(torch, dtype),
+            self.mesh,
+            {"config.json": config},
+            self.notices.append,
+            self.saved.append,
+            identity,
+        )
+        self.buffers = self.vault.buffers
+        try:
+            self.resumed = self.vault.resume()
+            if self.resumed:
+                self.step = self.resumed.step
+                self._check_resumed()
+            else:
+                self._fill()
+            self.vault.start(self.step)
+        except BaseException:
+            self.vault.abandon()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.vault.abandon()
+
+    @property
+    def saver(self):
+        return self.vault._link.pid
+
+    def progress(self, loss=1.0, skipped=False):
+        record = {"step": self.step, "loss": loss, "skipped": skipped}
+        return Progress(self.step, {"record": record}, {"count": torch.tensor([self.step])})
+
+    def train(self, until, **record):
+        while self.step < until:
+            self.waits.append(self.vault.before_update())
+            self.mesh.control.all_reduce(torch.ones(1))
+            self.step += 1
+            self._fill()
+            self.vault.after_step(self.progress(**record))
+        return self
+
+    def finish(self):
+        self.vault.finish(self.progress())
+        return self
+
+    def crash(self):
+        """Once every rank has its copy, lose the savers too, so that nothing reaches the disk."""
+        self.vault.before_update()
+        self.mesh.control.all_reduce(torch.ones(1))
+        os.kill(self.saver, signal.SIGKILL)
+        self.mesh.control.all_reduce(torch.ones(1))
+        self.vault.abandon()
+        return self
+
+    def _expected(self):
+        for extent in self.buffers.map.owned:
+            for row, buffer in enumerate(self.buffers.state):
+                yield held(buffer, extent), values(extent.name, indices(extent), row, self.step)
+        for extent in self.buffers.map.owned_frozen:
+            yield held(self.buffers.parameters, extent), frozen_values(extent.name, indices(extent))
+
+    def _fill(self):
+        for part, expected in self._expected():
+            part.copy_(expected)
+
+    def _check_resumed(self):
+        assert self.resumed.trainer["record"]["step"] == self.resumed.extras["count"].item() == self.step
+        for part, expected in self._expected():
+            assert torch.equal(part.float().cpu(), expected)
+
+
+def stored(checkpoint, part):
+    index = json.loads((checkpoint / f"{part}.safetensors.index.json").read_text())
+    return {k: v for file in set(index["weight_map"].values()) for k, v in load_file(checkpoint / file).items()}
+
+
+def assert_holds(folder, step):
+    """The checkpoint has exactly that step's state, in every element."""
+    checkpoint, plan = Path(folder, f"checkpoint-{step}"), toy_plan()
+    model, optimizer = stored(checkpoint, "model"), stored(checkpoint, "optimizer")
+    assert model["count"].item() == step
+    for name in plan.tensors:
+        assert torch.equal(model[name], whole(plan, name, 0, step)), name
+        for row, moment in () if name in plan.frozen else ((1, "exp_avg"), (2, "exp_avg_sq")):
+            assert torch.equal(optimizer[f"{name}/{moment}"], whole(plan, name, row, step)), name
+
+
+def steps_on_disk(folder):
+    return sorted(int(path.name.removeprefix("checkpoint-")) for path in Path(folder).glob("checkpoint-*"))
+
+
+def await_savers(folder):
+    assert Area.of(Path(folder)).wait_until_idle(60)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
