@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from plait.layout.degrees import SHARD_AXES
 from plait.pipeline.actions import Op
-from plait.plan.workload import Workload
+from plait.plan.workload import Share, Workload
 
 # As in the head and the executor, which import torch. The tests hold them equal.
 LOGITS_AT_ONCE = {"cuda": 1 << 29, "cpu": 1 << 22}
@@ -32,7 +32,7 @@ class Memory(NamedTuple):
 
 def memory(work: Workload, rank: int) -> Memory:
     shard_map, shards = work.shard_map(rank), work.layout.size(*SHARD_AXES)
-    held, peak = Activations(work, rank).play()
+    held, peak = Activations(work, work.share(rank)).play(work.layout.index(rank, "pp"))
     if work.device == "cpu":  # A reduction lands the other ranks' cuts beside the bucket; NCCL's is in place.
         peak += 4 * max(len(bucket.flat) for bucket in shard_map.buckets) * (shards - 1) // shards
     # Weights that are held more than once are summed, from a packed copy of ours and theirs, when all else is gone.
@@ -42,16 +42,33 @@ def memory(work: Workload, rank: int) -> Memory:
 
 
 def fullest(work: Workload) -> Memory:
-    """Of the rank that needs the most."""
-    ranks = (work.layout.move(work.busiest, pp=stage) for stage in range(work.layout.pp))
-    return max((memory(work, rank) for rank in ranks), key=lambda found: found.peak)
+    return memory(work, fullest_rank(work))
+
+
+def fullest_rank(work: Workload) -> int:
+    pp = work.layout.pp
+    stages = {max(range(pp), key=lambda stage: rough_peak(work, stage))}
+    if work.model.tie_word_embeddings:  # Only the shard map knows what summing its two copies takes.
+        stages |= {0, pp - 1}
+    ranks = (work.layout.move(work.busiest, pp=stage) for stage in sorted(stages))
+    return max(ranks, key=lambda rank: memory(work, rank).peak)
+
+
+def rough_buffers(work: Workload, stage: int) -> float:
+    per_parameter = work.itemsize + 4 + 12 / (work.layout.sep * work.layout.sharding)
+    return per_parameter * sum(work.chunk_parameters[stage :: work.layout.pp])
+
+
+def rough_peak(work: Workload, stage: int) -> float:
+    """Of a stage's busiest rank, without the shard map, which is slow to make."""
+    return rough_buffers(work, stage) + Activations(work, work.busiest_share).play(stage)[1]
 
 
 class Activations:
     """The bytes that one micro-batch costs a rank."""
 
-    def __init__(self, work: Workload, rank: int) -> None:
-        self.work, self.share, self.stage = work, work.share(rank), work.layout.index(rank, "pp")
+    def __init__(self, work: Workload, share: Share) -> None:
+        self.work, self.share = work, share
         self.on_cpu = work.device == "cpu"
         self.fused = not self.on_cpu and not work.deterministic
         self.widens = work.itemsize < 4  # Kernels that are not fused then make fp32 copies.
@@ -60,20 +77,20 @@ class Activations:
         self.inner = work.segment * self.share.inner * work.itemsize
         self.projected_head = work.segment * work.model.head_dim * work.itemsize
 
-    def play(self) -> tuple[int, int]:
+    def play(self, stage: int) -> tuple[int, int]:
         """The most that the stage holds between the actions of a step, and the most during them."""
-        work, chunks = self.work, self.work.chunks_of(self.stage)
+        work, chunks = self.work, self.work.chunks_of(stage)
         kept, owed = ({chunk: size(chunk) for chunk in chunks} for size in (self.kept, self.owed))
-        held = most = peak = sends = 0
-        for op, chunk, _ in work.actions()[self.stage]:
+        last, held, most, peak, sends = work.layout.chunks - 1, 0, 0, 0, 0
+        for op, chunk, _ in work.actions()[stage]:
             if op is Op.FORWARD:
                 held += kept[chunk]
-                peak = max(peak, held + (self._head if chunk == work.layout.chunks - 1 else 0))
+                peak = max(peak, held + (self._head if chunk == last else 0))
             elif op is Op.BACKWARD:
                 # Layer by layer, what was kept makes way for what is owed, which may be more.
                 growth = max(0, owed[chunk] - kept[chunk] - (self._owed_by_layer if work.recompute else 0))
                 peak = max(peak, held + growth + self._backward)
-                held += owed[chunk] - kept[chunk] - (self.residual if chunk < work.layout.chunks - 1 else 0)
+                held += owed[chunk] - kept[chunk] - (self.residual if chunk < last else 0)
             elif op is Op.WEIGHT_GRAD:
                 held -= owed[chunk]
             elif op is Op.RECV_GRADIENT or (op is Op.SEND_GRADIENT and (sends := sends + 1) <= SENDS_IN_FLIGHT // 2):
@@ -90,7 +107,7 @@ class Activations:
             size += sum(map(self._mask, work.model.windows[layers.start : layers.stop])) if self.on_cpu else 0
         if chunk == 0:  # Like the head's gradient, the embedding's output is a view of all tp ranks' tokens.
             size += self.gathered - self.residual
-        if chunk == work.layout.chunks - 1:
+        if chunk == len(work.chunk_layers) - 1:
             size += self.residual + self.gathered
         return size
 

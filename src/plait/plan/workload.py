@@ -1,8 +1,9 @@
 """One step of training on one layout, and each rank's share of it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from plait.layout.degrees import Layout, split
@@ -61,24 +62,27 @@ class Workload:
         return range(stage, self.layout.chunks, self.layout.pp)
 
     def share(self, rank: int) -> "Share":
-        layout = self.layout
-        return _shares(self.model, layout.tp, layout.sep)[layout.index(rank, "tp")][layout.index(rank, "sep")]
+        shares = _shares(self.model, self.layout.tp, self.layout.sep)
+        return shares[rank % len(shares)]
 
     @cached_property
     def busiest(self) -> int:
         """The rank of the first stage with the most weights and heads. Where all divides, that is rank 0."""
         return _busiest(self.model, self.layout.tp, self.layout.sep)
 
-    def shard_map(self, rank: int) -> ShardMap:
-        return self._plan.map(rank)
+    @cached_property
+    def busiest_share(self) -> "Share":
+        return self.share(self.busiest)
 
     @cached_property
-    def _plan(self) -> ShardPlan:
-        return ShardPlan(parameter_specs(self.model, self.layout.tp, self.chunk_layers), self.layout, self.bucket_size)
+    def shard_map(self) -> Callable[[int], ShardMap]:
+        specs = parameter_specs(self.model, self.layout.tp, self.chunk_layers)
+        return cache(ShardPlan(specs, self.layout, self.bucket_size).map)
 
-    def chunk_parameters(self, rank: int) -> list[int]:
-        """What each chunk computes with at this rank's place on tp. Far quicker than the shard map."""
-        share, hidden = self.share(rank), self.model.hidden_size
+    @cached_property
+    def chunk_parameters(self) -> list[int]:
+        """What each chunk holds on its busiest rank, less the shard map's padding, and far quicker to get."""
+        share, hidden = self.busiest_share, self.model.hidden_size
         counts = [len(layers) * share.layer_parameters for layers in self.chunk_layers]
         counts[0] += share.vocabulary * hidden
         counts[-1] += 0 if self.model.tie_word_embeddings and self.layout.pp == 1 else share.vocabulary * hidden
@@ -137,7 +141,8 @@ def _assign_layers(model: Architecture, pp: int, vpp: int, seq_len: int, counts:
 
 
 @lru_cache(256)
-def _shares(model: Architecture, tp: int, sep: int) -> list[list[Share]]:
+def _shares(model: Architecture, tp: int, sep: int) -> list[Share]:
+    """By rank: tp and sep are the fastest axes."""
     projected = Heads.of(model.num_attention_heads, model.num_key_value_heads, tp)
     attended = Heads.of(model.num_attention_heads, model.num_key_value_heads, tp * sep)
     layer = [spec for spec in parameter_specs(model, tp, [range(1)]) if spec.name.startswith("model.layers.")]
@@ -148,15 +153,10 @@ def _shares(model: Architecture, tp: int, sep: int) -> list[list[Share]]:
         peers = attended[index * sep :][:sep]
         sizes = len(inner), len(vocabulary), sum(math.prod(spec.local_shape(index)) for spec in layer)
         shares.append([Share(projected[index], heads, sum(peer.fused for peer in peers), *sizes) for heads in peers])
-    return shares
+    return [share for same_sep in zip(*shares, strict=True) for share in same_sep]
 
 
 @lru_cache(256)
 def _busiest(model: Architecture, tp: int, sep: int) -> int:
     shares = _shares(model, tp, sep)
-
-    def load(rank: int) -> tuple[int, int]:
-        share = shares[rank % tp][rank // tp]
-        return share.layer_parameters, share.attended.fused
-
-    return max(range(tp * sep), key=load)
+    return max(range(tp * sep), key=lambda rank: (shares[rank].layer_parameters, shares[rank].attended.fused))

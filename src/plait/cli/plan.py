@@ -1,0 +1,71 @@
+"""`plait plan`: rank the layouts for a model and a cluster, or check one."""
+
+import argparse
+import json
+
+from plait.cli.flags import add_flags, read_settings
+from plait.errors import PlaitError
+from plait.layout.degrees import AXES, Layout
+from plait.model.families import FAMILIES
+from plait.model.shapes import check_layout
+from plait.model.source import find_model
+from plait.plan import table
+from plait.plan.advice import remedy, shortfall
+from plait.plan.cluster import Cluster
+from plait.plan.search import Estimate, estimate, search
+from plait.plan.settings import PlanSettings, describe_workload, planned_architecture
+from plait.plan.workload import Workload
+from plait.train.config import TrainConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Degrees that take all the GPUs are checked as they stand. Otherwise, what is left open is searched."
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    add_flags(parser, PlanSettings)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_settings(args, PlanSettings, ignore=TrainConfig.model_fields)
+    given = settings.layout(1) if set(AXES) & set(settings.chosen()) else None
+    if not (gpus := settings.gpus or (given and given.world_size)):
+        raise PlaitError("give --gpus to rank the layouts, or degrees such as --sharding 8 to check one")
+    if given and gpus % given.world_size:
+        raise PlaitError(f"the degrees take {given.world_size} ranks, which does not divide --gpus {gpus}")
+    cluster, model = settings.cluster(gpus), planned_architecture(find_model(settings.model, weights=False))
+    if model is None:
+        raise PlaitError(
+            f"plait plan knows the {', '.join(FAMILIES)} families. Other models train on dp and sharding alone: "
+            f"use --sharding {gpus}, whose buffers take {6 + 12 / gpus:.3g} bytes per parameter in bf16"
+        )
+    if given:
+        check_layout(model, given)
+    work, batch = describe_workload(settings, model, given or Layout()), settings.global_batch_size
+    checking = given is not None and given.world_size == gpus
+    found = [estimate(work, cluster)] if checking else _search(settings, work, cluster)
+    text = json.dumps(table.as_json(found, cluster), indent=2) if args.json else _text(settings, work, cluster, found)
+    print(text, flush=True)
+    if not found:
+        cause = "no layout fits with the settings given" if settings.chosen() else "the model will not fit"
+        raise PlaitError(f"{cause}. {remedy(work, batch, cluster)}")
+    if found[0].memory.peak > cluster.room:
+        raise PlaitError(f"{shortfall(work, cluster)}. {remedy(work, batch, cluster)}")
+    if not args.json:
+        print("\nIt fits." if checking else f"\nAdd to `plait train`: {found[0].work.flags()}")
+    return 0
+
+
+def _search(settings: PlanSettings, work: Workload, cluster: Cluster) -> list[Estimate]:
+    # A split of the layers holds for one number of chunks only.
+    chunks = {"pp": work.layout.pp, "vpp": work.layout.vpp} if settings.pp_split else {}
+    return search(work, settings.global_batch_size, cluster, settings.chosen() | chunks, settings.top)
+
+
+def _text(settings: PlanSettings, work: Workload, cluster: Cluster, found: list[Estimate]) -> str:
+    parts = [table.heading(settings, work, cluster)]
+    if found:
+        parts.append(table.table(found, settings.global_batch_size))
+        parts.append("~ marks an estimate. Times rest on makers' figures, and serve to compare layouts.")
+        parts.append(("The first layout:\n" if len(found) > 1 else "") + table.details(found[0], cluster))
+    return "\n\n".join(parts)

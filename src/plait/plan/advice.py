@@ -1,0 +1,95 @@
+"""What to say when a layout will not fit, or did not."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from plait.devices import GPUS, Gpu, find_gpu
+from plait.errors import PlaitError
+from plait.layout.degrees import Layout
+from plait.plan.cluster import Cluster, usable
+from plait.plan.memory import fullest
+from plait.plan.search import Estimate, fewest_gpus, search
+from plait.plan.settings import describe_workload, planned_architecture
+from plait.plan.table import gib
+from plait.plan.workload import Workload
+from plait.train.config import TrainConfig
+
+# Of CUDA and its allocator, of cuBLAS and cuDNN, and of the CPU's allocator.
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
+_ANY_CPU = Gpu(flops=1e11, memory=0, memory_speed=1e10, link_speed=2e9)  # Good enough to put layouts in order.
+_ANY_MODEL = "Lower --micro-batch-size or --seq-len, add --recompute, or give --sharding more GPUs"
+
+
+def warn_if_too_large(
+    config: TrainConfig, layout: Layout, device: str, folder: Path, notify: Callable[[str], None]
+) -> None:
+    if model := planned_architecture(folder):
+        work, cluster = describe_workload(config, model, layout, device), _this_cluster(device, layout.world_size)
+        if fullest(work).peak > cluster.room:
+            notify(f"warning: {shortfall(work, cluster)}. {remedy(work, config.global_batch_size, cluster)}")
+
+
+@contextmanager
+def explaining_out_of_memory(config: TrainConfig, layout: Layout, device: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            raise
+        said = str(error).partition("\n")[0].partition(" Of the allocated memory")[0] or type(error).__name__
+        advice = _after_running_out(config, layout, device, folder)
+        raise PlaitError(f"rank {os.environ.get('RANK', 0)} ran out of memory ({said}).\n{advice}") from None
+
+
+def shortfall(work: Workload, cluster: Cluster) -> str:
+    needs, room = gib(fullest(work).peak), gib(cluster.room)
+    return f"this layout will not fit: a rank needs an estimated {needs} GiB, and has room for {room}"
+
+
+def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
+    work = replace(work, pp_split=())
+    if found := search(work, batch, cluster, {}, 1):
+        return f"In place of its layout flags, use {_offer(found[0])}"
+    if work.device == "cuda" and (larger := fewest_gpus(work, batch, cluster)):
+        return f"No layout fits on {cluster.gpus}; {larger.work.layout.world_size} GPUs would take {_offer(larger)}"
+    return "No layout fits; shorten --seq-len, or use more memory or a smaller model"
+
+
+def _after_running_out(config: TrainConfig, layout: Layout, device: str, folder: Path) -> str:
+    if (model := planned_architecture(folder)) is None:
+        return _ANY_MODEL
+    work, cluster = describe_workload(config, model, layout, device), _this_cluster(device, layout.world_size)
+    if (peak := fullest(work).peak) > cluster.room:
+        return remedy(work, config.global_batch_size, cluster)
+    # There is less room than there seemed to be, and we cannot tell how much less.
+    tighter, frugal = replace(cluster, room=int(0.95 * peak)), {"micro_batch_size": 1, "recompute": True}
+    found = search(replace(work, pp_split=()), config.global_batch_size, tighter, frugal, 8)
+    doubt = f"A rank should need about {gib(peak)} of {gib(cluster.room)} GiB, so see if something else holds memory."
+    if not found:
+        return f"{doubt} {remedy(work, config.global_batch_size, tighter)}"
+    return f"{doubt} The leanest layout is {_offer(min(found, key=lambda found: found.memory.peak))}"
+
+
+def _offer(found: Estimate) -> str:
+    return f"`{found.work.flags()}` (about {gib(found.memory.peak)} GiB)"
+
+
+def _this_cluster(device: str, ranks: int) -> Cluster:
+    here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_GPUS_ON_NODE") or ranks)
+    if device == "cpu":
+        return Cluster(_ANY_CPU, ranks, _host_memory() // here, here)
+    import torch
+
+    properties = torch.cuda.get_device_properties(0)  # This makes no context on the GPU.
+    gpu = (find_gpu(properties.name) or GPUS["L40S"])._replace(memory=properties.total_memory)
+    return Cluster(gpu, ranks, usable(gpu.memory), here if ranks > here else max(here, 8))
+
+
+def _host_memory() -> int:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # A container's limit, if it has one.
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total

@@ -1,0 +1,123 @@
+"""Ranking layouts. Formulas put all of them in a rough order; the shard map and the simulator then judge the first."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from plait.layout.degrees import AXES, DATA_AXES, Layout
+from plait.model.shapes import fits
+from plait.plan.cluster import Cluster
+from plait.plan.memory import Activations, Memory, fullest_rank, memory, rough_buffers, rough_peak
+from plait.plan.timing import Prices, Timing
+from plait.plan.traffic import Traffic, traffic
+from plait.plan.workload import Workload, deal
+
+_VPP = (1, 2, 3, 4, 5)
+_MICRO_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
+_MOST_TOKENS = 1 << 15  # In one rank's matmuls. More would gain nothing.
+_TRIES = 2  # Variants simulated for each tp, sep and pp.
+_PRICE_OF_MEMORY = 0.03  # Filling a GPU is not worth a gain in time smaller than this.
+_Family = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    work: Workload
+    rank: int  # The fullest, which the next two describe.
+    memory: Memory
+    traffic: Traffic
+    timing: Timing
+
+
+def estimate(work: Workload, cluster: Cluster) -> Estimate:
+    rank = fullest_rank(work)
+    return Estimate(work, rank, memory(work, rank), traffic(work, rank), Prices(work, cluster).simulated())
+
+
+def search(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any], count: int) -> list[Estimate]:
+    """The fastest layouts that fit, one for each tp, sep and pp.
+
+    `base` gives all that is not searched over, and `fixed` the degrees and other choices that the user has made.
+    """
+
+    def score(work: Workload, seconds: float) -> float:
+        return seconds * (1 + _PRICE_OF_MEMORY * _least_memory(work) / cluster.room)
+
+    tried: Counter[_Family] = Counter()
+    scores = {}
+    candidates = _workloads(base, batch, cluster, fixed)
+    for work in sorted(candidates, key=lambda work: score(work, Prices(work, cluster).rough())):
+        family, stages = _family(work), range(work.layout.pp)
+        if len(tried) > count + 1 and family not in tried:
+            break
+        if tried[family] < _TRIES and all(rough_peak(work, stage) <= cluster.room for stage in stages):
+            tried[family] += 1
+            scores[work] = score(work, Prices(work, cluster).simulated().seconds)
+    best: dict[_Family, Estimate] = {}
+    for work in sorted(scores, key=scores.__getitem__):
+        if len(best) < count and _family(work) not in best:
+            found = estimate(work, cluster)
+            best |= {_family(work): found} if found.memory.peak <= cluster.room else {}
+    return sorted(best.values(), key=lambda found: found.timing.seconds)
+
+
+def fewest_gpus(base: Workload, batch: int, cluster: Cluster) -> Estimate | None:
+    """The best layout on the first doubling of the cluster where one fits."""
+    for doublings in range(1, 8):
+        if found := search(base, batch, replace(cluster, gpus=cluster.gpus << doublings), {}, 1):
+            return found[0]
+    return None
+
+
+def _family(work: Workload) -> _Family:
+    return work.layout.tp, work.layout.sep, work.layout.pp
+
+
+def _workloads(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any]) -> Iterator[Workload]:
+    """All that might fit. Recomputing only costs time where keeping everything surely fits, so it is left out there."""
+    for layout in _layouts(base, cluster, fixed):
+        sizes = [n for n in _MICRO_BATCH_SIZES if n == 1 or n * base.seq_len <= _MOST_TOKENS * layout.sep]
+        dealt = {deal(batch, layout.size(*DATA_AXES), size) for size in _choices(fixed, "micro_batch_size", sizes)}
+        usual = "interleaved" if layout.vpp > 1 else "1f1b"
+        schedules = _choices(fixed, "schedule", [usual, "zero-bubble"] if layout.pp > 1 else [usual])
+        for (size, count), schedule in product(sorted(dealt), schedules):
+            for recompute in _choices(fixed, "recompute", [False, True]):
+                choices = {"micro_batch_size": size, "micro_batches": count, "schedule": schedule}
+                work = replace(base, layout=layout, recompute=recompute, **choices)
+                if (least := _least_memory(work)) <= cluster.room:
+                    yield work
+                if least <= cluster.room / 2:
+                    break
+
+
+def _layouts(base: Workload, cluster: Cluster, fixed: Mapping[str, Any]) -> Iterator[Layout]:
+    def degrees(axis: str, total: int, up_to: int = cluster.gpus) -> list[int]:
+        return [degree for degree in _choices(fixed, axis, range(1, min(total, up_to) + 1)) if total % degree == 0]
+
+    for tp in degrees("tp", cluster.gpus, up_to=cluster.per_machine):
+        for sep in degrees("sep", cluster.gpus // tp):
+            for pp in degrees("pp", cluster.gpus // (tp * sep)):
+                data = cluster.gpus // (tp * sep * pp)
+                # Replicas cost memory, and pay only by keeping the rings of the sharding ranks short.
+                rings = data * sep, 4 * cluster.per_machine, cluster.per_machine
+                shardings = {max(degrees("sharding", data, up_to=ring // sep), default=1) for ring in rings}
+                for sharding, vpp in product(
+                    [data // fixed["dp"]] if "dp" in fixed else sorted(shardings, reverse=True),
+                    _choices(fixed, "vpp", _VPP) if pp > 1 else [1],
+                ):
+                    layout = Layout(data // max(1, sharding), sharding, pp, tp, sep, vpp)
+                    agrees = all(getattr(layout, axis) == fixed[axis] for axis in AXES if axis in fixed)
+                    if agrees and layout.world_size == cluster.gpus and fits(base.model, layout):
+                        yield layout
+
+
+def _choices(fixed: Mapping[str, Any], name: str, otherwise: Any) -> Any:
+    return [fixed[name]] if name in fixed else otherwise
+
+
+def _least_memory(work: Workload) -> float:
+    """A floor that needs no schedule: the first stage holds pp micro-batches in each of its chunks."""
+    sizes, flying = Activations(work, work.busiest_share), min(work.layout.pp, work.micro_batches)
+    return rough_buffers(work, 0) + flying * sum(sizes.kept(chunk) for chunk in work.chunks_of(0))

@@ -1,0 +1,95 @@
+"""The settings of `plait plan`, and the workload that they, or a run's, describe."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from plait.devices import GIB, GPUS, find_gpu
+from plait.errors import PlaitError
+from plait.layout.degrees import AXES, DATA_AXES, Layout
+from plait.model.families import FAMILIES, Architecture, read_architecture
+from plait.model.source import read_config
+from plait.plan.cluster import Cluster, usable
+from plait.plan.workload import Workload, deal
+from plait.settings import Settings
+from plait.train.config import LayoutSettings, TrainConfig
+
+_TRAIN = TrainConfig.model_fields
+
+
+class ClusterSettings(Settings):
+    """The cluster."""
+
+    gpus: int | None = Field(None, ge=1, le=1 << 16)
+    """How many GPUs (default: as many as the degrees take)."""
+    gpu: str = "H100"
+    """Their kind, such as H200, B200, A100, A100-40GB, H100-PCIe or L40S."""
+    gpu_memory: PositiveFloat | None = None
+    """GiB on each, if that is not the kind's usual."""
+    gpus_per_machine: PositiveInt = 8
+    """GPUs that share a machine's fast links."""
+    network_gbps: PositiveFloat = 200.0
+    """Gigabits per second between machines, for each GPU."""
+
+    def cluster(self, gpus: int) -> Cluster:
+        if (gpu := find_gpu(self.gpu)) is None:
+            raise PlaitError(
+                f"--gpu {self.gpu} is not one of {', '.join(GPUS)}; "
+                "name the nearest, and give --gpu-memory if its memory differs"
+            )
+        gpu = gpu._replace(memory=int(self.gpu_memory * GIB)) if self.gpu_memory else gpu
+        return Cluster(gpu, gpus, usable(gpu.memory), min(gpus, self.gpus_per_machine), self.network_gbps * 1e9 / 8)
+
+
+class PlanSettings(ClusterSettings, LayoutSettings):
+    """The job."""
+
+    model: str
+    """A Hugging Face model's Hub id or folder. Only its config.json is read."""
+    seq_len: int = Field(_TRAIN["seq_len"].default, ge=2)
+    """Tokens in a sequence."""
+    global_batch_size: PositiveInt = _TRAIN["global_batch_size"].default
+    """Sequences per step, over all ranks."""
+    micro_batch_size: PositiveInt | None = None
+    """Sequences per forward pass, at most."""
+    precision: Literal["bf16", "fp16", "fp32"] | None = None
+    """Of weights and activations (default: bf16)."""
+    deterministic: bool = False
+    """As in `plait train`, where it leaves kernels unfused, and so takes more memory."""
+    top: PositiveInt = 8
+    """How many layouts to list."""
+
+    def chosen(self) -> dict[str, Any]:
+        """What the user has fixed, of all that a search varies."""
+        varied = {*AXES, "vpp", "schedule", "micro_batch_size", "recompute"} & self.model_fields_set
+        return {name: value for name in varied if (value := getattr(self, name)) is not None}
+
+
+def planned_architecture(folder: Path) -> Architecture | None:
+    """None for a model that trains through its own class, whose activations we cannot know."""
+    config = read_config(folder)
+    return read_architecture(config) if config["model_type"] in FAMILIES else None
+
+
+def describe_workload(
+    settings: PlanSettings | TrainConfig, model: Architecture, layout: Layout, device: str = "cuda"
+) -> Workload:
+    """With the defaults that `plait train` would fill in."""
+    from plait.train.job import default_bucket_size, default_micro_batch_size
+
+    size = settings.micro_batch_size or default_micro_batch_size(device, layout, settings.seq_len)
+    return Workload(
+        model,
+        layout,
+        settings.seq_len,
+        *deal(settings.global_batch_size, layout.size(*DATA_AXES), size),
+        precision=settings.precision or ("bf16" if device == "cuda" else "fp32"),
+        recompute=settings.recompute,
+        schedule=settings.schedule_name,
+        device=device,
+        deterministic=settings.deterministic,
+        overlap=settings.overlap,
+        pp_split=tuple(settings.pp_split),
+        bucket_size=settings.bucket_size or default_bucket_size(device),
+    )

@@ -1,0 +1,98 @@
+"""Estimates as text and as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from plait.devices import GIB
+from plait.layout.degrees import SHARD_AXES, Axis
+from plait.model.shapes import parameter_specs
+from plait.plan.cluster import Cluster
+from plait.plan.search import Estimate
+from plait.plan.settings import PlanSettings
+from plait.plan.workload import Workload
+
+_GROUPS: dict[str, tuple[Axis, ...]] = {
+    "tp": ("tp",),
+    "sep": ("sep",),
+    "sharding": SHARD_AXES,
+    "pp": ("pp",),
+    "dp": ("dp",),
+}
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.{1 if size >= GIB else 3}f}"
+
+
+def heading(settings: PlanSettings, work: Workload, cluster: Cluster) -> str:
+    specs = parameter_specs(work.model, 1, [range(work.model.num_hidden_layers)])
+    parameters = sum(tensor.numel for spec in specs for tensor in spec.tensors)
+    machines = f", {cluster.per_machine} to a machine, {settings.network_gbps:g} Gb/s each between machines"
+    return (
+        f"{settings.model}: {parameters / 1e9:.3g}B parameters in {work.precision}, "
+        f"{settings.global_batch_size:,} sequences of {work.seq_len:,} tokens a step\n"
+        f"{cluster.gpus:,} x {settings.gpu}{machines if cluster.gpus > cluster.per_machine else ''}; "
+        f"tensors may take {gib(cluster.room)} of each GPU's {gib(cluster.gpu.memory)} GiB"
+    )
+
+
+def table(estimates: Sequence[Estimate], batch: int) -> str:
+    rows = [("~step", "~tokens/s", "~bubble", "buffers", "~peak", "sent")]
+    rows.append(("s", "per GPU", "", "GiB", "GiB", "GiB"))
+    for found in estimates:
+        timing, sizes = found.timing, (found.memory.buffers, found.memory.peak, sum(found.traffic))
+        speed = batch * found.work.seq_len / timing.seconds / found.work.layout.world_size
+        rows.append((f"{timing.seconds:.2f}", f"{speed:,.0f}", f"{timing.bubble:.0%}", *map(gib, sizes)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    flags = ["flags", "", *(found.work.flags() for found in estimates)]
+    lines = ("  ".join([*map(str.rjust, row, widths), last]) for row, last in zip(rows, flags, strict=True))
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def details(found: Estimate, cluster: Cluster) -> str:
+    memory, work = found.memory, found.work
+    lines = [
+        f"GiB on rank {found.rank}, the fullest: parameters {gib(memory.parameters)} + gradients {gib(memory.gradients)} + "
+        f"optimizer {gib(memory.state)} + ~activations {gib(memory.activations)} + "
+        f"~temporaries {gib(memory.temporaries)}"
+    ]
+    sent = [
+        f"{name} {gib(size)} ({'between machines' if cluster.crosses(work.layout, *axes) else 'inside a machine'})"
+        for name, axes in _GROUPS.items()
+        if (size := getattr(found.traffic, name))
+    ]
+    lines += [f"GiB that it sends a step: {', '.join(sent)}"] if sent else []
+    if work.layout.pp > 1:
+        lines.append(f"layers by chunk: {' '.join(str(len(layers)) for layers in work.chunk_layers)}")
+    return "\n".join(lines)
+
+
+def as_json(estimates: Sequence[Estimate], cluster: Cluster) -> dict[str, Any]:
+    return {
+        "version": 1,
+        "gpus": cluster.gpus,
+        "room_bytes": cluster.room,
+        "layouts": [_layout_as_json(found, cluster) for found in estimates],
+    }
+
+
+def _layout_as_json(found: Estimate, cluster: Cluster) -> dict[str, Any]:
+    work, memory = found.work, found.memory
+    choices = {name: getattr(work, name) for name in ("schedule", "micro_batch_size", "recompute")}
+    return {
+        "flags": work.flags(),
+        "settings": asdict(work.layout) | choices,
+        "micro_batches": work.micro_batches,
+        "fullest_rank": found.rank,
+        "buffer_bytes": {"parameters": memory.parameters, "gradients": memory.gradients, "state": memory.state},
+        "sent_bytes": found.traffic._asdict(),
+        "between_machines": [name for name, axes in _GROUPS.items() if cluster.crosses(work.layout, *axes)],
+        "estimates": {
+            "fits": memory.peak <= cluster.room,
+            "activation_bytes": memory.activations,
+            "peak_bytes": memory.peak,
+            "bubble": found.timing.bubble,
+            "step_seconds": found.timing.seconds,
+        },
+    }

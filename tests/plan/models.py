@@ -1,0 +1,19 @@
+"""The shapes of well-known models, as their config.json files give them."""
+
+import json
+
+_LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SHAPES = {
+    "meta-llama/Llama-3.2-1B-Instruct": _LLAMA_3
+    | dict(zip(_SIZES, (2048, 8192, 16, 32), strict=True), tie_word_embeddings=True),
+    "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_3 | dict(zip(_SIZES, (4096, 14336, 32, 32), strict=True)),
+    "meta-llama/Llama-3.1-70B-Instruct": _LLAMA_3 | dict(zip(_SIZES, (8192, 28672, 80, 64), strict=True)),
+}
+LLAMA_1B, LLAMA_8B, LLAMA_70B = SHAPES.values()
+
+
+def write_config(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
