@@ -70,6 +70,11 @@ def describe_default(field: FieldInfo) -> str:
     return " ".join(map(str, default)) if isinstance(default, list | tuple) else "" if default is None else str(default)
 
 
+def flag_usage(name: str, field: FieldInfo) -> str:
+    form = _flag_form(field)
+    return " ".join([flag_of(name), form.get("metavar", ""), "..." * ("nargs" in form)]).strip()
+
+
 def _flag_form(field: FieldInfo) -> dict[str, Any]:
     kind = _plain_type(field.annotation)
     if kind is bool:
