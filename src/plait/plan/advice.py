@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from plait.devices import GPUS, Gpu, find_gpu
 from plait.errors import PlaitError
@@ -16,6 +17,9 @@ from plait.plan.settings import describe_workload, planned_architecture
 from plait.plan.table import gib
 from plait.plan.workload import Workload
 from plait.train.config import TrainConfig
+
+if TYPE_CHECKING:
+    from plait.train.job import Job
 
 # Of CUDA and its allocator, of cuBLAS and cuDNN, and of the CPU's allocator.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
@@ -33,14 +37,14 @@ def warn_if_too_large(
 
 
 @contextmanager
-def explaining_out_of_memory(config: TrainConfig, layout: Layout, device: str, folder: Path) -> Iterator[None]:
+def explaining_out_of_memory(job: "Job") -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
             raise
         said = str(error).partition("\n")[0].partition(" Of the allocated memory")[0] or type(error).__name__
-        advice = _after_running_out(config, layout, device, folder)
+        advice = _after_running_out(job.config, job.layout, job.device, job.model_folder)
         raise PlaitError(f"rank {os.environ.get('RANK', 0)} ran out of memory ({said}).\n{advice}") from None
 
 

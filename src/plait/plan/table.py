@@ -53,9 +53,9 @@ def table(estimates: Sequence[Estimate], batch: int) -> str:
 def details(found: Estimate, cluster: Cluster) -> str:
     memory, work = found.memory, found.work
     lines = [
-        f"GiB on rank {found.rank}, the fullest: parameters {gib(memory.parameters)} + gradients {gib(memory.gradients)} + "
-        f"optimizer {gib(memory.state)} + ~activations {gib(memory.activations)} + "
-        f"~temporaries {gib(memory.temporaries)}"
+        f"GiB on rank {found.rank}, the fullest: parameters {gib(memory.parameters)} + "
+        f"gradients {gib(memory.gradients)} + optimizer {gib(memory.state)} + "
+        f"~activations {gib(memory.activations)} + ~temporaries {gib(memory.temporaries)}"
     ]
     sent = [
         f"{name} {gib(size)} ({'between machines' if cluster.crosses(work.layout, *axes) else 'inside a machine'})"

@@ -84,8 +84,10 @@ class Prices:
         # Four of the backward pass's six tp collectives run beside a matmul; two, if weight gradients are put off.
         exposed = 4 if work.schedule == "zero-bubble" else 2
         backward += ring.seconds(tp.backward * exposed / 6, exposed) + trade.seconds(sep.backward, 2)
-        forward, backward = max(forward, _LAUNCH), max(backward, _LAUNCH)
-        return forward, backward + work.recompute * forward, self._matmul(2 * weights, 8 * weights)
+        if work.recompute:  # The replay stops short of down_proj.
+            down = share.inner * model.hidden_size
+            backward += forward - self._matmul(2 * down, work.itemsize * down) - ring.seconds(tp.forward / 4)
+        return max(forward, _LAUNCH), max(backward, _LAUNCH), self._matmul(2 * weights, 8 * weights)
 
     def _matmul(self, flops_per_token: float, moved: float) -> float:
         """Weights are read, and gradients read and written, however few the tokens. The slower of the two dominates."""

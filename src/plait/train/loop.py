@@ -17,6 +17,7 @@ from plait.model.source import description_files
 from plait.optim.adamw import Hyperparameters
 from plait.optim.learning_rate import rate_factor
 from plait.parallel.mesh import Mesh
+from plait.plan.advice import explaining_out_of_memory
 from plait.train.core import Outcome, Saving
 from plait.train.feed import Batch, Feed
 from plait.train.job import Job
@@ -38,7 +39,7 @@ def train(job_json: Any) -> None:
     mesh = Mesh(job.layout, device, config.ddp_timeout)
     if len(set(mesh.control.gather_json(job.model.fingerprint + job.data.fingerprint))) > 1:
         raise PlaitError("the machines of this job see different models or data; give each the same files")
-    with Journal(job, mesh.rank) as journal:
+    with explaining_out_of_memory(job), Journal(job, mesh.rank) as journal:
         saving = Saving(
             config, config.output_dir, job.model.fingerprint, description_files(job.model_folder), journal.saved
         )

@@ -13,6 +13,7 @@ from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.model.identity import fingerprint
 from plait.model.source import find_model
+from plait.plan.advice import warn_if_too_large
 from plait.train import run_folder
 from plait.train.config import TrainConfig
 from plait.train.job import Job, ModelIdentity
@@ -34,6 +35,7 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Callable[[str
         raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
     has_weights = source is not None and not config.from_scratch
     vocab_size = trainee_for(folder).check(config, layout, folder, has_weights, notify)
+    warn_if_too_large(config, layout, device, folder, notify)
     model = _identify(config, source, saved or run_folder.recorded_model(config.output_dir))
     data = prepare(config, folder, vocab_size, notify)
     return Job(config=config, layout=layout, device=device, model_folder=folder, model=model, data=data)
