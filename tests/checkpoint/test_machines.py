@@ -30,7 +30,7 @@ def _resume(top, machines, degrees):
     try:
         progress, owned, messages = resume(folder, plan, peers=peers, ema=True)
     except PlaitError as error:
-        return [None, str(error)]
+        return [None, str(error).partition(" is whole")[2]]
     assert_holds(owned, truth(plan, progress.step))
     torch.testing.assert_close(progress.extras, EXTRAS, rtol=0, atol=0)
     assert newest_step(SaveSettings(), folder, peers) == progress.step

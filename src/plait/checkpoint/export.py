@@ -22,6 +22,7 @@ from plait.checkpoint.tensor_file import (
     into_files,
     make_header,
     make_index,
+    staged,
 )
 from plait.errors import PlaitError
 
@@ -76,7 +77,7 @@ def _write_model(folder: Folder, store: Store, dtype: torch.dtype, ema: bool) ->
 
 def _copy(reader: CheckedReader, stored: StoredTensor, entry: Entry, sink: Sink) -> None:
     for values in read_segments(reader, stored):
-        cast = values.to(DTYPES[entry.dtype])
+        cast = staged(values, DTYPES[entry.dtype])
         if entry.dtype == "F16" and bool((cast.isinf() & values.isfinite()).any()):
             raise PlaitError(f"{entry.key} has values too large for fp16; export in bf16 or fp32")
         sink.write(bytes_of(cast))

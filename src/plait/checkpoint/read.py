@@ -15,7 +15,7 @@ from plait.checkpoint.manifest import GROUP, StoredTensor, row_bytes
 from plait.checkpoint.owned import clip, held, within
 from plait.checkpoint.pool import Pooled
 from plait.checkpoint.team import together
-from plait.checkpoint.tensor_file import DTYPES, bytes_of
+from plait.checkpoint.tensor_file import DTYPES, bytes_of, scratch
 from plait.errors import PlaitError
 from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
@@ -34,11 +34,11 @@ class Want(NamedTuple):
 def read_range(reader: FileReader, stored: StoredTensor, start: int, stop: int) -> Tensor:
     """Elements `[start, stop)` of a flattened tensor."""
     if stored.encoding is None:
-        values = torch.empty(stop - start, dtype=DTYPES[stored.dtype])
+        values = scratch(stop - start, DTYPES[stored.dtype])
         reader.read_into(stored.file, stored.offset + start * values.itemsize, bytes_of(values))
         return values
     first, row = start // GROUP, row_bytes(stored.encoding)
-    data = torch.empty((-(-stop // GROUP) - first) * row, dtype=torch.uint8)
+    data = scratch((-(-stop // GROUP) - first) * row, torch.uint8)
     reader.read_into(stored.file, stored.offset + first * row, bytes_of(data))
     return compress.decode(data, stored.encoding)[start - first * GROUP : stop - first * GROUP]
 
@@ -99,7 +99,7 @@ def _trade(pooled: Pooled, wants: list[Want], peers: Group) -> None:
         if peers.index not in (receiver, holder):
             continue
         stored, extent = StoredTensor(**asked[receiver][number][0]), Extent(*asked[receiver][number][1])
-        values = torch.empty(extent.size, dtype=DTYPES[stored.dtype])
+        values = scratch(extent.size, DTYPES[stored.dtype])
         if peers.index == receiver:
             peers.receive(values.view(torch.uint8), holder).wait()
             held(wants[number].buffer, extent).copy_(values)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,6 +63,18 @@ def dtype_name(dtype: torch.dtype) -> str:
 def bytes_of(flat: Tensor) -> memoryview:
     """The memory of a flat, contiguous CPU tensor."""
     return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(bytearray())
+
+
+def scratch(numel: int, dtype: torch.dtype) -> Tensor:
+    """A short-lived buffer. glibc reuses aligned allocations badly, so a stream of torch's own grows the heap."""
+    if not numel:
+        return torch.empty(0, dtype=dtype)
+    return torch.from_numpy(np.empty(numel * dtype.itemsize, np.uint8)).view(dtype)
+
+
+def staged(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Flat values on the CPU in that dtype, copied only if need be."""
+    return values if values.is_cpu and values.dtype == dtype else scratch(len(values), dtype).copy_(values)
 
 
 def into_files(entries: Iterable[Entry]) -> list[list[Entry]]:

@@ -20,7 +20,7 @@ from plait.checkpoint.contents import Holdings, Item, PlannedFile
 from plait.checkpoint.manifest import ITEM_SIZES, StoredFile
 from plait.checkpoint.owned import Owned, clip, held, whole, within
 from plait.checkpoint.read import SEGMENT
-from plait.checkpoint.tensor_file import DTYPES, bytes_of
+from plait.checkpoint.tensor_file import DTYPES, bytes_of, scratch, staged
 from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
 
@@ -56,7 +56,7 @@ class Sources:
         item = segment.item
         for extent, rows in self.pieces.get(item.name, ()):
             for piece in clip(extent, segment.start, segment.stop):
-                yield piece, held(rows[item.row], piece).to("cpu", DTYPES[item.entry.dtype])
+                yield piece, staged(held(rows[item.row], piece), DTYPES[item.entry.dtype])
 
 
 def write_files(
@@ -106,12 +106,12 @@ def _gather(
             elif len(mine) == 1 and mine[0][0].size == segment.stop - segment.start:
                 gathered.append((segment, mine[0][1]))  # It is all here already, so it needs no copy.
             else:
-                span = torch.empty(segment.stop - segment.start, dtype=DTYPES[segment.item.entry.dtype])
+                span = scratch(segment.stop - segment.start, DTYPES[segment.item.entry.dtype])
                 gathered.append((segment, span))
                 scattered += [(within(span, segment.start, piece), values) for piece, values in mine]
                 for holder, piece in _pieces_elsewhere(segment, holdings, peers.index):
                     place = within(span, segment.start, piece)
-                    landing = place[0] if piece.rows == 1 else span.new_empty(piece.size)
+                    landing = place[0] if piece.rows == 1 else scratch(piece.size, span.dtype)
                     receives.append((holder, landing.view(torch.uint8)))
                     if piece.rows > 1:
                         scattered.append((place, landing))
