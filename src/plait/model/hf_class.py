@@ -1,0 +1,145 @@
+"""A causal language model outside our own families, as transformers builds it. No code of the model's own ever runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from plait.errors import PlaitError
+from plait.model.source import read_config
+
+
+def load_config(folder: Path) -> Any:
+    stored = read_config(folder)
+    family = stored["model_type"]
+    if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
+        raise PlaitError(
+            f"transformers {transformers.__version__} has no model of type {family}, and Plait never runs the code "
+            "that comes with a model; a newer transformers may have it"
+        )
+    if stored.get("quantization_config"):
+        raise PlaitError("the model is quantized; give the unquantized one")
+    with _explaining(f"cannot use {folder / 'config.json'}"):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
+        raise PlaitError(
+            f"a {family} model is not a causal language model; train it in your own loop with plait.Engine"
+        )
+    return config
+
+
+def build_empty(folder: Path, dtype: torch.dtype) -> Any:
+    """The model with its buffers. Its parameters are never written to, so the system gives them no memory."""
+    with no_init_weights():
+        model = _from_config(folder, dtype)
+    model.tie_weights()
+    return model
+
+
+def random_weights(folder: Path, seed: int) -> dict[str, Tensor]:
+    torch.manual_seed(seed % 2**64)
+    return dict(_from_config(folder, torch.float32).state_dict())
+
+
+def stored_weights(folder: Path, notify: Callable[[str], None]) -> dict[str, Tensor]:
+    """By the names in the model, which only transformers can tell from those in the files."""
+    config = load_config(folder)
+    transformers.utils.logging.disable_progress_bar()
+    with _explaining(f"cannot load the weights in {folder}"):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **_safe_options(config),
+        )
+    if unfit := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        raise PlaitError(
+            f"the weights in {folder} do not fit its config.json: {len(unfit)} tensors, such as {unfit[0]}, are "
+            "missing or of another shape; download or copy the model again"
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        notify(f"warning: {type(model).__name__} leaves out {len(unused)} stored tensors, such as {unused[0]}")
+    weights = model.state_dict(keep_vars=True)
+    for name, source in build_empty(folder, torch.float32).all_tied_weights_keys.items():
+        if name in weights and source in weights and not torch.equal(weights[name], weights[source]):
+            raise PlaitError(
+                f"the model's config ties {name} to {source}, but its files hold two different tensors; "
+                "set tie_word_embeddings to false in its config.json"
+            )
+    return dict(weights)
+
+
+def recompute_layers(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise PlaitError(f"{type(model).__name__} cannot recompute its layers; drop --recompute")
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def check_length(config: Any, seq_len: int, notify: Callable[[str], None]) -> None:
+    text = config.get_text_config()
+    longest = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if not longest or not 0 < longest < seq_len:
+        return
+    excess, kinds = f"--seq-len {seq_len} is above the model's {longest} positions", _rope_kinds(text)
+    # A table of positions simply ends, and dynamic scaling would make a document depend on those before it.
+    if not kinds or "dynamic" in kinds:
+        raise PlaitError(f"{excess}; use --seq-len {longest} or less")
+    notify(f"warning: {excess}")
+
+
+def short_length(config: Any) -> int | None:
+    """With LongRoPE, one row longer than this changes the rotary frequencies of its whole batch."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if "longrope" in _rope_kinds(text) else None
+
+
+def training_flops(model: Any, seq_len: int) -> float:
+    """An estimate per token: six for each weight that it is multiplied by, and causal attention in every layer."""
+    text = model.config.get_text_config()
+    tables = {id(inner.weight) for inner in model.modules() if isinstance(inner, torch.nn.Embedding)}
+    tables.discard(id(getattr(model.get_output_embeddings(), "weight", None)))
+    weights, chosen = 0.0, getattr(text, "num_experts_per_tok", None)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and id(weight) not in tables:
+            is_routed = weight.ndim == 3 and "expert" in name and isinstance(chosen, int)
+            weights += weight.numel() * (chosen / len(weight) if is_routed else 1)  # type: ignore[operator]
+    attends = bool(getattr(text, "num_attention_heads", 0))
+    return 6 * weights + 6 * attends * getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0) * seq_len
+
+
+def _from_config(folder: Path, dtype: torch.dtype) -> Any:
+    config = load_config(folder)
+    with _explaining(f"cannot build the model of {folder / 'config.json'}"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **_safe_options(config))
+
+
+def _safe_options(config: Any) -> dict[str, Any]:
+    """Naming the attention keeps a config from naming a kernel to download. SDPA would drop Gemma 2's soft cap."""
+    has_sdpa = getattr(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], "_supports_sdpa", False)
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    attention = "sdpa" if has_sdpa and not capped else "eager"
+    return {"trust_remote_code": False, "attn_implementation": attention, "experts_implementation": None}
+
+
+def _rope_kinds(text: Any) -> set[str]:
+    """Some models have a kind for each type of layer."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    return {it["rope_type"] for it in (rope, *rope.values()) if isinstance(it, dict) and "rope_type" in it}
+
+
+@contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each architecture raises whatever it likes.
+        raise PlaitError(f"transformers {failure}: {type(error).__name__}: {str(error).strip()}") from None

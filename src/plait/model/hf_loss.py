@@ -1,0 +1,183 @@
+"""The loss of a transformers model on packed samples, with no knowledge of its architecture."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from plait.data.samples import Sample
+from plait.errors import PlaitError
+from plait.model.batch import IGNORE, shifted_labels
+from plait.parallel.timeline import Timeline
+
+# Autograd keeps some 14 bytes for each.
+LOGITS_AT_ONCE = {"cuda": 1 << 28, "cpu": 1 << 24}
+_MOST_PADDING = 0.2  # Of a forward pass's tokens. Beyond that, another pass costs less.
+_MOST_LEAK = 1e-4  # Of a gradient's norm. Rounding in a state-space scan stays below it.
+
+# Takes a loss, a further term that is scaled already, and whether this pass is the last for these documents.
+Backward = Callable[[Tensor, Tensor | None, bool], None]
+
+
+class Document(NamedTuple):
+    input_ids: np.ndarray
+    targets: np.ndarray
+    origin: tuple[int, int]  # Its sample and its place in that.
+
+    @property
+    def is_trained(self) -> bool:
+        return bool((self.targets != IGNORE).any())
+
+
+def unpack(samples: Mapping[int, Sample]) -> Iterator[Document]:
+    for number, sample in samples.items():
+        ends = np.cumsum(sample.lengths)[:-1]
+        pairs = zip(np.split(sample.input_ids, ends), np.split(shifted_labels(sample), ends), strict=True)
+        for place, (ids, targets) in enumerate(pairs):
+            yield Document(ids, targets, (number, place))
+
+
+def group_by_length(documents: list[Document], short_length: int | None) -> list[list[Document]]:
+    """Rows for a forward pass each. A row to itself is the one way to keep a document apart in every architecture."""
+    groups: list[list[Document]] = []
+    width = tokens = 0
+    for document in sorted(documents, key=lambda document: -len(document.input_ids)):
+        length = len(document.input_ids)
+        fits = groups and tokens + length >= (1 - _MOST_PADDING) * width * (len(groups[-1]) + 1)
+        if not fits or (short_length and length <= short_length < width):
+            groups.append([])
+            width, tokens = length, 0
+        groups[-1].append(document)
+        tokens += length
+    return groups
+
+
+class CausalLoss:
+    """Makes logits only for the tokens that have a target, and only a slice of those at a time."""
+
+    def __init__(self, model: Any, device: torch.device, timeline: Timeline) -> None:
+        self._model, self._device, self._timeline = model.eval(), device, timeline
+        probe = (torch.arange(16, device=device).view(2, 8) * 7 + 11) % len(model.get_input_embeddings().weight)
+        logits = _check_causal(model, probe)
+        self._at_once = max(1, LOGITS_AT_ONCE[device.type] // logits.shape[-1])
+        self._can_slice = _can_slice(model, probe, logits)
+
+    def __call__(self, documents: list[Document], backward: Backward | None) -> Tensor:
+        """The summed loss. Rows are padded on the right, where a causal model does not look, so they need no mask."""
+        ids, places, targets = (torch.from_numpy(array).to(self._device) for array in _pad(documents))
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        slicer = _Slicer(self._model, ids, places) if self._can_slice else None
+        starts = range(0, max(1, len(places)), self._at_once if slicer else ids.numel())
+        with torch.set_grad_enabled(backward is not None):
+            for start in starts:
+                rows, last = slice(start, start + starts.step), start == starts[-1]
+                with self._timeline.span("forward", chunk=0):
+                    logits = slicer.logits(rows, last) if slicer else _logits(self._model, ids).flatten(0, 1)[places]
+                    loss = F.cross_entropy(logits.float(), targets[rows], reduction="sum")
+                    del logits
+                total += loss.detach()
+                if backward:
+                    backward(loss, slicer.owed() if slicer and last else None, last)
+        return total
+
+
+class _Slicer:
+    """Logits for some of a batch's tokens.
+
+    Models scale and cap logits in their own ways, so each slice comes from the model's own forward pass, in which the
+    decoder repeats its first answer and the head is handed the slice's rows.
+    """
+
+    def __init__(self, model: Any, ids: Tensor, places: Tensor) -> None:
+        self._model, self._ids, self._places = model, ids, places
+        self._answers: list[Any] = []
+        self._hidden: Tensor | None = None
+        self._cut_off: list[Tensor] = []
+
+    def logits(self, rows: slice, last: bool) -> Tensor:
+        """Only the `last` slice's backward pass goes on into the decoder; see `owed`."""
+
+        def hand_over(_head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            if self._hidden is None:
+                self._hidden = arguments[0].reshape(self._ids.numel(), -1)[self._places]
+            if last or not self._hidden.requires_grad:
+                return self._hidden[None, rows]
+            self._cut_off.append(self._hidden[rows].detach().requires_grad_())
+            return self._cut_off[-1][None]
+
+        head = self._model.get_output_embeddings()
+        with head.register_forward_pre_hook(hand_over), _repeating(self._model.get_decoder(), self._answers):
+            return _logits(self._model, self._ids).squeeze(0)
+
+    def owed(self) -> Tensor | None:
+        """A term whose gradient is what the earlier slices' backward passes left for the decoder."""
+        if not self._cut_off or self._hidden is None:
+            return None
+        gradient = torch.cat([rows.grad for rows in self._cut_off if rows.grad is not None])
+        return (self._hidden[: len(gradient)] * gradient).sum(dtype=torch.float32)
+
+
+@contextmanager
+def _repeating(module: nn.Module, answers: list[Any]) -> Iterator[None]:
+    compute = module.forward
+
+    def forward(*arguments: Any, **options: Any) -> Any:
+        if not answers:
+            answers.append(compute(*arguments, **options))
+        return answers[0]
+
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+
+
+def _pad(documents: list[Document]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows of ids, the places in them that have a target, and those targets."""
+    shape = len(documents), max(len(document.input_ids) for document in documents)
+    ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
+    for row, (row_ids, row_targets, _) in enumerate(documents):
+        ids[row, : len(row_ids)], targets[row, : len(row_ids)] = row_ids, row_targets
+    places = np.flatnonzero(targets != IGNORE)
+    return ids, places, targets.ravel()[places]
+
+
+def _logits(model: Any, ids: Tensor) -> Tensor:
+    return model(input_ids=ids, use_cache=False, return_dict=True).logits
+
+
+def _check_causal(model: Any, ids: Tensor) -> Tensor:
+    """Refuse a model whose first tokens' logits depend on later ones, as BERT's do. Returns the logits of `ids`."""
+    embedded: list[Tensor] = []
+
+    def keep(_table: nn.Module, _arguments: Any, output: Tensor) -> None:
+        embedded.append(output if output.requires_grad else output.requires_grad_())
+
+    with model.get_input_embeddings().register_forward_hook(keep):
+        logits = _logits(model, ids)
+    half = ids.shape[1] // 2
+    if embedded and embedded[0].shape[:2] == ids.shape:
+        (gradient,) = torch.autograd.grad(logits[:, :half].amax(-1).sum(), embedded[0], materialize_grads=True)
+        if gradient[:, half:].float().norm() > _MOST_LEAK * gradient.float().norm():
+            raise PlaitError(
+                f"this {type(model).__name__} lets tokens see later ones, so it would read its targets off its input; "
+                "give a causal model (for BERT and its kin, set is_decoder to true in config.json)"
+            )
+    return logits.detach()
+
+
+@torch.no_grad()
+def _can_slice(model: Any, ids: Tensor, logits: Tensor) -> bool:
+    """A few architectures have no head of the usual form, and so make all their logits at once."""
+    places = torch.arange(1, ids.numel(), 2, device=ids.device)
+    slicer, expected = _Slicer(model, ids, places), logits.flatten(0, 1)[places].float()
+    try:
+        sliced = torch.cat([slicer.logits(slice(3), False), slicer.logits(slice(3, None), True)]).float()
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return False
+    return sliced.shape == expected.shape and bool((sliced - expected).norm() <= 0.02 * expected.norm())

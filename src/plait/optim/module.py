@@ -1,0 +1,204 @@
+"""Any `nn.Module` on the flat buffers: its parameters become views of them, and its gradients go straight there."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from plait.checkpoint.owned import held, within
+from plait.errors import PlaitError
+from plait.layout.specs import ParameterSpec, TensorSpec
+from plait.optim.buffers import FlatBuffers, part
+from plait.optim.guards import Arrivals, HeldGradient
+from plait.optim.module_tensors import buffer_places, plain_parameters, saved_buffers
+from plait.optim.overlap import Overlap
+from plait.parallel.mesh import Mesh
+
+# A change through `.data` leaves no trace but the values. To compare those makes the host wait, so it is done only
+# for long enough to catch the code before a loop, and that in it.
+_STEPS_COMPARED = 2
+
+
+def parameter_specs(module: nn.Module, trained: Callable[[nn.Parameter], bool]) -> tuple[ParameterSpec, ...]:
+    """Buckets follow the order in which the parameters were made, which is usually that of the forward pass."""
+    return tuple(
+        ParameterSpec(name, (TensorSpec(name, tuple(parameter.shape)),), frozen=not trained(parameter))
+        for name, parameter in plain_parameters(module).items()
+    )
+
+
+def take_first_ranks_weights(weights: Mapping[str, Tensor], mesh: Mesh, buffers: FlatBuffers) -> None:
+    """Fill the masters and frozen weights that this rank owns from rank 0's `weights`, a tensor at a time."""
+    wanted: dict[str, list] = {name: [] for name in buffers.plan.tensors}
+    for extents, buffer in ((buffers.map.owned, buffers.master), (buffers.map.owned_frozen, buffers.parameters)):
+        for extent in extents:
+            wanted[extent.name].append((extent, held(buffer, extent)))
+    for name, spec in buffers.plan.tensors.items():
+        mine = weights[name].detach().float() if mesh.rank == 0 else torch.empty(spec.shape, dtype=torch.float32)
+        whole = _from_first_rank(mine, mesh).view(-1)
+        for extent, target in wanted[name]:
+            target.copy_(within(whole, 0, extent).flatten())
+
+
+class BoundModule:
+    """Made once the buffers hold the weights. A step is `backward`s, `before_update`, the update, `after_update`."""
+
+    def __init__(self, module: nn.Module, overlap: Overlap, buffer_values: Mapping[str, Tensor]) -> None:
+        """The module's buffers take rank 0's `buffer_values`, or else the values that they have there."""
+        self.module, self.overlap = module, overlap
+        self.parameters = plain_parameters(module)
+        self.trained = {name: it for name, it in self.parameters.items() if name not in overlap.buffers.plan.frozen}
+        self._used: set[str] = set()
+        for name, parameter in self.parameters.items():
+            parameter.grad, parameter.data = None, overlap.weights[name].value
+        self._place_buffers(buffer_values)
+        self._hooks = [
+            it.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
+            for name, it in self.trained.items()
+        ]
+        self._stand_ins = {name: HeldGradient.of(parameter) for name, parameter in self.trained.items()}
+        self._arrivals = Arrivals(module, {it: overlap.weights[name] for name, it in self.trained.items()}, overlap)
+        self._marks = self._read_marks()
+        self._steps = 0
+        self._in_backward = self._complete = self._spoiled = self._can_watch = False
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        """Add the gradient of `loss`. In the step's `last` pass, each bucket is reduced as soon as it is full."""
+        if self._complete:
+            raise PlaitError(
+                "backward() came after the step's last one, whose gradients have been sent; "
+                "call step() first, or give accumulate=True to every backward() of a step but the last"
+            )
+        if not self._used:
+            self._refuse_changes(self._unlike_marks())
+        self._remove_stand_ins()
+        if last:
+            self.overlap.expect(1)
+        self._in_backward, self._complete = True, last
+        try:
+            loss.backward()
+        except BaseException:
+            self._spoiled = True
+            raise
+        finally:
+            self._in_backward = False
+        with torch._C.DisableTorchFunctionSubclass():
+            for name in self._used:
+                self.trained[name].grad = self._stand_ins[name]
+
+    def before_update(self) -> set[str]:
+        """Check that the step can be made. Returns the parameters that had a gradient on this rank."""
+        self._arrivals.await_all()
+        self._refuse_changes(self._unlike_marks() or (self._unlike_masters() if self._steps < _STEPS_COMPARED else []))
+        self._remove_stand_ins()
+        self._can_watch = self.overlap.enabled and self.overlap.mesh.shard.size > 1 and self._arrivals.can_watch()
+        used, self._used, self._complete = self._used, set(), False
+        return used
+
+    def after_update(self) -> None:
+        # So that autograd refuses a graph that was built on the old weights.
+        torch.autograd.graph.increment_version(list(self.trained.values()))
+        self._marks, self._steps = self._read_marks(), self._steps + 1
+        if self._can_watch:
+            self._arrivals.watch()
+        else:
+            self.overlap.await_gathers()
+
+    def extras(self) -> dict[str, Tensor]:
+        return {name: it.detach().to("cpu", copy=True).contiguous() for name, it in saved_buffers(self.module).items()}
+
+    def unhook(self) -> None:
+        """Give the gradients back to autograd."""
+        for hook in self._hooks:
+            hook.remove()
+        with torch._C.DisableTorchFunctionSubclass():
+            for parameter in self.trained.values():
+                parameter.grad = None
+
+    def release(self) -> None:
+        """Leave an ordinary module, whose parameters have memory of their own."""
+        self._arrivals.await_all()
+        for parameter in self.parameters.values():
+            parameter.data = parameter.data.clone()
+
+    def _place_buffers(self, values: Mapping[str, Tensor]) -> None:
+        mesh, dtype = self.overlap.mesh, self.overlap.buffers.parameters.dtype
+        for name, owner, key in buffer_places(self.module):
+            buffer = getattr(owner, key)
+            value = values.get(name, buffer).detach().to(buffer.dtype)
+            if value.shape != buffer.shape:
+                raise PlaitError(
+                    f"the buffer {name} was saved with shape {list(value.shape)}, but has {list(buffer.shape)}; "
+                    "give it that shape before training starts, or register it with persistent=False"
+                )
+            # Batch norm wants statistics of its weights' dtype. Others, such as rotary tables, need their digits.
+            follows = isinstance(owner, _NormBase) and buffer.is_floating_point()
+            buffer.data = _from_first_rank(value, mesh).to(dtype if follows else buffer.dtype)
+
+    def _take_gradient(self, name: str, parameter: Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if not self._in_backward:
+            raise PlaitError("the engine holds this model's gradients; write engine.backward(loss) for loss.backward()")
+        if gradient is None:  # A custom function may give none.
+            return
+        self._used.add(name)
+        try:
+            self.overlap.weights[name].add_gradient(gradient.to_dense() if gradient.is_sparse else gradient)
+        except PlaitError:
+            raise PlaitError(
+                f"{name} got a second gradient in one backward pass, after the first had been sent. Reentrant "
+                "checkpointing does that to a shared weight: pass use_reentrant=False, or give the engine "
+                "overlap=False"
+            ) from None
+
+    def _remove_stand_ins(self) -> None:
+        if self._spoiled:
+            raise PlaitError("a backward pass failed halfway, so its gradients are incomplete; run the job again")
+        with torch._C.DisableTorchFunctionSubclass():
+            for name, parameter in self.trained.items():
+                if parameter.grad is not (self._stand_ins[name] if name in self._used else None):
+                    raise PlaitError(
+                        f"the gradient of {name} was cleared or set in the middle of a step, which the engine cannot "
+                        "follow; remove zero_grad() and assignments to `.grad`, and call engine.backward() only"
+                    )
+                parameter.grad = None
+
+    def _read_marks(self) -> dict[str, tuple[int, ...]]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return {name: (id(it), it.data_ptr(), it._version) for name, it in plain_parameters(self.module).items()}
+
+    def _unlike_marks(self) -> list[str]:
+        marks = self._read_marks()
+        return [name for name in marks | self._marks if marks.get(name) != self._marks.get(name)]
+
+    @staticmethod
+    def _refuse_changes(changed: list[str]) -> None:
+        """The update starts from the masters, and would silently undo any other change."""
+        if changed:
+            raise PlaitError(
+                f"{changed[0]} was changed, moved or replaced outside engine.step(). Call load_state_dict(), to() and "
+                "whatever else sets weights before you make the engine, which can also cast and move them for you"
+            )
+
+    def _unlike_masters(self) -> list[str]:
+        buffers = self.overlap.buffers
+        pairs = {
+            span: (part(buffers.parameters, span.flat), part(buffers.master, span.state)) for span in buffers.map.spans
+        }
+        return [span.parameter for span, (weight, master) in pairs.items() if not _same_bits(weight, master)]
+
+
+def _same_bits(weight: Tensor, master: Tensor) -> bool:
+    return torch.equal(weight.view(torch.uint8), master.to(weight.dtype).view(torch.uint8))
+
+
+def _from_first_rank(tensor: Tensor, mesh: Mesh) -> Tensor:
+    """Rank 0's tensor, as a copy on this rank's device. It travels as bytes, so any dtype will do."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.device)
+    if mesh.rank == 0:
+        copy.copy_(tensor)
+    if mesh.world.size > 1 and copy.numel():
+        torch.distributed.broadcast(copy.view(-1).view(torch.uint8), 0, group=mesh.world.handle)
+    return copy

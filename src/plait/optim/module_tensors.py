@@ -1,0 +1,52 @@
+"""The tensors of an `nn.Module`, under the names that they have when nothing wraps it."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from plait.errors import PlaitError
+
+# What torch.compile and torch's activation-checkpoint wrapper add to a name.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_OTHER_ENGINES = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel")
+
+
+def plain_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """A tied parameter stands once, under its first name."""
+    return {_plain(name): parameter for name, parameter in module.named_parameters()}
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {name: getattr(owner, key) for name, owner, key in buffer_places(module) if _is_saved(owner, key)}
+
+
+def buffer_places(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Each buffer's name, its module and its attribute there. A forward pass may put a new tensor in that place."""
+    for prefix, owner in module.named_modules():
+        for key, _ in owner.named_buffers(recurse=False, remove_duplicate=False):
+            yield _plain(f"{prefix}.{key}" if prefix else key), owner, key
+
+
+def check_bindable(module: nn.Module) -> None:
+    """Refuse a module whose parameters cannot become views of one flat buffer."""
+    for inner in module.modules():
+        if type(inner).__name__ in _OTHER_ENGINES:
+            raise PlaitError(f"the engine takes the place of {type(inner).__name__}; give it the module without that")
+    first_at: dict[int, str] = {}
+    for name, parameter in plain_parameters(module).items():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise PlaitError(f"{name} has no values yet; initialise the model before you make the engine")
+        if type(parameter.data) is not Tensor or parameter.is_sparse or not parameter.is_floating_point():
+            raise PlaitError(f"{name} is quantized, sharded, sparse or complex; give a model of plain floating tensors")
+        if parameter.numel() and (other := first_at.setdefault(parameter.data_ptr(), name)) != name:
+            raise PlaitError(
+                f"{name} and {other} are two parameters in one memory; tie them with `a.weight = b.weight`"
+            )
+
+
+def _is_saved(owner: nn.Module, key: str) -> bool:
+    return key not in getattr(owner, "_non_persistent_buffers_set", ())
+
+
+def _plain(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
