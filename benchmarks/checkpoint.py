@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import checkpoint_stall
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -175,6 +176,7 @@ def main() -> None:
     command.add_argument("--cached", action=argparse.BooleanOptionalAction, default=True, help="also load when cached")
     command.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
     command.set_defaults(run=storage)
+    checkpoint_stall.add_commands(commands)
     args = parser.parse_args()
     args.run(args)
 

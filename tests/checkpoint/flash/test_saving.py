@@ -15,6 +15,10 @@ from plait.checkpoint.flash.area import Area
 from plait.checkpoint.flash.failure import SaverFailed
 from plait.checkpoint.flash.settings import FlashSettings
 from plait.errors import PlaitError
+from plait.layout.degrees import Layout
+from plait.layout.shard_plan import ShardPlan
+from plait.layout.specs import ParameterSpec, TensorSpec
+from tests.checkpoint.flash import toy as toys
 from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk, stored, until
 from tests.ranks import run_on_ranks
 
@@ -246,14 +250,14 @@ def test_a_script_with_no_main_guard_runs_once(run):
 
 @pytest.mark.parametrize(("settings", "flag"), [({"flash_steps": 1}, "--flash-steps"), ({"ema_decay": 0.5}, "--ema")])
 def test_with_no_room_snapshots_are_refused_at_start_up(run, monkeypatch, settings, flag):
-    monkeypatch.setattr(room, "free_bytes", lambda: 65536)
+    monkeypatch.setattr(room, "free_bytes", lambda promised: 65536)
     with pytest.raises(PlaitError, match=rf"has 65,536 bytes .* free, and [\d,]+ bytes .* are needed.*drop {flag}"):
         Toy(run, **settings)
     assert not Area.of(run).exists()
 
 
 def test_with_no_room_saves_block(run, monkeypatch):
-    monkeypatch.setattr(room, "free_bytes", lambda: 65536)
+    monkeypatch.setattr(room, "free_bytes", lambda promised: 65536)
     toy = Toy(run, save_steps=2).train(2)
     assert "each save will block" in toy.notices[0]
     assert toy.saved == [2]
@@ -300,3 +304,25 @@ def test_a_finished_job_leaves_its_process_as_it_found_it(run):
     for step in range(2, 6):
         Toy(run, flash_steps=1).train(step).finish()
     assert len(os.listdir("/proc/self/fd")) <= files
+
+
+def train_a_tiny_model(folder):
+    """Its few elements all fall to the first shard."""
+    tiny = ParameterSpec("tiny", (TensorSpec("tiny", (5,)),))
+    toys.toy_plan = lambda layout: ShardPlan((tiny,), Layout(**layout))
+    Toy(folder, {"sharding": 2}, flash_steps=1, ema_decay=0.5).train(2).crash()
+    toy = Toy(folder, {"sharding": 2}, flash_steps=1, ema_decay=0.5)
+    return len(toy.buffers.map.owned), toy.step, toy.train(3).finish().saved
+
+
+def test_a_rank_that_owns_nothing_takes_part(run):
+    assert run_on_ranks(train_a_tiny_model, 2, str(run)) == [[1, 2, [3]], [0, 2, [3]]]
+
+
+def test_savers_upload_to_an_object_store(run, s3):
+    from tests.checkpoint.s3 import BUCKET
+
+    settings = {"checkpoint_dir": f"s3://{BUCKET}/flash", "save_steps": 2}
+    assert Toy(run, **settings).train(3).finish().saved == [2, 3]
+    assert steps_on_disk(run) == []
+    assert Toy(run, **settings).train(4).finish().saved == [4]

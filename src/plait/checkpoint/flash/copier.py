@@ -1,6 +1,5 @@
 """The copy from a rank's buffers to a slot. It runs in the saver, or in the trainer if the saver cannot map them."""
 
-import contextlib
 import mmap
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,16 +15,17 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 
 
 class Copier:
-    """Reserves and pins the slots in the background, from the last to the first, as they are used."""
+    """Reserves and pins the slots in the background, from the last to the first, as they are used.
+
+    Call `copy` and `close` on a thread that does nothing else on the GPU: they change its device and stream.
+    """
 
     def __init__(
         self, slots: Slots, numbers: Sequence[int], has_ema: bool, state: Tensor, parameters: Tensor, has_frozen: bool
     ) -> None:
         self._slots, self._has_ema, self._has_frozen = slots, has_ema, has_frozen
         self._state, self._parameters = state, parameters
-        self._stream = next(
-            (torch.cuda.Stream(buffer.device) for buffer in (state, parameters) if buffer.is_cuda), None
-        )
+        self._stream = torch.cuda.Stream(parameters.device) if parameters.is_cuda else None
         self._pinned: list[Tensor] = []
         self._preparer = ThreadPoolExecutor(1, "plait-reserve")
         self._prepared = {number: self._preparer.submit(self._prepare, number) for number in reversed(numbers)}
@@ -33,15 +33,17 @@ class Copier:
     def copy(self, slot: int) -> None:
         """The update must have ended on the device, and the next must not begin before this returns."""
         rows = self._prepared[slot].result()
+        self._use_side_stream()
         self._slots.unlabel(slot)
         if not self._has_frozen:
-            self._move(self._slots.frozen.pairs(self._parameters, self._slots.frozen_weights()))
+            _move(self._slots.frozen.pairs(self._parameters, self._slots.frozen_weights()))
             self._has_frozen = True
         for source, packed in zip(self._state, rows, strict=False):  # The EMA's row has no source.
-            self._move(self._slots.trained.pairs(source, packed))
+            _move(self._slots.trained.pairs(source, packed))
 
     def close(self) -> None:
         self._preparer.shutdown(cancel_futures=True)
+        self._use_side_stream()
         while self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
         # Dropping the last reference closes a CUDA IPC handle, and tells the trainer's allocator so.
@@ -50,28 +52,29 @@ class Copier:
     def _prepare(self, slot: int) -> Tensor:
         rows = self._slots.reserve(slot, self._has_ema)
         copied = rows[: len(self._state)]
-        if not (self._state.is_cuda and self._pin(copied)):
+        if not (self._stream is not None and copied.numel() and self._pin(copied)):
             copied.view(-1)[:: mmap.PAGESIZE // rows.itemsize].sum()  # Take the page faults now.
         return rows
 
     def _pin(self, memory: Tensor) -> bool:
         """Where the system refuses, copies still work, at a fraction of the speed."""
-        if memory.numel() == 0:
-            return False
-        with torch.cuda.device(self._state.device):
-            if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)) == 0:
-                self._pinned.append(memory)
-                return True
-            with contextlib.suppress(RuntimeError):  # CUDA keeps the error for this thread's next kernel to report.
-                torch.zeros(1, device=self._state.device)
-        return False
+        self._use_side_stream()
+        if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)) == 0:
+            self._pinned.append(memory)
+            return True
+        return False  # CUDA keeps the error for this thread's next kernel to report, and it launches none.
 
-    def _move(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            for source, target in pairs:
-                step = PIECE_BYTES // source.itemsize
-                for start in range(0, len(source), step):
-                    copy_piece(source[start : start + step], target[start : start + step])
+    def _use_side_stream(self) -> None:
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)  # A new thread would make itself a context on GPU 0.
+            torch.cuda.set_stream(self._stream)
+
+
+def _move(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for source, target in pairs:
+        step = PIECE_BYTES // source.itemsize
+        for start in range(0, len(source), step):
+            copy_piece(source[start : start + step], target[start : start + step])
 
 
 def copy_piece(source: Tensor, target: Tensor) -> None:

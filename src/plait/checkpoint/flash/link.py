@@ -68,7 +68,7 @@ class SaverLink:
         self._await(lambda: self._ready is not None, 2 * self.copy_timeout, "start")
         assert self._ready is not None
         if problem := problem or self._ready["problem"]:
-            self._copier = Copier(slots, duty.slots, duty.has_ema, state, parameters, duty.has_frozen)
+            self._copier = duty.copier(slots, state, parameters)
         return problem
 
     def snapshot(self, slot: int, label: Label, ema_weight: float, write: bool) -> None:
@@ -127,6 +127,7 @@ class SaverLink:
     def _deliver(self, order: Message, updated: torch.cuda.Event | None) -> None:
         try:
             if updated is not None:
+                torch.cuda.set_device(updated.device)  # A new thread would make itself a context on GPU 0.
                 updated.synchronize()
             if self._copier:
                 self._copier.copy(order["slot"])

@@ -130,6 +130,7 @@ class Publisher:
             self._changed.wait_for(lambda: self._closed or (reader not in self._asking and self._step >= (wanted or 0)))
             step, settled = None if self._closed else self._step, self._settled
         if step is not None and settled is not None:
+            torch.cuda.set_device(settled.device)  # A new thread would make itself a context on GPU 0.
             settled.synchronize()
         return step
 

@@ -12,6 +12,8 @@ import torch
 
 from plait.checkpoint.flash.area import RAM, Area, sweep
 from plait.errors import PlaitError
+from plait.layout.shard_map import ShardMap
+from plait.optim.buffers import STATE_ROWS
 from plait.parallel.group import Group
 
 _MARGIN = 1 << 20  # For a rank's small files.
@@ -45,13 +47,14 @@ class Machines:
                 notify("waiting for the savers of this run's last job, which are putting its snapshot on disk")
             first = False
 
-    def shortage(self, needed: int) -> str | None:
-        """Say which machine has no room for the bytes that its ranks need."""
+    def shortage(self, needed: int, buffer_bytes: int) -> str | None:
+        """Say which machine has no room for the bytes that its ranks need, beside the buffers that they will take."""
         if self.keeps_area:
             sweep()
-        self._peers.gather_json(None)
+        promised = zip(self._peers.gather_json(buffer_bytes), self._names, strict=True)
+        buffer_bytes = sum(count for count, name in promised if name == self._names[self._peers.index])
         reusable = self._area.nbytes() if self.keeps_area else 0
-        answers = self._peers.gather_json([needed + _MARGIN, reusable, free_bytes()])
+        answers = self._peers.gather_json([needed + _MARGIN, reusable, free_bytes(buffer_bytes)])
         for name in dict.fromkeys(self._names):
             needs, reusables, frees = zip(
                 *(a for a, n in zip(answers, self._names, strict=True) if n == name), strict=True
@@ -61,17 +64,23 @@ class Machines:
         return None
 
 
-def free_bytes() -> int:
+def free_bytes(promised: int) -> int:
     """A tmpfs may be larger than the memory behind it, so the machine's and the container's limits count too."""
     if not os.access(RAM, os.W_OK):
         return 0
     limits = [shutil.disk_usage(RAM).free]
     with contextlib.suppress(OSError, KeyError):
-        limits.append(_counters("/proc/meminfo")["MemAvailable:"] * 1024)
+        limits.append(_counters("/proc/meminfo")["MemAvailable:"] * 1024 - promised)
     with contextlib.suppress(OSError, KeyError, ValueError):  # With no limit, the file says "max".
         used = _counters("/sys/fs/cgroup/memory.stat")
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - used["anon"] - used["shmem"])
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - used["anon"] - used["shmem"] - promised)
     return max(0, min(limits))
+
+
+def host_bytes(shard_map: ShardMap, dtype: torch.dtype, device: torch.device) -> int:
+    """What a rank's flat buffers take of the host's memory."""
+    fp32 = shard_map.gradient_size + len(STATE_ROWS) * shard_map.state_size
+    return shard_map.parameter_size * dtype.itemsize + 4 * fp32 if device.type == "cpu" else 0
 
 
 def saver_threads(device: torch.device, local_ranks: int) -> int:

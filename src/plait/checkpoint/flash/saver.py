@@ -8,6 +8,7 @@ import fcntl
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -50,24 +51,31 @@ class Duty(BaseModel):
     copy_timeout: float
     write_timeout: float
 
+    def copier(self, slots: Slots, state: torch.Tensor, parameters: torch.Tensor) -> Copier:
+        return Copier(slots, self.slots, self.has_ema, state, parameters, self.has_frozen)
+
 
 def serve(connection: socket.socket, lock: int, trainer: int) -> None:
-    """The main thread only listens and answers, so that silence means a frozen saver and never a busy one."""
     sys.setswitchinterval(0.0005)  # The copy needs the interpreter between pieces, also while a write is using it.
     channel, saver = Channel(connection), None
-    channel.send("alive")
+    threading.Thread(target=_beat, args=(channel,), daemon=True).start()
     with contextlib.suppress(EOFError):
         # A process that the trainer forked may hold the socket open after the trainer's death.
         while (message := channel.receive(HEARTBEAT_SECONDS)) or os.getppid() == trainer:
-            if message is None:
-                channel.send("alive")
-            elif message["kind"] == "goodbye":
+            if message and message["kind"] == "goodbye":
                 return saver.close() if saver else None
-            else:
-                saver = saver or Saver(Duty.model_validate(message["duty"]), channel, lock, trainer)
+            if message:
+                saver = saver or Saver(Duty.model_validate(message.pop("duty")), channel, lock, trainer)
                 saver.take(message)
     if saver:
         saver.rescue()
+
+
+def _beat(channel: Channel) -> None:
+    """So that silence means a frozen saver, and never a busy one."""
+    while True:
+        channel.send("alive")
+        time.sleep(HEARTBEAT_SECONDS)
 
 
 class Saver:
@@ -105,7 +113,7 @@ class Saver:
         if time.monotonic() < deadline and self._is_last_out():
             self._by(deadline, self._copying.submit(self._persist, Group()))
 
-    def _begin(self, duty: Message, handles: list[Handle] | None, expected: list[int]) -> None:
+    def _begin(self, handles: list[Handle] | None, expected: list[int]) -> None:
         """Try the handles. If they fail, the trainer does the copying."""
         problem = None
         try:
@@ -113,9 +121,8 @@ class Saver:
                 state, parameters = map(open_handle, handles)
                 if sample(state) != expected:
                     raise RuntimeError("the mapped memory holds other values")
-                self._on_gpu = state.is_cuda or parameters.is_cuda
-                known = self._duty
-                self._copier = Copier(self._slots, known.slots, known.has_ema, state, parameters, known.has_frozen)
+                self._on_gpu = parameters.is_cuda
+                self._copier = self._duty.copier(self._slots, state, parameters)
         except (RuntimeError, OSError) as error:
             problem = first_line(error)
         self._channel.send("ready", problem=problem)
@@ -202,7 +209,8 @@ class Saver:
             self._channel.send("refused", text=str(error))
         except Exception as error:
             traceback.print_exc()
-            self._channel.send("failed", text=f"failed ({first_line(error)})", in_copy=task == self._snapshot)
+            text = "lost touch with another saver" if "/gloo/" in str(error) else f"failed ({first_line(error)})"
+            self._channel.send("failed", text=text, in_copy=task == self._snapshot)
 
     @staticmethod
     def _by(deadline: float, task: Future[Any]) -> Any:

@@ -20,7 +20,7 @@ from plait.checkpoint.flash.link import SaverLink
 from plait.checkpoint.flash.peers import Meeting, open_meeting
 from plait.checkpoint.flash.publisher import Publisher
 from plait.checkpoint.flash.recovery import Snapshot, dtype_name, newest_snapshot
-from plait.checkpoint.flash.room import Machines, saver_threads
+from plait.checkpoint.flash.room import Machines, host_bytes, saver_threads
 from plait.checkpoint.flash.saver import Duty
 from plait.checkpoint.flash.settings import FlashSettings
 from plait.checkpoint.flash.slots import EMA_ROW, MOST_SLOTS, Label, Slots
@@ -54,7 +54,8 @@ class Vault:
         self._settings, self._folder, self._mesh, self._peers = settings, run_folder, mesh, mesh.control
         self._notify, self._on_saved, self._identity = notify, on_saved, identity
         self._area, self._exporter = Area.of(run_folder), Exporter()
-        self._slots = Slots(self._area.rank_folder(mesh.rank), plan.map(mesh.rank), dtype)
+        shard_map = plan.map(mesh.rank)
+        self._slots = Slots(self._area.rank_folder(mesh.rank), shard_map, dtype)
         self._link: SaverLink | None = None
         self._publisher: Publisher | None = None
         self._store: torch.distributed.TCPStore | None = None
@@ -70,7 +71,8 @@ class Vault:
             self._machines = Machines(self._area, self._peers)
             self._job: str = self._peers.gather_json(secrets.token_hex(8))[0]
             self._machines.wait_for_old_savers(settings.save_timeout, notify)
-            self._start_saver(model_files)  # First, so that a fork has as little as possible to share.
+            # First, so that a fork has as little as possible to share.
+            self._start_saver(model_files, host_bytes(shard_map, dtype, mesh.device))
             self.buffers = FlatBuffers(plan, mesh.rank, dtype, mesh.device, self._exporter.allocate)
             self._checkpointer = Checkpointer(settings, run_folder, self.buffers, self._peers, model_files, notify)
         except BaseException:
@@ -148,6 +150,7 @@ class Vault:
                 self._link = None
             elif progress.step != self._saved_step:
                 self._save_blocking(progress)
+            self._peers.gather_json(None)  # No saver is left that could still be reserving a slot.
             if self._machines.keeps_area:
                 self._area.remove()
             self._peers.gather_json(None)
@@ -164,13 +167,13 @@ class Vault:
         self._exporter.close()
         self._area.leave()
 
-    def _start_saver(self, model_files: Mapping[str, Path]) -> None:
+    def _start_saver(self, model_files: Mapping[str, Path], buffer_bytes: int) -> None:
         settings = self._settings
         wanted = settings.slot_count > 0
         needed = self._slots.nbytes(settings.slot_count, settings.has_ema)
         if self._mesh.rank == 0:
             needed += sum(path.stat().st_size for path in model_files.values())
-        if wanted and (shortage := self._machines.shortage(needed)):
+        if wanted and (shortage := self._machines.shortage(needed, buffer_bytes)):
             remedy = "Enlarge it (Docker: --shm-size), or free what `plait checkpoint list` shows"
             if settings.keeps_snapshots:
                 flag = "--flash-steps" if settings.flash_steps else "--ema-decay"
