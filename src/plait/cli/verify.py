@@ -1,0 +1,35 @@
+"""`plait verify`: check a layout against transformers, before renting the GPUs."""
+
+import argparse
+from functools import partial
+
+from plait.cli.flags import add_flags, read_settings
+from plait.errors import PlaitError
+from plait.train.launch import warm_up
+from plait.verify.settings import VerifySettings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It takes the settings of `plait train`. With no degree given, it checks --sharding 2."
+    add_flags(parser, VerifySettings)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_settings(args, VerifySettings)
+    warm_up()
+    from plait.verify.check import TOLERANCES, verify
+
+    differences = verify(settings, partial(print, flush=True))
+    print(f"\n{'':14}{'compared':>9}{'worst relative error':>22}{'limit':>7}  where")
+    for kind, limit in TOLERANCES.items():
+        found = [difference for difference in differences if difference.kind == kind]
+        worst = max(found, key=lambda difference: difference.error)
+        print(f"{kind:14}{len(found):9}{worst.error:22.1e}{limit:7.0e}  {worst.where}", flush=True)
+    if wrong := sorted((found for found in differences if found.is_mismatch), key=lambda found: -found.error):
+        listed = "".join(f"\n  {found.kind} of {found.where}: {found.error:.1e}" for found in wrong[:10])
+        raise PlaitError(
+            f"{len(wrong)} of {len(differences)} figures differ from transformers'. Do not train with this layout, "
+            f"and please report it with this output and the model's config.json.{listed}"
+        )
+    print("\nThis layout trains as transformers does in one process.")
+    return 0

@@ -1,0 +1,1 @@
+"""Checking a layout against transformers, with a shrunken model on the CPU."""

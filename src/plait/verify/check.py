@@ -1,0 +1,167 @@
+"""Two steps of real training on a small twin of the user's job, held against the reference."""
+
+import io
+import json
+import math
+import os
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from plait.layout.degrees import DATA_AXES, Layout
+from plait.model.batch import IGNORE
+from plait.model.shapes import assign_layers
+from plait.model.source import find_model, read_config
+from plait.plan.settings import planned_architecture
+from plait.plan.workload import deal
+from plait.train import loop
+from plait.train.config import TrainConfig
+from plait.train.job import Job, default_micro_batch_size
+from plait.train.launch import run_ranks
+from plait.train.metrics import read_metrics
+from plait.train.preflight import preflight
+from plait.train.trainee import trainee_for
+from plait.verify.settings import VerifySettings
+from plait.verify.shrink import Config, shrink_decoder, shrink_layout, shrink_other
+
+Notify = Callable[[str], None]
+
+# Relative. Sums of fp32 in another order stay ten times below them or more.
+TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "gradient": 1e-3}
+_STEPS = 2  # The second shows that the first one's update reached every rank.
+_SEQ_LEN = 48
+_CARRIED = ("schedule", "overlap", "recompute", "packing", "max_grad_norm", "seed", "ddp_timeout")
+# With no momentum, the saved exp_avg is the last gradient. A large epsilon keeps Adam from magnifying rounding errors.
+_OPTIMIZER = {"adam_beta1": 0, "adam_epsilon": 1e-4, "learning_rate": 1e-3, "lr_scheduler_type": "constant"}
+
+
+class Difference(NamedTuple):
+    kind: str
+    where: str
+    error: float
+
+    @property
+    def is_mismatch(self) -> bool:
+        return not self.error <= TOLERANCES[self.kind]
+
+
+def verify(settings: VerifySettings, notify: Notify) -> list[Difference]:
+    from plait.verify import reference  # Ranks import this module too, and transformers would slow each one's start.
+
+    folder, layout = find_model(settings.model, weights=False), settings.layout(2)
+    trainee_for(folder).check(settings, layout, folder, False, notify)
+    with _scratch() as scratch:
+        config = _small_run(settings, folder, layout, scratch)
+        model = reference.make_model(_small_model(settings, folder, config), scratch / "model", settings.seed)
+        _write_rows(config, model.config.get_text_config().vocab_size)
+        with redirect_stderr(io.StringIO()):
+            job = preflight(config, None, lambda _: None)
+        _describe(settings, layout, job, model.num_parameters(), notify)
+        run_ranks(train_quietly, job.layout.world_size, job.model_dump(mode="json"), timeout=config.ddp_timeout)
+        samples, batch = job.data.train(), config.global_batch_size
+        steps = [[samples[step * batch + place] for place in range(batch)] for step in range(_STEPS)]
+        return list(_compare(config.output_dir, *reference.train(model, steps, config)))
+
+
+def train_quietly(job: Any) -> None:
+    with redirect_stdout(io.StringIO()):
+        loop.train(job)
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """A folder for all that the check writes, its token cache included."""
+    before = os.environ.get("PLAIT_CACHE")
+    with TemporaryDirectory(prefix="plait-verify-") as folder:
+        os.environ["PLAIT_CACHE"] = folder
+        try:
+            yield Path(folder)
+        finally:
+            del os.environ["PLAIT_CACHE"]
+            os.environ.update({} if before is None else {"PLAIT_CACHE": before})
+
+
+def _small_run(settings: VerifySettings, folder: Path, layout: Layout, scratch: Path) -> TrainConfig:
+    small, data_ranks = shrink_layout(layout, settings.max_ranks), layout.size(*DATA_AXES)
+    asked = settings.micro_batch_size or default_micro_batch_size("cuda", layout, settings.seq_len)
+    size, count = deal(settings.global_batch_size, data_ranks, asked)
+    # Two rounds of the pipeline and the same remainder; and a batch that divides evenly only if the user's does.
+    size, count = min(size, 2), min(count, 2 * layout.pp + count % layout.pp)
+    uneven = settings.global_batch_size % data_ranks > 0
+    model = planned_architecture(folder)
+    layers = assign_layers(model, layout, settings.seq_len, settings.pp_split) if model else []
+    return TrainConfig.parse(
+        {name: getattr(settings, name) for name in _CARRIED}
+        | _OPTIMIZER
+        | asdict(small)
+        | {
+            "model": str(scratch / "model"),
+            "data": [str(scratch / "rows.jsonl")],
+            "output_dir": scratch / "run",
+            "device": "cpu",
+            "precision": "fp32",
+            "max_steps": _STEPS,
+            "seq_len": min(settings.seq_len, max(_SEQ_LEN, 2 * layout.tp * layout.sep)),
+            "micro_batch_size": size,
+            "global_batch_size": max(1, size * count * small.size(*DATA_AXES) - uneven),
+            "pp_split": [len(chunk) for chunk in layers],  # The full model's, whose head weighs differently.
+            "bucket_size": 1 << (14 if model else 17),
+        }
+    )
+
+
+def _small_model(settings: VerifySettings, folder: Path, run: TrainConfig) -> Config:
+    if planned_architecture(folder):
+        return shrink_decoder(read_config(folder), run.tp or 1, settings.seq_len, run.seq_len)
+    from plait.model.hf_class import load_config
+
+    return shrink_other(json.loads(load_config(folder).to_json_string(use_diff=False)), settings.seq_len, run.seq_len)
+
+
+def _write_rows(config: TrainConfig, vocab_size: int) -> None:
+    """Of uneven lengths, with prompts that are not trained."""
+    rng, lines = random.Random(config.seed), []
+    for _ in range(3 * _STEPS * config.global_batch_size):
+        ids = rng.choices(range(vocab_size), k=rng.randint(2, config.seq_len))
+        prompt = rng.randrange(len(ids) // 2)
+        lines.append(json.dumps({"input_ids": ids, "labels": [IGNORE] * prompt + ids[prompt:]}) + "\n")
+    Path(config.data[0]).write_text("".join(lines))
+    config.output_dir.mkdir()
+
+
+def _describe(settings: VerifySettings, layout: Layout, job: Job, parameters: int, notify: Notify) -> None:
+    config, small = job.config, job.layout
+    notify(f"{settings.model}, shrunk to {parameters:,} random parameters, in fp32 and without dropout")
+    if small != layout:
+        notify(
+            f"{layout.flags()} takes {layout.world_size} ranks, more than --max-ranks {settings.max_ranks}: "
+            f"dp is lowered to {small.dp} and sharding to {small.sharding}"
+        )
+    notify(
+        f"{small.flags() or 'one rank'}{f' ({config.schedule_name})' if small.pp > 1 else ''} on the CPU: "
+        f"{_STEPS} steps of {config.global_batch_size} sequences of up to {config.seq_len} tokens"
+    )
+
+
+def _compare(run: Path, losses: list[float], norms: list[float], gradients: dict[str, Tensor]) -> Iterator[Difference]:
+    for record, loss, norm in zip(read_metrics(run), losses, norms, strict=True):
+        for kind, got, expected in (("loss", record["loss"], loss), ("gradient norm", record["grad_norm"], norm)):
+            yield Difference(kind, f"step {record['step']}", math.inf if got is None else abs(got / expected - 1))
+    files = (run / f"checkpoint-{_STEPS}").glob("optimizer*.safetensors")
+    saved = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    typical = torch.cat([gradient.flatten() for gradient in gradients.values()]).square().mean().sqrt()
+    for name, gradient in gradients.items():
+        ours, error = saved.get(f"{name}/exp_avg"), math.inf
+        if ours is not None and ours.shape == gradient.shape:
+            # Some gradients, such as a key bias's without rotary positions, are zero but for rounding.
+            floor = 1e-3 * typical * math.sqrt(gradient.numel())
+            error = ((ours - gradient).norm() / (gradient.norm() + floor)).nan_to_num(math.inf).item()
+        yield Difference("gradient", name, error)

@@ -1,0 +1,91 @@
+"""A small twin of a model and of a layout, with all that decides how the work is divided."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from plait.errors import PlaitError
+from plait.layout.degrees import Layout
+from plait.model.families import read_architecture
+
+Config = dict[str, Any]
+
+_VOCABULARY, _INNER, _HEAD_DIM, _HIDDEN = 211, 53, 16, 32
+# What other architectures call these.
+_NAMES = {
+    "hidden": ("hidden_size", "n_embd", "n_embed", "d_model"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads"),
+    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+}
+_WIDTHS = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+_AT_MOST = {"num_experts": 8, "num_local_experts": 8, "n_routed_experts": 8, "num_experts_per_tok": 2}
+_OTHER_LAYERS = 6  # Enough for the usual patterns of local and global attention.
+
+
+def shrink_layout(layout: Layout, max_ranks: int) -> Layout:
+    """Only dp and sharding give way, since any number of their ranks do the same as two."""
+    if (needed := layout.size("tp", "sep", "pp")) > max_ranks:
+        raise PlaitError(
+            f"tp x sep x pp alone takes {needed} processes, and --max-ranks is {max_ranks}; "
+            "raise that if the machine has a few hundred MB for each"
+        )
+    room = max_ranks // needed
+    dp = min(layout.dp, max(room // layout.sharding, 2 if room >= 4 else 1))
+    return replace(layout, dp=dp, sharding=min(layout.sharding, room // dp))
+
+
+def shrink_decoder(config: Config, tp: int, seq_len: int, short_len: int) -> Config:
+    """Layers, heads, biases, tying and rotary scaling stay, and each width keeps its remainder over the tp ranks."""
+    model = read_architecture(config)
+
+    def narrowed(size: int, to: int) -> int:
+        return min(size, math.ceil(to / tp) * tp + size % tp)
+
+    sizes = {
+        "vocab_size": narrowed(model.vocab_size, _VOCABULARY),
+        "intermediate_size": narrowed(model.intermediate_size, _INNER),
+        "hidden_size": math.ceil(_HIDDEN / model.num_attention_heads) * model.num_attention_heads,
+        "head_dim": min(model.head_dim, _HEAD_DIM),
+    }
+    if window := min(filter(None, model.windows), default=None):
+        sizes["sliding_window"] = window
+    return _tamed(config | sizes, seq_len, short_len)
+
+
+def shrink_other(config: Config, seq_len: int, short_len: int) -> Config:
+    """No axis divides these models' heads or layers, so few remain. A head keeps its size, on which much depends."""
+    small = {
+        key: shrink_other(value, seq_len, short_len) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in config.items()
+    }
+    given = {kind: next((config[name] for name in names if config.get(name)), 0) for kind, names in _NAMES.items()}
+    sizes = {
+        "hidden": 2 * (given["hidden"] // given["heads"] if given["heads"] else _HIDDEN),
+        "heads": 2,
+        "kv_heads": 2 if given["kv_heads"] == given["heads"] else 1,
+        "layers": min(given["layers"], _OTHER_LAYERS),
+    }
+    limits = _AT_MOST | {name: sizes[kind] for kind, names in _NAMES.items() for name in names}
+    limits |= {key: 2 * _HIDDEN for key in config if key.endswith(_WIDTHS)}
+    limits |= {"vocab_size": _VOCABULARY, "word_embed_proj_dim": sizes["hidden"]}
+    for key, value in small.items():
+        if key in limits and isinstance(value, int):
+            small[key] = min(value, limits[key])
+        elif isinstance(value, list) and "layer" in key and len(value) == given["layers"]:
+            small[key] = value[: sizes["layers"]]
+    return _tamed(small, seq_len, short_len)
+
+
+def _tamed(config: Config, seq_len: int, short_len: int) -> Config:
+    """No chance; special tokens within the vocabulary; and a window that cuts the short sequences if it cut the long."""
+    small = {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}
+    vocabulary = small.get("vocab_size") or _VOCABULARY
+    for key, value in small.items():
+        if isinstance(value, float) and ("drop" in key or "jitter" in key):
+            small[key] = 0.0
+        elif key.endswith("_token_id") and value is not None:
+            small[key] = [token % vocabulary for token in value] if isinstance(value, list) else value % vocabulary
+        elif key in ("sliding_window", "window_size") and isinstance(value, int) and value < seq_len:
+            small[key] = min(value, max(2, short_len // 4))
+    return small
