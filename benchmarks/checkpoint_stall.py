@@ -12,6 +12,7 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -142,6 +143,8 @@ class Peer:
         from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
         from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
+        os.environ["PYTHONWARNINGS"] = "ignore:Detected an existing checkpoint"
+        warnings.filterwarnings("ignore", "Detected an existing checkpoint")
         self.method, self.folder, self.saved, self.rank = method, folder, saved, dist.get_rank()
         self.options: dict[str, Any] = {"process_group": dist.new_group(backend="gloo")}
         self.staging: Future[Any] | None = None
@@ -158,7 +161,7 @@ class Peer:
         import torch
         import torch.distributed.checkpoint as dcp
 
-        if self.upload:
+        if not (is_first := self.upload is None):
             self.upload.result()
         target = self.folder / "checkpoint"  # Each save replaces the last, as Plait's does here.
         if self.method == "torch.save":
@@ -175,6 +178,8 @@ class Peer:
             self.staging = getattr(response, "staging_completion", None)
             self.upload = getattr(response, "upload_completion", response)
             self.upload.add_done_callback(lambda _: self.saved(step))
+            if is_first:  # Its one-off costs, such as starting a process, must not spill into the saves that count.
+                self.upload.result()
 
     def await_staging(self) -> None:
         if self.staging:

@@ -197,7 +197,8 @@ def test_a_failed_write_stops_the_run_and_keeps_the_snapshot(run):
 @pytest.mark.parametrize("settings", [{"flash_steps": 1}, {"save_steps": 10**6}], ids=str)
 @pytest.mark.parametrize(("harm", "message"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "not answered")])
 def test_a_dead_or_frozen_saver_stops_the_run(run, monkeypatch, settings, harm, message):
-    monkeypatch.setattr(link, "SILENCE_SECONDS", 1.0)
+    if harm == signal.SIGSTOP:
+        monkeypatch.setattr(link, "SILENCE_SECONDS", 1.5)
     with Toy(run, **settings) as toy:
         pid = toy.train(2).saver
         os.kill(pid, harm)

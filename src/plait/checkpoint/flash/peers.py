@@ -3,6 +3,7 @@
 import os
 import socket
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from pydantic import BaseModel
@@ -49,7 +50,7 @@ class SaverGroup(Group):
         os.environ["TORCH_GLOO_LAZY_INIT"] = "0"  # The store ends with the trainer, and the group must outlive it.
         timeout = timedelta(seconds=seconds)
         store = dist.TCPStore(meeting.host, meeting.port, is_master=False, timeout=timeout)
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         self._gloo.allreduce([tensor]).wait()

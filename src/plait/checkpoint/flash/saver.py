@@ -101,7 +101,8 @@ class Saver:
         self._copying.submit(self._reporting, tasks[message.pop("kind")], **message)
 
     def close(self) -> None:
-        wait([self._copying.submit(lambda: self._copier and self._copier.close())], self._duty.copy_timeout)
+        """Let the copy in flight end, and let go of the trainer's memory."""
+        wait([self._copying.submit(lambda: self._copier.close() if self._copier else None)], self._duty.copy_timeout)
 
     def rescue(self) -> None:
         deadline = time.monotonic() + self._duty.write_timeout
