@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -20,10 +21,35 @@ def outside_job() -> Iterator[None]:
     if "RANK" not in os.environ:
         _translate_slurm()
     _share_cores()
-    dist.init_process_group("gloo", timeout=_ARRIVAL_TIMEOUT)
+    store, rank, size = next(dist.rendezvous("env://", timeout=_ARRIVAL_TIMEOUT))
+    store = unused_part(store, rank, size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_ARRIVAL_TIMEOUT)
     yield
     dist.barrier()  # Leaving early could reset connections that slower ranks still read from.
     dist.destroy_process_group()
+
+
+def unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
+    """torchrun keeps its store over restarts, so a rank could read there the address of a peer that has died.
+
+    Machines do not agree on the count of restarts. So rank 0 names a new prefix, and each other rank asks for it
+    with a new ticket, which no earlier rank 0 can have answered.
+    """
+    if rank == 0:
+        prefix, answered = f"plait/start-{store.add('plait/starts', 1)}", 0
+        deadline = time.monotonic() + _ARRIVAL_TIMEOUT.total_seconds()
+        while missing := world_size - 1 - store.add(f"{prefix}/arrived", 0):
+            if time.monotonic() > deadline:
+                raise PlaitError(f"{missing} of the job's {world_size} ranks never arrived; see their machines' logs")
+            tickets = store.add("plait/tickets", 0)
+            for ticket in range(answered, tickets):
+                store.set(f"plait/answer-{ticket + 1}", prefix)
+            answered = tickets
+            time.sleep(0.05)
+    else:
+        prefix = store.get(f"plait/answer-{store.add('plait/tickets', 1)}").decode()
+        store.add(f"{prefix}/arrived", 1)
+    return dist.PrefixStore(prefix, store)
 
 
 def join_local_job(listener: int | None) -> None:
