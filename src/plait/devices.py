@@ -1,5 +1,6 @@
 """Makers' figures for common GPUs."""
 
+import re
 from typing import NamedTuple
 
 GIB = 1 << 30
@@ -32,4 +33,7 @@ GPUS = {
 
 
 def find_gpu(name: str) -> Gpu | None:
-    return next((gpu for key, gpu in GPUS.items() if all(word in name.lower() for word in key.lower().split())), None)
+    def has(word: str) -> bool:  # An A1000 is no A100.
+        return re.search(rf"{word}(?!\d)" if word[-1].isdigit() else word, name, re.IGNORECASE) is not None
+
+    return next((gpu for key, gpu in GPUS.items() if all(map(has, key.split()))), None)

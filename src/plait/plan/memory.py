@@ -10,6 +10,8 @@ from plait.plan.workload import Share, Workload
 # As in the head and the executor, which import torch. The tests hold them equal.
 LOGITS_AT_ONCE = {"cuda": 1 << 29, "cpu": 1 << 22}
 SENDS_IN_FLIGHT = 4
+# A checkpoint goes through the host's memory in rounds of 16 MiB: one being written, one gathered and one sent.
+_STREAMING = 48 << 20
 
 
 class Memory(NamedTuple):
@@ -37,8 +39,9 @@ def memory(work: Workload, rank: int) -> Memory:
         peak += 4 * max(len(bucket.flat) for bucket in shard_map.buckets) * (shards - 1) // shards
     # Weights that are held more than once are summed, from a packed copy of ours and theirs, when all else is gone.
     summing = 8 * sum(len(span.flat) for spans in shard_map.copies.values() for span in spans)
+    streaming = min(_STREAMING, 16 * shard_map.parameter_size) if work.device == "cpu" else 0
     sizes = work.itemsize * shard_map.parameter_size, 4 * shard_map.gradient_size, 12 * shard_map.state_size
-    return Memory(*sizes, activations=held, temporaries=max(peak, summing) - held)
+    return Memory(*sizes, activations=held, temporaries=max(peak, summing, streaming) - held)
 
 
 def fullest(work: Workload) -> Memory:

@@ -1,0 +1,185 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+
+from plait.cli.flags import Parser, add_flags, read_settings
+from plait.cli.main import main
+from plait.devices import GIB, GPUS, find_gpu
+from plait.layout.degrees import Layout
+from plait.model.families import read_architecture
+from plait.pipeline.schedules import build_schedule
+from plait.plan.cluster import Cluster
+from plait.plan.memory import Activations
+from plait.plan.timing import Prices
+from plait.plan.workload import Workload
+from plait.train.config import TrainConfig
+from tests.plan.models import LLAMA_1B, LLAMA_8B, LLAMA_70B, SHAPES, write_config
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "configs").glob("*.yaml"))
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    """Returns the status, and what was printed on stdout and on stderr."""
+
+    def plan(config, flags):
+        status = main(["plan", *flags.split(), "--model", str(write_config(tmp_path / "model", config))])
+        return status, *capsys.readouterr()
+
+    return plan
+
+
+def layouts(plan, config, flags):
+    status, out, _ = plan(config, flags + " --json")
+    assert status == 0
+    return json.loads(out)["layouts"]
+
+
+def train_config(*words):
+    parser = Parser()
+    add_flags(parser, TrainConfig)
+    return read_settings(parser.parse_args(words), TrainConfig)
+
+
+def test_70b_on_1024_gpus_is_ranked_without_torch(tmp_path):
+    code = (
+        "import sys, plait.cli.main as cli; sys.exit(cli.main() or bool({'torch', 'transformers'} & set(sys.modules)))"
+    )
+    flags = "--gpus 1024 --seq-len 8192 --global-batch-size 2048 --top 3 --json"
+    command = [sys.executable, "-c", code, "plan", "--model", write_config(tmp_path, LLAMA_70B), *flags.split()]
+    found = json.loads(subprocess.check_output(command))
+    times = [layout["estimates"]["step_seconds"] for layout in found["layouts"]]
+    assert len(times) == 3
+    assert times == sorted(times)
+    for layout in found["layouts"]:
+        config = train_config("--data", "rows", "--output-dir", "run", *layout["flags"].split())
+        assert config.layout_for_world(1024) == Layout(**{name: layout["settings"][name] for name in vars(Layout())})
+        assert layout["estimates"]["peak_bytes"] <= found["room_bytes"] < 79 * GIB
+        assert "tp" not in layout["between_machines"]
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_each_example_is_a_training_config_that_fits(plan, path):
+    config = train_config(str(path))
+    gpu = "A100-40GB" if config.layout(1).world_size == 1 else "H100"
+    status, out, _ = plan(SHAPES[yaml.safe_load(path.read_text())["model"]], f"{path} --gpu {gpu}")
+    assert (status, out.splitlines()[-1]) == (0, "It fits.")
+
+
+def test_a_checked_layout_gives_the_figures_that_the_ranking_did(plan):
+    job = "--gpus 8 --seq-len 4096 --global-batch-size 64"
+    for ranked in layouts(plan, LLAMA_8B, job + " --top 3"):
+        assert layouts(plan, LLAMA_8B, f"{job} {ranked['flags']}") == [ranked]
+
+
+def test_buffers_of_a_known_model_take_2_plus_4_plus_12_over_s_bytes_per_parameter(plan):
+    (found,) = layouts(plan, LLAMA_8B, "--sharding 8 --micro-batch-size 1")
+    parameters = 8_030_261_248
+    assert found["buffer_bytes"] == {
+        "parameters": 2 * parameters,
+        "gradients": 4 * parameters,
+        "state": 1.5 * parameters,
+    }
+
+
+def test_a_layout_that_will_not_fit_fails_and_names_one_that_will(plan):
+    job = "--seq-len 32768 --global-batch-size 8"
+    status, out, err = plan(LLAMA_8B, job + " --dp 8")
+    assert status == 1
+    assert "~peak" in out
+    assert "will not fit" in err
+    assert plan(LLAMA_8B, f"{job} --gpus 8 {err.split('`')[1]}")[1].endswith("It fits.\n")
+
+
+def test_too_few_gpus_are_told_how_many_would_do(plan):
+    status, _, err = plan(LLAMA_8B, "--gpus 1")
+    assert status == 1
+    assert "No layout fits on 1; 2 GPUs would take `" in err
+    assert plan(LLAMA_8B, f"--gpus 2 {err.split('`')[1]}")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "fixed", [{"tp": 2, "micro_batch_size": 1}, {"dp": 2, "recompute": True}, {"sharding": 3, "pp": 2, "vpp": 2}]
+)
+def test_what_the_user_fixes_stays_fixed(plan, fixed):
+    flags = " ".join(f"--{name} {'' if value is True else value}" for name, value in fixed.items())
+    for layout in layouts(plan, LLAMA_1B, f"--gpus 12 --top 2 {flags}"):
+        assert fixed.items() <= layout["settings"].items()
+
+
+def test_the_network_counts_only_where_a_group_crosses_machines(plan):
+    def seconds(flags):
+        return layouts(plan, LLAMA_8B, flags)[0]["estimates"]["step_seconds"]
+
+    assert seconds("--tp 8") == seconds("--tp 8 --network-gbps 10")
+    assert seconds("--tp 8") < seconds("--tp 8 --gpus-per-machine 4") < seconds("--tp 8 --gpus-per-machine 2") / 1.2
+
+
+@pytest.mark.parametrize(
+    ("layout", "crossing"),
+    [
+        (Layout(tp=4, sep=2, pp=3), {"pp"}),
+        (Layout(tp=3, dp=8), {"tp", "dp"}),
+        (Layout(tp=2, sep=6, dp=2), {"sep", "dp"}),
+    ],
+)
+def test_groups_cross_machines_where_their_ranks_do(layout, crossing):
+    cluster = Cluster(GPUS["H100"], 24, GIB)
+    for axis in ("tp", "sep", "pp", "dp"):
+        truly = any(len({peer // 8 for peer in layout.group(rank, axis)}) > 1 for rank in range(24))
+        assert cluster.crosses(layout, axis) == truly == (axis in crossing)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "vpp", "count"), [("1f1b", 1, 40), ("interleaved", 2, 41), ("zero-bubble", 2, 39)]
+)
+def test_a_shortened_schedule_stands_for_the_whole(monkeypatch, schedule, vpp, count):
+    def figures():
+        work = replace(whole)
+        peaks = [Activations(work, work.share(0)).play(stage)[1] for stage in range(4)]
+        return [Prices(work, Cluster(GPUS["H100"], 4, GIB)).simulated().seconds, *peaks]
+
+    whole = Workload(read_architecture(LLAMA_8B), Layout(pp=4, vpp=vpp), 4096, 1, count, schedule=schedule)
+    assert whole.played_micro_batches < count / 2
+    shortened = figures()
+    monkeypatch.setattr(Workload, "played_micro_batches", count)
+    assert whole.actions() == build_schedule(schedule, 4, vpp, count)
+    assert shortened == pytest.approx(figures(), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "message"),
+    [
+        (LLAMA_1B, "", "give --gpus"),
+        (LLAMA_1B, "--gpus 8 --tp 3", "does not divide --gpus 8"),
+        (LLAMA_1B, "--gpus 8 --gpu TPU", "is not one of B200"),
+        (LLAMA_1B, "--pp 17", "only 16 layers"),
+        (LLAMA_1B, "--pp 2 --pp-split 1 2", "--pp-split needs 2 numbers"),
+        (LLAMA_1B, "--gpus 1 --gpu-memory 1", "No layout fits"),
+        ({"model_type": "gpt2"}, "--gpus 4", "use --sharding 4"),
+    ],
+)
+def test_a_mistake_gets_one_message(plan, config, flags, message):
+    status, _, err = plan(config, flags)
+    assert status == 1
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA H100 PCIe", "H100 PCIe"),
+        ("NVIDIA A100-SXM4-40GB", "A100 40GB"),
+        ("NVIDIA A100 80GB PCIe", "A100 PCIe"),
+        ("rtx4090", "RTX 4090"),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_gpus_are_found_by_the_names_that_cuda_gives(name, kind):
+    assert find_gpu(name) is GPUS.get(kind)

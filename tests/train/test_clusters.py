@@ -1,0 +1,165 @@
+"""Jobs that torchrun or Slurm starts, through the scripts in examples/clusters/."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch.distributed as dist
+
+from plait.train.rendezvous import unused_part
+from tests.train.runs import Run, assert_bit_equal, make_model, random_rows, write_rows
+
+RECIPES = Path(__file__).parents[2] / "examples" / "clusters"
+FLAGS = "--sharding 2 --global-batch-size 2 --max-steps 60"
+DEADLINE = 280
+# `ip netns exec` gives its command mounts of its own.
+OWN_SHM = ("sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh")
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="clusters run Linux")
+
+
+class Node(NamedTuple):
+    address: str = "127.0.0.1"
+    interface: str = "lo"
+    enter: tuple[str, ...] = ()
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    """The same job under Plait's own launcher."""
+    folder = tmp_path_factory.mktemp("local")
+    inputs = make_model(folder / "model", num_hidden_layers=1), write_rows(folder / "rows.jsonl", random_rows(20))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        return Run(folder / "run", *inputs, FLAGS).train()
+
+
+@pytest.fixture
+def run(local, tmp_path):
+    return Run(tmp_path / "run", local.folder.parent / "model", local.folder.parent / "rows.jsonl", FLAGS)
+
+
+@pytest.fixture
+def loopback():
+    return [Node(), Node()]
+
+
+@pytest.fixture
+def namespaces():
+    """Two network stacks with only a cable between them, and a RAM disk each."""
+    names = [f"plait-test-{os.getpid()}-{number}" for number in range(2)]
+    nodes = [
+        Node(f"10.213.0.{n + 1}", "cable", ("ip", "netns", "exec", name, *OWN_SHM)) for n, name in enumerate(names)
+    ]
+
+    def ip(words):
+        subprocess.run(["ip", *words.split()], check=True, capture_output=True, timeout=60)
+
+    with ExitStack() as undo:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                undo.callback(ip, f"netns delete {name}")
+            ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+            subprocess.run([*nodes[0].enter, "true"], check=True, capture_output=True, timeout=60)
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs iproute2 and the right to make network namespaces")
+        for name, node in zip(names, nodes, strict=True):
+            ip(f"-n {name} address add {node.address}/24 dev cable")
+            ip(f"-n {name} link set cable up")
+            ip(f"-n {name} link set lo up")
+        yield nodes
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts commands, which share the file `log`, and ends those that a failure leaves."""
+    started = []
+
+    def start(command, **variables):
+        path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+        environment = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in variables.items()}
+        with (tmp_path / "log").open("a") as log:
+            started.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()  # torchrun then ends its ranks.
+    for process in started:
+        try:
+            process.wait(40)
+        finally:
+            process.kill()
+    print((tmp_path / "log").read_text())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def await_steps(run, count, processes):
+    metrics, deadline = run.folder / "metrics.jsonl", time.monotonic() + DEADLINE
+    while not (metrics.exists() and metrics.read_text().count("\n") >= count):
+        assert time.monotonic() < deadline
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.01)
+
+
+@pytest.mark.timeout(3 * DEADLINE)
+@pytest.mark.parametrize("network", ["loopback", "namespaces"])
+def test_torchrun_on_two_nodes_restarts_after_a_rank_is_killed(network, request, start, run, local, tmp_path):
+    nodes, port = request.getfixturevalue(network), free_port()
+    agents = [
+        start(
+            [*node.enter, RECIPES / "torchrun.sh", *run.words[1:], "--flash-steps", "1"],
+            **{"NODES": 2, "GPUS_PER_NODE": 1, "HEAD": nodes[0].address, "PORT": port, "MAX_RESTARTS": 1},
+            # Both nodes have this machine's name, so torchrun has to be told which is which.
+            **{"PET_LOCAL_ADDR": node.address, "PET_RDZV_CONF": f"is_host={int(number == 0)}"},
+            GLOO_SOCKET_IFNAME=node.interface,
+        )
+        for number, node in enumerate(nodes)
+    ]
+    await_steps(run, 3, agents)
+    (rank,) = Path(f"/proc/{agents[1].pid}/task/{agents[1].pid}/children").read_text().split()
+    os.kill(int(rank), signal.SIGKILL)
+    assert [agent.wait(DEADLINE) for agent in agents] == [0, 0]
+    assert "resumed from step" in (tmp_path / "log").read_text()
+    assert_bit_equal(run, local)
+
+
+def test_a_restart_reads_nothing_that_dead_ranks_left_in_torchruns_store():
+    store = dist.HashStore()
+
+    def start_ranks():
+        with ThreadPoolExecutor(3) as threads:
+            return list(threads.map(lambda rank: unused_part(store, rank, 3), (2, 1, 0), timeout=DEADLINE))
+
+    start_ranks()[0].set("address", "old")
+    store.add("plait/tickets", 1)  # A start that only one rank lived to see.
+    first, *others = start_ranks()
+    assert not first.check(["address"])
+    first.set("address", "new")
+    assert [part.get("address") for part in others] == [b"new", b"new"]
+
+
+def test_tasks_with_slurms_variables_find_each_other(start, run, local, tmp_path):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text('#!/bin/sh\n[ "$*" = "show hostnames node[1-2]" ] && printf "127.0.0.1\\n127.0.0.2\\n"\n')
+    scontrol.chmod(0o755)
+    step = {"NUM_TASKS": 2, "TASKS_PER_NODE": "1(x2)", "NODELIST": "node[1-2]"}
+    common = {f"SLURM_STEP_{name}": value for name, value in step.items()} | {"SLURM_JOB_ID": os.getpid()}
+    command = [shutil.which("plait", path=Path(sys.executable).parent), *run.words]
+    tasks = [start(command, **common, SLURM_PROCID=n, SLURM_LOCALID=0, GLOO_SOCKET_IFNAME="lo") for n in range(2)]
+    assert [task.wait(DEADLINE) for task in tasks] == [0, 0]
+    assert_bit_equal(run, local)
