@@ -199,9 +199,9 @@ def main() -> int:
     redone = collections.defaultdict(list)
     for kill in log:
         redone[kill.victim, kill.during].append(kill.finished - kill.resumed)
-    print("\n| killed | during | kills | finished steps redone, most | in all |\n" + "|---" * 5 + "|")
+    print("\n| killed | during | kills | finished steps redone, most |\n" + "|---" * 4 + "|")
     for (victim, during), counts in sorted(redone.items()):
-        print(f"| {victim} | {during} | {len(counts)} | {max(counts)} | {sum(counts)} |")
+        print(f"| {victim} | {during} | {len(counts)} | {max(counts)} |")
     print(f"After {steps} steps the weights, moments, EMA and metrics are bit-identical to the unbroken run's.")
     return int(any(not 0 <= count <= 1 for counts in redone.values() for count in counts))
 
