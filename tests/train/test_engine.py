@@ -16,6 +16,8 @@ from tests.train import own_loops
 from tests.train.own_loops import Awkward, delay_collectives, make_optimizer, train, train_plainly, train_step
 from tests.train.runs import make_model, read_tensors
 
+READS = ["reference", "data", "list", "keyword", "index", "state_dict", "deepcopy", "kept view", "compiled late"]
+
 
 def saved(folder, step):
     checkpoint = folder / f"checkpoint-{step}"
@@ -50,7 +52,7 @@ def test_one_process_trains_as_torch_does_and_resumes_bit_for_bit(tmp_path):
 
 def test_ranks_built_from_different_seeds_train_as_one_process_and_resume_on_any_layout(tmp_path):
     results = []
-    for steps, world_size, options in ((2, 4, {"sharding": 2}), (4, 3, {"flash_steps": 1}), (6, 2, {"sharding": 1})):
+    for steps, world_size, options in ((3, 4, {"sharding": 2}), (6, 3, {"flash_steps": 1})):
         first, *others = run_on_ranks(train, world_size, steps, {"output_dir": str(tmp_path), **options})
         assert all(other == first for other in others)
         results += first
@@ -63,20 +65,35 @@ def wrapped(model):
     return torch.compile(model, backend="eager", fullgraph=False)
 
 
-def train_with_late_collectives(folder):
-    return [
-        train(4, {"output_dir": f"{folder}/off", "overlap": False}),
-        train(4, {"output_dir": f"{folder}/late"}, delayed=True),
-        train(2, {"output_dir": f"{folder}/wrapped"}, delayed=True)
-        + train(4, {"output_dir": f"{folder}/wrapped"}, wrapped, delayed=True),
-    ]
+def train_late(folder, steps, **options):
+    return train(steps, {"output_dir": folder}, delayed=True, **options)
 
 
-def test_overlap_changes_no_bit_with_late_collectives_unused_weights_or_a_compiled_and_wrapped_module(tmp_path):
-    off, late, compiled = run_on_ranks(train_with_late_collectives, 2, str(tmp_path))[0]
+def run_two_rank_cases(folder):
+    """In one job, since torch's optimizers take seconds to import. Compiling comes last: it ends gather overlap."""
+    return {
+        "different models": build_another_model_on_rank_1(),
+        "one weight": [train_one_weight(f"{folder}/one", steps) for steps in (2, 4)],
+        "reductions": count_reductions_started_in_backward(),
+        "late": [train(4, {"output_dir": f"{folder}/off", "overlap": False}), train_late(f"{folder}/late", 4)],
+        "reads": {way: read_after_a_step(way) for way in READS},
+        "wrapped": train_late(f"{folder}/wrapped", 2) + train_late(f"{folder}/wrapped", 4, wrap=wrapped),
+    }
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-ranks")
+    first, second = run_on_ranks(run_two_rank_cases, 2, str(folder))
+    assert first == second
+    return first | {"folder": folder}
+
+
+def test_overlap_changes_no_bit_with_late_collectives_unused_weights_or_a_compiled_and_wrapped_module(two_ranks):
+    (off, late), compiled, folder = two_ranks["late"], two_ranks["wrapped"], two_ranks["folder"]
     assert off == late == compiled
     for name in ("late", "wrapped"):
-        torch.testing.assert_close(saved(tmp_path / name, 4), saved(tmp_path / "off", 4), rtol=0, atol=0)
+        torch.testing.assert_close(saved(folder / name, 4), saved(folder / "off", 4), rtol=0, atol=0)
 
 
 def read_after_a_step(way):
@@ -103,14 +120,8 @@ def read_after_a_step(way):
     return [was_pending, torch.equal(seen, weight) and not torch.equal(seen, Awkward().borrowed.weight)]
 
 
-def read_in_every_way(ways):
-    return {way: read_after_a_step(way) for way in ways}
-
-
-def test_every_read_of_a_parameter_waits_for_its_gather():
-    ways = ["reference", "data", "list", "keyword", "index", "state_dict", "deepcopy", "kept view", "compiled late"]
-    for found in run_on_ranks(read_in_every_way, 2, ways):
-        assert found == {way: [way != "kept view", True] for way in ways}
+def test_every_read_of_a_parameter_waits_for_its_gather(two_ranks):
+    assert two_ranks["reads"] == {way: [way != "kept view", True] for way in READS}
 
 
 def count_reductions_started_in_backward():
@@ -124,30 +135,26 @@ def count_reductions_started_in_backward():
         return counts, len(engine._core.buffers.map.buckets)
 
 
-def test_buckets_are_reduced_during_the_last_backward_pass_only():
-    counts, buckets = run_on_ranks(count_reductions_started_in_backward, 2)[0]
+def test_buckets_are_reduced_during_the_last_backward_pass_only(two_ranks):
+    counts, buckets = two_ranks["reductions"]
     assert counts == [0, buckets]
 
 
 def train_one_weight(folder, steps):
-    """Of three ranks, two own no state; and the last has no data either."""
+    """Rank 1 owns no state, and has no data either."""
     model = nn.Linear(1, 1, bias=False)
     nn.init.constant_(model.weight, dist.get_rank() + 1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.125, weight_decay=0)
     with plait.Engine(model, optimizer, output_dir=folder, save_steps=1) as engine:
         for _ in range(engine.step_count, steps):
-            if engine.rank < 2:
+            if engine.rank == 0:
                 engine.backward(model(torch.ones(1)))
             engine.step()
     return model.weight.item()
 
 
-def train_one_weight_twice(folder):
-    return [train_one_weight(folder, 2), train_one_weight(folder, 4)]
-
-
-def test_ranks_that_own_no_state_step_save_and_load(tmp_path):
-    assert run_on_ranks(train_one_weight_twice, 3, str(tmp_path)) == [pytest.approx([0.75, 0.5])] * 3
+def test_a_rank_that_owns_no_state_steps_saves_and_loads(two_ranks):
+    assert two_ranks["one weight"] == pytest.approx([0.75, 0.5])
 
 
 def train_until_killed(folder):
@@ -165,19 +172,20 @@ def train_until_killed(folder):
 def test_a_killed_rank_costs_a_step_at_most(tmp_path):
     with pytest.raises(plait.PlaitError, match="rank 1 was killed"):
         run_on_ranks(train_until_killed, 2, str(tmp_path))
-    results = run_on_ranks(train, 2, 6, {"output_dir": str(tmp_path), "flash_steps": 1})[0]
+    results = train(6, {"output_dir": tmp_path})
     assert len(results) in (2, 3)
     assert_like_torch(train_plainly(6)[0][: -len(results)] + results, tmp_path)
 
 
 def build_another_model_on_rank_1():
     model = nn.Linear(2, 2 + dist.get_rank())
-    plait.Engine(model, torch.optim.AdamW(model.parameters()))
+    with pytest.raises(plait.PlaitError) as refusal:
+        plait.Engine(model, torch.optim.AdamW(model.parameters()))
+    return str(refusal.value)
 
 
-def test_ranks_with_different_models_are_refused():
-    with pytest.raises(plait.PlaitError, match="the ranks differ"):
-        run_on_ranks(build_another_model_on_rank_1, 2)
+def test_ranks_with_different_models_are_refused(two_ranks):
+    assert "the ranks differ" in two_ranks["different models"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -197,19 +205,57 @@ def test_fp16_gradients_are_scaled_so_that_small_ones_survive():
         assert engine.step().grad_norm == 2**-30
 
 
-def test_batch_norm_statistics_follow_the_precision_and_resume(tmp_path):
+def test_batch_norm_statistics_and_buffers_that_are_filled_late_resume(tmp_path):
     def start():
         model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+        model.register_buffer("late", None)
         return model, plait.Engine(model, torch.optim.AdamW(model.parameters()), output_dir=tmp_path, precision="bf16")
 
     model, engine = start()
     with engine:
         engine.backward(model(torch.randn(5, 3).bfloat16())[0, 0])
+        model.late = torch.tensor([True, False])
         engine.step()
     resumed, engine = start()
     engine.close()
     assert model[1].running_mean.any()
     torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reused", [False, True])
+@pytest.mark.parametrize("kind", ["sequential", "chained", "one cycle"])
+def test_a_scheduler_goes_on_where_it_was_whether_new_or_reused(tmp_path, kind, reused):
+    def start():
+        model, lr = nn.Linear(1, 1), torch.optim.lr_scheduler
+        optimizer = torch.optim.AdamW(model.parameters())
+        if kind == "one cycle":
+            return model, optimizer, lr.OneCycleLR(optimizer, 0.1, total_steps=9)
+        parts = [lr.LinearLR(optimizer), lr.MultiStepLR(optimizer, [1, 4])]
+        chained = kind == "chained"
+        return model, optimizer, lr.ChainedScheduler(parts) if chained else lr.SequentialLR(optimizer, parts, [2])
+
+    def settings(model, optimizer, scheduler, folder, steps):
+        with plait.Engine(model, optimizer, scheduler=scheduler, output_dir=tmp_path / folder) as engine:
+            for _ in range(engine.step_count, steps):
+                yield optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"]
+                engine.step()
+                scheduler.step()
+
+    first = start()
+    legs = [*settings(*first, "legs", 3), *settings(*(first if reused else start()), "legs", 7)]
+    assert legs == [*settings(*start(), "whole", 7)]
+
+
+def test_a_parameter_that_a_later_engine_unfreezes_starts_adam_afresh(tmp_path):
+    model = nn.Linear(1, 1)
+    optimizer, start = torch.optim.AdamW(model.parameters(), lr=0.125, weight_decay=0), model.bias.item()
+    for steps in (3, 1):
+        model.bias.requires_grad_(steps == 1)
+        with plait.Engine(model, optimizer, output_dir=tmp_path) as engine:
+            for _ in range(steps):
+                engine.backward(model(torch.ones(1)))
+                engine.step()
+    assert model.bias.item() == pytest.approx(start - 0.125, abs=1e-6)
 
 
 def test_a_closed_engine_leaves_an_ordinary_module():

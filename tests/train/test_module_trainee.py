@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -15,15 +16,20 @@ from plait.cli import train as train_command
 from plait.cli.flags import read_settings
 from plait.errors import PlaitError
 from plait.model import hf_loss
+from plait.optim import overlap
+from plait.optim.guards import Arrivals
 from plait.train import loop
 from plait.train.config import TrainConfig
 from plait.train.launch import STOP_SIGNALS
 from plait.train.preflight import preflight
 from tests.ranks import run_on_ranks
-from tests.train.reference import FP32, Reference, load, mean_loss
+from tests.train.own_loops import LateLane
+from tests.train.reference import Reference, load, mean_loss
 from tests.train.runs import BATCH, VOCAB, Run, assert_bit_equal, make_model, random_rows, read_tensors, write_rows
 
 NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+# Trained weights and 82M-term norms round more than a tiny model's do, in the fp32 reference as well.
+REAL_MODEL = {"loss": 2e-6, "grad_norm": 1e-4, "update": 2e-3, "exp_avg": 1e-4, "exp_avg_sq": 2e-4}
 FACTORS = {"short_factor": [1, 1, 1, 1], "long_factor": [2, 3, 4, 5]}
 MODELS = {
     "gpt2": NO_DROPOUT,
@@ -34,7 +40,7 @@ MODELS = {
         "original_max_position_embeddings": 24,
         "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **FACTORS},
     },
-    "mixtral": {"num_local_experts": 3, "tie_word_embeddings": False},
+    "mixtral": {"num_local_experts": 3, "intermediate_size": 52, "tie_word_embeddings": False},
 }
 
 
@@ -57,9 +63,12 @@ def train_in_place(words):
 
 
 def train_each(commands):
-    hf_loss.LOGITS_AT_ONCE["cpu"] = 13 * VOCAB
-    for words in commands:
-        train_in_place(words)
+    """With logits in slices and collectives that act late. Returns how many steps left their gathers running."""
+    hf_loss.LOGITS_AT_ONCE["cpu"], overlap.Lane = 13 * VOCAB, lambda device: LateLane()
+    with mock.patch.object(Arrivals, "watch", autospec=True, side_effect=Arrivals.watch) as watch:
+        for words in commands:
+            train_in_place(words)
+    return watch.call_count
 
 
 def train(run, flags=""):
@@ -89,7 +98,8 @@ def test_models_train_as_in_transformers_across_layouts_and_open_with_from_pretr
         "--sharding 2 --stop-at-step 2 --micro-batch-size 3 --eval-steps 1 --flash-steps 1",
         "--dp 2 --stop-at-step 3 --recompute",
     )
-    run_on_ranks(train_each, 2, [run.words + shlex.split(leg) for run in runs.values() for leg in legs])
+    commands = [run.words + shlex.split(leg) for run in runs.values() for leg in legs]
+    assert run_on_ranks(train_each, 2, commands) == [2 * len(MODELS)] * 2
     for family, run in runs.items():
         reference = Reference(tmp_path / f"{family}-model", rows)
         reference.assert_matches(train(run, "--micro-batch-size 6"))
@@ -99,7 +109,8 @@ def test_models_train_as_in_transformers_across_layouts_and_open_with_from_pretr
 
 @pytest.mark.parametrize(("family", "changes"), [("gpt2", {}), ("phi3", {}), ("mamba", {"state_size": 4})])
 def test_a_packed_document_gives_what_it_gives_alone(tmp_path, family, changes):
-    rows, model = random_rows(16, longest=30), tiny(tmp_path, family, **changes)
+    rows = [row for row in random_rows(16, longest=30) if max(row["labels"]) >= 0]
+    model = tiny(tmp_path, family, **changes)
     flags = "--packing --seq-len 64 --global-batch-size 16 --micro-batch-size 16"
     run = train(Run(tmp_path / "run", model, write_rows(tmp_path / "rows.jsonl", rows), flags))
     assert run.metrics[0]["tokens"] == sum(len(row["input_ids"]) for row in rows)
@@ -219,6 +230,6 @@ def test_distilgpt2_trains_as_in_transformers(tmp_path):
     run = train(
         Run(tmp_path / "run", edit_config(model, **NO_DROPOUT), data, "--global-batch-size 2 --bucket-size 4000000")
     )
-    Reference(model, rows, batch=2).assert_matches(run, FP32)
+    Reference(model, rows, batch=2).assert_matches(run, REAL_MODEL)
     assert load(run.checkpoint).lm_head.weight.shape == (50257, 768)
     shutil.rmtree(tmp_path)

@@ -13,6 +13,8 @@ from transformers.initialization import no_init_weights
 from plait.errors import PlaitError
 from plait.model.source import read_config
 
+_PADDING_MATTERS = ("cpmant", "prophetnet")
+
 
 def load_config(folder: Path) -> Any:
     stored = read_config(folder)
@@ -22,6 +24,8 @@ def load_config(folder: Path) -> Any:
             f"transformers {transformers.__version__} has no model of type {family}, and Plait never runs the code "
             "that comes with a model; a newer transformers may have it"
         )
+    if family in _PADDING_MATTERS:
+        raise PlaitError(f"a {family} model's logits depend on its rows' padding; train it with plait.Engine instead")
     if stored.get("quantization_config"):
         raise PlaitError("the model is quantized; give the unquantized one")
     with _explaining(f"cannot use {folder / 'config.json'}"):

@@ -109,8 +109,10 @@ class _Slicer:
             self._cut_off.append(self._hidden[rows].detach().requires_grad_())
             return self._cut_off[-1][None]
 
-        head = self._model.get_output_embeddings()
-        with head.register_forward_pre_hook(hand_over), _repeating(self._model.get_decoder(), self._answers):
+        head, decoder = self._model.get_output_embeddings(), self._model.get_decoder()
+        if decoder in (head, self._model):  # That method goes by attribute names, and can guess wrong.
+            decoder = self._model.model
+        with head.register_forward_pre_hook(hand_over), _repeating(decoder, self._answers):
             return _logits(self._model, self._ids).squeeze(0)
 
     def owed(self) -> Tensor | None:

@@ -12,13 +12,14 @@ from plait.errors import PlaitError
 from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.optim.buffers import FlatBuffers, part
 from plait.optim.guards import Arrivals, HeldGradient
-from plait.optim.module_tensors import buffer_places, plain_parameters, saved_buffers
+from plait.optim.module_tensors import buffer_places, fill_empty_buffers, plain_parameters, saved_buffers
 from plait.optim.overlap import Overlap
 from plait.parallel.mesh import Mesh
 
 # A change through `.data` leaves no trace but the values. To compare those makes the host wait, so it is done only
 # for long enough to catch the code before a loop, and that in it.
 _STEPS_COMPARED = 2
+_BARE_BACKWARD = "the engine holds this model's gradients; write engine.backward(loss) for loss.backward()"
 
 
 def parameter_specs(module: nn.Module, trained: Callable[[nn.Parameter], bool]) -> tuple[ParameterSpec, ...]:
@@ -54,10 +55,10 @@ class BoundModule:
         for name, parameter in self.parameters.items():
             parameter.grad, parameter.data = None, overlap.weights[name].value
         self._place_buffers(buffer_values)
-        self._hooks = [
-            it.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
-            for name, it in self.trained.items()
-        ]
+        self._hooks = []
+        for name, parameter in self.trained.items():
+            self._hooks.append(parameter.register_hook(partial(self._protect_stand_in, name)))
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, name)))
         self._stand_ins = {name: HeldGradient.of(parameter) for name, parameter in self.trained.items()}
         self._arrivals = Arrivals(module, {it: overlap.weights[name] for name, it in self.trained.items()}, overlap)
         self._marks = self._read_marks()
@@ -125,6 +126,7 @@ class BoundModule:
 
     def _place_buffers(self, values: Mapping[str, Tensor]) -> None:
         mesh, dtype = self.overlap.mesh, self.overlap.buffers.parameters.dtype
+        fill_empty_buffers(self.module, values)
         for name, owner, key in buffer_places(self.module):
             buffer = getattr(owner, key)
             value = values.get(name, buffer).detach().to(buffer.dtype)
@@ -137,10 +139,14 @@ class BoundModule:
             follows = isinstance(owner, _NormBase) and buffer.is_floating_point()
             buffer.data = _from_first_rank(value, mesh).to(dtype if follows else buffer.dtype)
 
+    def _protect_stand_in(self, name: str, _gradient: Tensor) -> None:
+        if name in self._used and not self._in_backward:
+            raise PlaitError(_BARE_BACKWARD)
+
     def _take_gradient(self, name: str, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
         if not self._in_backward:
-            raise PlaitError("the engine holds this model's gradients; write engine.backward(loss) for loss.backward()")
+            raise PlaitError(_BARE_BACKWARD)
         if gradient is None:  # A custom function may give none.
             return
         self._used.add(name)

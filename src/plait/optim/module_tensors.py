@@ -1,6 +1,6 @@
 """The tensors of an `nn.Module`, under the names that they have when nothing wraps it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -24,7 +24,15 @@ def buffer_places(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """Each buffer's name, its module and its attribute there. A forward pass may put a new tensor in that place."""
     for prefix, owner in module.named_modules():
         for key, _ in owner.named_buffers(recurse=False, remove_duplicate=False):
-            yield _plain(f"{prefix}.{key}" if prefix else key), owner, key
+            yield _plain(f"{prefix}.{key}"), owner, key
+
+
+def fill_empty_buffers(module: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """A buffer may be registered as None, and get its tensor from the first forward pass."""
+    for prefix, owner in module.named_modules():
+        for key in [key for key, buffer in owner._buffers.items() if buffer is None]:
+            if (value := values.get(_plain(f"{prefix}.{key}"))) is not None:
+                setattr(owner, key, value.clone())
 
 
 def check_bindable(module: nn.Module) -> None:
@@ -49,4 +57,4 @@ def _is_saved(owner: nn.Module, key: str) -> bool:
 
 
 def _plain(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+    return ".".join(word for word in name.split(".") if word and word not in _WRAPPERS)

@@ -1,6 +1,7 @@
 """Plait's sharded update, overlap and saving, for any module in the user's own loop."""
 
 import atexit
+import gc
 import json
 import math
 import os
@@ -98,18 +99,18 @@ class Engine:
             self._core = Core(plan, dtype, mesh, where, self._notify, overlap=overlap)
             held.callback(self._core.abandon)
             resumed = self._core.restore(partial(take_first_ranks_weights, parameters, mesh))
+            self._step_count = self._first_step = self._core.progress.step
             self._optimizer.fast_forward(self.step_count)
             self._bound = BoundModule(model, self._core.overlap, resumed.extras if resumed else {})
             held.callback(self._bound.unhook)
             self._held: ExitStack | None = held.pop_all()
-        self.state = json.loads(json.dumps(resumed.trainer.get("user", {}))) if resumed else {}
-        self._first_step = self.step_count
+        self._take_up(resumed.trainer if resumed else {})
         self._loss = torch.zeros((), dtype=torch.float64, device=chosen)
 
     @property
     def step_count(self) -> int:
         """The steps made so far, those before a resume and skipped ones included."""
-        return self._core.progress.step
+        return self._step_count
 
     @property
     def rank(self) -> int:
@@ -146,8 +147,10 @@ class Engine:
         self._loss.zero_()
         core.timeline.drain()
         result = StepResult(outcome.loss, outcome.grad_norm, outcome.skipped)
-        record = {"step": self.step_count + 1, **result._asdict()}
-        core.end_step(record, {"user": state}, self._bound.extras() if core.vault else {})
+        self._step_count += 1
+        record = {"step": self.step_count, **result._asdict()}
+        saved = {"user": state, "frozen": sorted(core.buffers.plan.frozen)}
+        core.end_step(record, saved, self._bound.extras() if core.vault else {})
         return result
 
     def close(self) -> None:
@@ -159,8 +162,9 @@ class Engine:
             self._core.overlap.finish_reduction()  # Some ranks may have begun a step that never came.
             self._core.finish()
             self._bound.release()
-            if self.world_size == 1 or dist.is_initialized():
-                self._mesh.close()
+        self._mesh.close()
+        del self._core, self._bound
+        gc.collect()  # The buffers lie in reference cycles, and whatever comes next may need their memory.
 
     def __enter__(self) -> Self:
         return self
@@ -171,6 +175,12 @@ class Engine:
         elif self._held is not None:  # The other ranks may be anywhere, so no collective is safe.
             held, self._held = self._held, None
             held.close()
+
+    def _take_up(self, saved: Mapping[str, Any]) -> None:
+        self.state = _as_json(saved.get("user", {}))
+        # What was frozen until now has no moments, so its bias correction starts with them.
+        counts = self._core.adamw.counts()
+        self._core.adamw.load_counts(counts | {"others": counts["others"] | dict.fromkeys(saved.get("frozen", ()), 0)})
 
     def _check_open(self) -> None:
         if self._held is None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
 
 from plait.errors import PlaitError
 from plait.optim.adamw import Hyperparameters
@@ -27,7 +27,6 @@ class UserOptimizer:
             raise PlaitError("the scheduler belongs to another optimizer; make it for the one that you give the engine")
         self._optimizer, self._scheduler = optimizer, scheduler
         self._names = {parameter: name for name, parameter in parameters.items()}
-        self._first_epoch: int | None = getattr(scheduler, "last_epoch", None)
         self.trained = {name for _, names in self._read_groups() for name in names}
         if not self.trained:
             raise PlaitError("there is nothing to train; give the optimizer some parameter that requires a gradient")
@@ -38,19 +37,18 @@ class UserOptimizer:
 
     def fast_forward(self, steps: int) -> None:
         """Replaying needs no saved state, and lets a resumed run change its schedule."""
-        with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
-            for _ in range(steps if self._scheduler else 0):
-                self._scheduler.step()  # type: ignore[union-attr]
+        if self._scheduler:
+            with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
+                for _ in range(_steps_of(self._scheduler), steps):
+                    self._scheduler.step()
 
     def groups(self, steps_done: int) -> list[tuple[Hyperparameters, list[str]]]:
         """The settings of the update that is about to be made."""
-        if self._scheduler and self._first_epoch is not None:
-            scheduled = self._scheduler.last_epoch - self._first_epoch
-            if scheduled != steps_done:
-                raise PlaitError(
-                    f"the scheduler has made {scheduled} steps and the engine {steps_done}, so a resumed run would get "
-                    "other rates; call scheduler.step() once after each engine.step()"
-                )
+        if self._scheduler and (scheduled := _steps_of(self._scheduler)) != steps_done:
+            raise PlaitError(
+                f"the scheduler has made {scheduled} steps and the engine {steps_done}, so a resumed run would get "
+                "other rates; call scheduler.step() once after each engine.step()"
+            )
         groups = self._read_groups()
         if late := [name for _, names in groups for name in names if name not in self.trained]:
             raise PlaitError(
@@ -76,3 +74,7 @@ class UserOptimizer:
                 (settings, list(dict.fromkeys(self._names[it] for it in group["params"] if it.requires_grad)))
             )
         return groups
+
+
+def _steps_of(scheduler: LRScheduler) -> int:
+    return _steps_of(scheduler._schedulers[0]) if isinstance(scheduler, ChainedScheduler) else scheduler.last_epoch
