@@ -123,9 +123,14 @@ def test_torchrun_on_two_nodes_restarts_after_a_rank_is_killed(network, request,
     agents = [
         start(
             [*node.enter, RECIPES / "torchrun.sh", *run.words[1:], "--flash-steps", "1"],
-            **{"NODES": 2, "GPUS_PER_NODE": 1, "HEAD": nodes[0].address, "PORT": port, "MAX_RESTARTS": 1},
+            NODES=2,
+            GPUS_PER_NODE=1,
+            HEAD=nodes[0].address,
+            PORT=port,
+            MAX_RESTARTS=1,
             # Both nodes have this machine's name, so torchrun has to be told which is which.
-            **{"PET_LOCAL_ADDR": node.address, "PET_RDZV_CONF": f"is_host={int(number == 0)}"},
+            PET_LOCAL_ADDR=node.address,
+            PET_RDZV_CONF=f"is_host={int(number == 0)}",
             GLOO_SOCKET_IFNAME=node.interface,
         )
         for number, node in enumerate(nodes)

@@ -78,7 +78,7 @@ def shrink_other(config: Config, seq_len: int, short_len: int) -> Config:
 
 
 def _tamed(config: Config, seq_len: int, short_len: int) -> Config:
-    """No chance; special tokens within the vocabulary; and a window that cuts the short sequences if it cut the long."""
+    """No dropout; special tokens within the vocabulary; a window that cuts the short sequences if it cut the long."""
     small = {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}
     vocabulary = small.get("vocab_size") or _VOCABULARY
     for key, value in small.items():

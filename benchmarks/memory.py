@@ -1,0 +1,161 @@
+"""Each rank's real peak memory against the planner's estimate, from loading the model to the end of the last save.
+
+    python benchmarks/memory.py [--device cuda] [weights] [activations] [pipeline]
+
+On the CPU (Linux) the measure is the high-water mark of resident memory, above that of the same process after a run
+of a tiny model. On GPUs it is the allocator's; with PLAIT_SHARE_GPU=1 one card will do.
+"""
+
+import argparse
+import io
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import save_file
+
+from plait.cli.flags import Parser, add_flags, read_settings
+from plait.model.families import read_architecture
+from plait.model.shapes import parameter_specs
+from plait.plan.memory import memory
+from plait.plan.settings import describe_workload
+from plait.train import loop
+from plait.train.config import TrainConfig
+from plait.train.job import Job
+from plait.train.launch import run_ranks
+from plait.train.preflight import preflight
+
+MIB = 1 << 20
+TOLERANCE = 0.1
+
+
+class Series(NamedTuple):
+    hidden: int
+    layers: int
+    vocabulary: int
+    common: str
+    layouts: list[str]
+
+
+SERIES = {
+    # Many weights and few tokens.
+    "weights": Series(
+        *(1024, 8, 4096),
+        "--seq-len 8 --global-batch-size 4",
+        [
+            *("--sharding 1", "--sharding 2", "--sharding 4", "--sharding 2 --sep 2", "--dp 2"),
+            *("--pp 2 --pp-split 4 4", "--tp 2", "--pp 2 --tp 2 --pp-split 4 4"),
+        ],
+    ),
+    # Few weights and many tokens.
+    "activations": Series(
+        *(128, 12, 512),
+        "--seq-len 512 --global-batch-size 12 --micro-batch-size 12",
+        ["--sep 1", "--sep 2", "--sep 4", "--tp 2", "--sep 1 --recompute", "--tp 2 --sep 2 --precision fp32"],
+    ),
+    "pipeline": Series(
+        *(128, 12, 512),
+        "--seq-len 256 --global-batch-size 48 --micro-batch-size 12 --pp 2",
+        ["--schedule 1f1b", "--vpp 2", "--schedule zero-bubble --tp 2"],
+    ),
+}
+
+
+def write_model(folder: Path, hidden: int, layers: int, vocabulary: int) -> int:
+    """Returns its count of parameters."""
+    config = {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": vocabulary}
+    config |= {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
+    specs = parameter_specs(read_architecture(config), 1, [range(layers)])
+    tensors = {t.name: (torch.randn(t.shape) / 50).bfloat16() for spec in specs for t in spec.tensors}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return sum(tensor.numel() for tensor in tensors.values())
+
+
+def prepare(flags: str, model: Path, output: Path) -> Job:
+    parser = Parser()
+    add_flags(parser, TrainConfig)
+    data = output.with_suffix(".jsonl")
+    words = ["--model", str(model), "--data", str(data), "--output-dir", str(output), "--max-steps", "2"]
+    config = read_settings(parser.parse_args(words + flags.split()), TrainConfig)
+    data.write_text(json.dumps({"input_ids": [n % 64 for n in range(config.seq_len)]}) + "\n")
+    output.mkdir()
+    with redirect_stderr(io.StringIO()):
+        return preflight(config, None, lambda _: None)
+
+
+def resident(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def peak_of_rank(jobs: list[Any]) -> int:
+    tiny, job = jobs
+    with redirect_stdout(io.StringIO()):
+        loop.train(tiny)  # Brings in the code and the threads that any run has.
+        if job["device"] == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            loop.train(job)
+            return torch.cuda.max_memory_allocated()
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+        idle = resident("VmRSS")
+        loop.train(job)
+        return resident("VmHWM") - idle
+
+
+def measure(name: str, device: str, widen: int, scratch: Path) -> list[float]:
+    """Prints a line for each layout. Returns the worst rank's relative error in each."""
+    series, errors = SERIES[name], []
+    model, tiny = scratch / name, scratch / f"tiny-{name}"
+    parameters = write_model(model, series.hidden * widen, series.layers, series.vocabulary * widen)
+    write_model(tiny, 32, series.layers, 64)
+    architecture = read_architecture(json.loads((model / "config.json").read_text()))
+    print(f"\n{name}: {parameters / 1e6:.1f}M parameters, {series.common}. MiB on the fullest rank; error on the worst")
+    print(f"{'layout':34}{'measured':>9}{'estimate':>9}{'error':>7}{'buffers':>9}{'above':>7}{'bytes/parameter':>17}")
+    for layout in series.layouts:
+        flags, runs = (
+            f"--device {device} --precision bf16 {series.common} {layout}",
+            Path(tempfile.mkdtemp(dir=scratch)),
+        )
+        job = prepare(flags, model, runs / "run")
+        jobs = [prepare(flags + " --seq-len 8", tiny, runs / "tiny"), job]
+        peaks = run_ranks(peak_of_rank, job.layout.world_size, [job.model_dump(mode="json") for job in jobs])
+        shutil.rmtree(runs)
+        work = describe_workload(job.config, architecture, job.layout, device)
+        ranks = [(peak, memory(work, rank)) for rank, peak in enumerate(peaks)]
+        errors.append(max((expected.peak / peak - 1 for peak, expected in ranks), key=abs))
+        peak, expected = max(ranks)
+        print(
+            f"{layout:34}{peak / MIB:9.0f}{expected.peak / MIB:9.0f}{errors[-1]:+7.1%}{expected.buffers / MIB:9.0f}"
+            f"{(peak - expected.buffers) / MIB:7.0f}{peak / parameters:17.2f}",
+            flush=True,
+        )
+    return errors
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("series", nargs="*", metavar="|".join(SERIES))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--widen", type=int, help="times the width of the models (default: 1, or 4 on a GPU)")
+    args = parser.parse_args()
+    # The ranks' malloc then gives every freed tensor back to the system, as it does anyway with those above 32 MiB.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(64 << 10)
+    widen = args.widen or (4 if args.device == "cuda" else 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["PLAIT_CACHE"] = scratch
+        errors = [e for name in args.series or SERIES for e in measure(name, args.device, widen, Path(scratch))]
+    worst = max(errors, key=abs)
+    print(f"\nworst error {worst:+.1%} over {len(errors)} layouts")
+    return int(abs(worst) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

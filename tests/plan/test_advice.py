@@ -1,0 +1,72 @@
+import resource
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from plait.errors import PlaitError
+from plait.layout.degrees import Layout
+from plait.plan import advice
+from plait.train import loop
+from plait.train.config import TrainConfig
+from tests.plan.models import LLAMA_8B, write_config
+from tests.train.runs import Run, write_rows
+
+SMALL = {"model_type": "llama", "vocab_size": 64, "hidden_size": 8, "intermediate_size": 8192, "num_hidden_layers": 2}
+real_train = loop.train
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Its activations take about 0.6 GiB."""
+    model = write_config(tmp_path / "model", SMALL | {"num_attention_heads": 2})
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(64))}])
+    flags = "--from-scratch --max-steps 1 --seq-len 64 --global-batch-size 32 --micro-batch-size 32"
+    return Run(tmp_path / "run", model, rows, flags)
+
+
+def train_with_256_mib_to_spare(job):
+    torch.set_num_threads(1)
+    used = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmData"))
+    resource.setrlimit(resource.RLIMIT_DATA, (int(used.split()[1]) * 1024 + (256 << 20), resource.RLIM_INFINITY))
+    real_train(job)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits memory as Linux does")
+def test_running_out_of_memory_names_a_layout_that_then_trains(run, monkeypatch, capfd):
+    monkeypatch.setattr(loop, "train", train_with_256_mib_to_spare)
+    assert run.status() == 1
+    out, err = capfd.readouterr()
+    assert "rank 0 ran out of memory" in err
+    assert "Traceback" not in err
+    assert "warning" not in out
+    assert len(run.train(err.split("`")[1]).metrics) == 1
+
+
+def test_training_warns_of_a_layout_that_will_not_fit_and_goes_on(run, monkeypatch, capfd):
+    monkeypatch.setattr(advice, "_host_memory", lambda: 40 << 20)
+    run.train("--global-batch-size 4")
+    out = capfd.readouterr().out
+    assert "warning: this layout will not fit" in out
+    run.train(f"--global-batch-size 4 --max-steps 2 {out.split('`')[1]}")
+    assert "warning" not in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [(LLAMA_8B, r"In place of its layout flags, use `--"), ({"model_type": "gpt2"}, "--recompute")],
+)
+def test_cudas_error_is_explained_from_the_gpus_own_memory(tmp_path, monkeypatch, model, expected):
+    gpu = SimpleNamespace(name="NVIDIA A100-SXM4-40GB", total_memory=40 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    config, folder = TrainConfig(data=["rows"], output_dir=tmp_path), write_config(tmp_path, model)
+    job = SimpleNamespace(config=config, layout=Layout(sharding=8), device="cuda", model_folder=folder)
+    with pytest.raises(PlaitError, match=expected), advice.explaining_out_of_memory(job):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+def test_other_errors_pass_through():
+    with pytest.raises(RuntimeError, match="closed by peer"), advice.explaining_out_of_memory(None):
+        raise RuntimeError("Connection closed by peer")

@@ -1,0 +1,123 @@
+import os
+
+import pytest
+
+from plait.cli.main import main
+from plait.errors import PlaitError
+from plait.layout.degrees import Layout
+from plait.model import kernels
+from plait.model.families import read_architecture
+from plait.train import loop
+from plait.verify import check
+from plait.verify.shrink import shrink_decoder, shrink_layout
+from tests.plan.models import LLAMA_70B, write_config
+
+QWEN = {
+    "model_type": "qwen2",
+    "vocab_size": 151937,
+    "hidden_size": 896,
+    "intermediate_size": 4865,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+    "pad_token_id": 151643,
+    "attention_dropout": 0.1,
+    "use_sliding_window": True,
+    "sliding_window": 1024,
+    "max_window_layers": 2,
+    "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192},
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def verify(tmp_path, capfd):
+    def verify(config, flags):
+        status = main(["verify", *flags.split(), "--model", str(write_config(tmp_path / "model", config))])
+        return status, *capfd.readouterr()
+
+    return verify
+
+
+def test_a_training_config_is_checked_on_fewer_ranks_and_nothing_of_it_is_touched(verify, tmp_path):
+    config, cache = tmp_path / "job.yaml", os.environ["PLAIT_CACHE"]
+    layout = "tp: 3\npp: 2\nvpp: 2\ndp: 4\nschedule: zero-bubble\nglobal_batch_size: 10"
+    config.write_text(f"data: missing\noutput_dir: {tmp_path / 'run'}\ndevice: cuda\nflash_steps: 1\n{layout}")
+    status, out, err = verify(QWEN, f"{config} --max-ranks 8")
+    assert (status, err) == (0, "")
+    assert "dp is lowered to 1" in out
+    assert "--pp 2 --tp 3 --vpp 2 (zero-bubble)" in out
+    assert not (tmp_path / "run").exists()
+    assert os.environ["PLAIT_CACHE"] == cache
+
+
+def train_with_a_wrong_gradient(job):
+    """One rank's part of the norms' gradients is 2% too large, which Adam would hide from the loss."""
+    right = kernels.rms_norm_backward
+
+    def wrong(*arguments):
+        input_gradient, weight_gradient = right(*arguments)
+        return input_gradient, weight_gradient * 1.02
+
+    if os.environ["RANK"] == "1":
+        kernels.rms_norm_backward = wrong
+    loop.train(job)
+
+
+def test_a_wrong_gradient_is_caught_and_named(verify, monkeypatch):
+    monkeypatch.setattr(check, "train_quietly", train_with_a_wrong_gradient)
+    status, _, err = verify(QWEN, "--sep 2")
+    assert status == 1
+    assert "Do not train with this layout" in err
+    assert "norm.weight" in err.splitlines()[1]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "gpt2", "n_embd": 192, "n_layer": 2},
+        {"model_type": "gemma2", "hidden_size": 128, "head_dim": 16, "num_hidden_layers": 8, "sliding_window": 256},
+    ],
+    ids=["gpt2", "gemma2"],
+)
+def test_other_models_are_checked_on_the_data_axes(verify, config):
+    status, out, _ = verify(config, "--seq-len 512 --global-batch-size 3")
+    assert status == 0
+    assert "--sharding 2 on the CPU" in out
+
+
+def test_what_training_refuses_is_refused(verify):
+    status, _, err = verify(QWEN, "--tp 4 --sep 4")
+    assert status == 1
+    assert "only 14 query heads" in err
+
+
+@pytest.mark.parametrize("config", [QWEN, LLAMA_70B])
+@pytest.mark.parametrize("tp", [1, 3, 8])
+def test_shrinking_keeps_all_that_decides_the_splits(config, tp):
+    full, small = read_architecture(config), read_architecture(shrink_decoder(config, tp, 4096, 48))
+    changed = {name for name, value in full if getattr(small, name) != value}
+    widths = {"vocab_size", "intermediate_size", "hidden_size", "head_dim"}
+    assert widths <= changed <= widths | {"windows", "pad_token_id", "attention_dropout"}
+    assert (small.vocab_size % tp, small.intermediate_size % tp) == (full.vocab_size % tp, full.intermediate_size % tp)
+    assert list(small.windows) == [window and 12 for window in full.windows]
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (Layout(dp=3, sharding=5, tp=2), (3, 5)),
+        (Layout(dp=16, sharding=8, tp=4), (2, 4)),
+        (Layout(sharding=64), (1, 32)),
+        (Layout(dp=64), (32, 1)),
+        (Layout(dp=4, sharding=4, tp=4, pp=4), (1, 2)),
+    ],
+)
+def test_only_the_data_axes_give_way(layout, expected):
+    assert shrink_layout(layout, 32) == Layout(*expected, layout.pp, layout.tp)
+
+
+def test_too_many_model_ranks_are_refused():
+    with pytest.raises(PlaitError, match="takes 64 processes"):
+        shrink_layout(Layout(tp=8, pp=8), 32)
