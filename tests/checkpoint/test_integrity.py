@@ -260,6 +260,16 @@ def test_resume_from_never_starts_afresh_nor_moves_anything(run, tmp_path):
     assert names(run) == ["checkpoint-1", "checkpoint-2"]
 
 
+def test_a_changed_or_forgotten_checkpoint_dir_does_not_start_afresh(run, tmp_path):
+    moved = {"checkpoint_dir": tmp_path / "moved"}
+    assert peek(SaveSettings(**moved), run).step == resumed_step(run, **moved) == 2
+    save(tmp_path / "moved", 3)
+    for flags in ({"checkpoint_dir": tmp_path / "moved-again"}, {"checkpoint_dir": tmp_path / "and-again"}):
+        assert peek(SaveSettings(**flags), run).step == resumed_step(run, **flags) == 3
+    assert resumed_step(tmp_path / "new", **moved) == 3
+    assert peek(SaveSettings(), tmp_path / "new").step == resumed_step(tmp_path / "new") == 3
+
+
 def test_peek_gives_a_checked_copy_of_the_description(run, tmp_path):
     assert peek(SaveSettings(), tmp_path / "new") is None
     flip(run / "checkpoint-2/tokenizer.json")

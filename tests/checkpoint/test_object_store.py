@@ -40,7 +40,9 @@ def test_the_manifest_goes_last_and_rotation_and_the_tools_work(s3, url, tmp_pat
     assert store.files("checkpoint-1") == {}
     assert store.files("checkpoint-1-notes") == {"mine.txt": 4}
     assert (
-        resumed_step(tmp_path, checkpoint_dir=url) == resumed_step(tmp_path, resume_from=f"{url}/checkpoint-10") == 10
+        resumed_step(tmp_path, checkpoint_dir=url)
+        == resumed_step(tmp_path / "new", resume_from=f"{url}/checkpoint-10")
+        == 10
     )
     assert contents(peek(SaveSettings(checkpoint_dir=url), tmp_path).folder).keys() == MODEL_FILES.keys()
     assert main(["checkpoint", "verify", url]) == main(["checkpoint", "export", url, str(tmp_path / "model")]) == 0
@@ -89,7 +91,8 @@ def test_a_server_that_stays_away_loses_nothing_and_never_looks_empty(s3, url, t
     assert store.files("checkpoint-2") == store.files("damaged-checkpoint-2") == {}
 
 
-def test_a_wrong_bucket_stops_the_run_before_it_trains(url, tmp_path):
+def test_a_wrong_bucket_or_secret_stops_the_run_before_it_trains(url, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")  # SeaweedFS minds only this, and moto only the bucket.
     with pytest.raises(PlaitError, match="cannot use s3://no-such-bucket/run"):
         resume(tmp_path, checkpoint_dir="s3://no-such-bucket/run")
 

@@ -132,7 +132,7 @@ def _lopsided_plan(**degrees):
 def _save_and_load_lopsided(folder):
     peers, plan = world(), _lopsided_plan(pp=2, sharding=2)
     save(folder, 3, plan, peers=peers)
-    return resumed_step(folder, plan, peers=peers), len(plan.map(peers.index).owned)
+    return resumed_step(Path(folder), plan, peers=peers), len(plan.map(peers.index).owned)
 
 
 def test_ranks_that_own_nothing_save_and_load(tmp_path):

@@ -1,18 +1,14 @@
 """Files as runs of checksummed blocks. No byte leaves a reader unchecked, and a range costs only its own blocks."""
 
 import errno
+import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import lru_cache
-from threading import Lock
 
 import xxhash
 
 from plait.checkpoint.faults import Damage
 from plait.checkpoint.manifest import BLOCK_BYTES, CHECKSUM_DIGITS, StoredFile, checksum
 from plait.checkpoint.store import Store
-
-_KEPT_BLOCKS = 16
 
 
 class BlockWriter:
@@ -73,10 +69,12 @@ class FileReader:
             raise Damage(f"{self.describe(name)} is cut short")
 
 
-@dataclass
-class _KeptBlock:
-    lock: Lock = field(default_factory=Lock)
-    data: memoryview | None = None
+class _LastBlock(threading.local):
+    """Each thread's own. A block at the end of one range is mostly wanted by the next range too."""
+
+    def __init__(self) -> None:
+        self.place: tuple[str, int] | None = None
+        self.buffer = bytearray()
 
 
 class CheckedReader(FileReader):
@@ -84,9 +82,7 @@ class CheckedReader(FileReader):
         super().__init__(store, folder)
         self._files = files
         self._block_bytes = block_bytes
-        # A block at the edge of one range is mostly wanted by the next range too.
-        self._kept = lru_cache(_KEPT_BLOCKS)(lambda name, start: _KeptBlock())
-        self._lock = Lock()
+        self._last = _LastBlock()
 
     def read_into(self, name: str, offset: int, out: memoryview) -> None:
         while out:
@@ -105,19 +101,20 @@ class CheckedReader(FileReader):
         return bytes(data)
 
     def check_file(self, name: str) -> None:
-        size, buffer = self._files[name].size, memoryview(bytearray(8 * self._block_bytes))
-        for start in range(0, size, len(buffer)):
+        size, stride = self._files[name].size, 4 * self._block_bytes
+        buffer = memoryview(bytearray(min(size, stride)))
+        for start in range(0, size, stride):
             self._read_blocks(name, start, buffer[: size - start])
 
     def _edge(self, name: str, start: int) -> memoryview:
-        with self._lock:
-            kept = self._kept(name, start)
-        with kept.lock:
-            if kept.data is None:
-                data = memoryview(bytearray(min(self._block_bytes, self._files[name].size - start)))
-                self._read_blocks(name, start, data)
-                kept.data = data
-            return kept.data
+        last, size = self._last, min(self._block_bytes, self._files[name].size - start)
+        if last.place != (name, start):
+            last.place = None
+            if len(last.buffer) < size:
+                last.buffer = bytearray(size)
+            self._read_blocks(name, start, memoryview(last.buffer)[:size])
+            last.place = name, start
+        return memoryview(last.buffer)[:size]
 
     def _read_blocks(self, name: str, offset: int, out: memoryview) -> None:
         super().read_into(name, offset, out)

@@ -38,7 +38,9 @@ class ObjectStore(Store):
         top = self._path(folder) + "/"
         with _as_os_error():
             found = self._fs.find(top, detail=True)
-        return {name[len(top) :]: entry["size"] for name, entry in found.items() if not name.endswith("/")}
+        # Some servers keep an emptied folder, and list it as if it were an object.
+        names = (name for name in found if name.startswith(top) and not name.endswith("/"))
+        return {name.removeprefix(top): found[name]["size"] for name in names if found[name]["type"] == "file"}
 
     def read_into(self, path: str, offset: int, out: memoryview) -> int:
         if not out:  # HTTP has no empty range.

@@ -9,6 +9,7 @@ from typing import Any
 
 from plait.checkpoint.catalog import Catalog, Folder
 from plait.checkpoint.faults import Damage, StoreError
+from plait.checkpoint.locations import earlier_locations
 from plait.checkpoint.manifest import MANIFEST
 from plait.checkpoint.settings import SaveSettings
 from plait.checkpoint.store import open_store
@@ -31,14 +32,18 @@ def peek(settings: SaveSettings, run_folder: Path) -> Peeked | None:
     try:
         catalog = Catalog(open_store(location))
         catalog.refuse_foreign()
-        peeked = _newest(catalog)
-        if peeked is None and settings.resume_from:
-            location = settings.resume_from
-            folder = Folder(open_store(location), "")
-            peeked = _peek_into(folder) if MANIFEST in folder.sizes else _newest(Catalog(folder.store))
+        if peeked := _newest(catalog):
+            return peeked
+        for location in earlier_locations(settings, run_folder):
+            if peeked := _newest(Catalog(open_store(location))):
+                return peeked
+        if not settings.resume_from:
+            return None
+        location = settings.resume_from
+        folder = Folder(open_store(location), "")
+        return _peek_into(folder) if MANIFEST in folder.sizes else _newest(Catalog(folder.store))
     except OSError as error:
         raise StoreError(f"cannot look for checkpoints in {location}: {error}") from None
-    return peeked
 
 
 def none_whole(location: str, problems: list[str]) -> Damage:

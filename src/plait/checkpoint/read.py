@@ -21,6 +21,7 @@ from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
 
 SEGMENT = 1 << 21  # The elements of a tensor that are handled at once. A multiple of the quantizer's group.
+_RUN = 1 << 23
 _THREADS = 4
 _REMOTE_THREADS = 8
 
@@ -50,9 +51,14 @@ def read_segments(reader: FileReader, stored: StoredTensor) -> Iterator[Tensor]:
 
 def fill(reader: FileReader, wants: Iterable[Want]) -> None:
     """From files that this process sees."""
+
+    def fill_run(run: list[Want]) -> None:
+        for want in run:
+            _fill_one(reader, want)
+
     threads = ThreadPoolExecutor(_REMOTE_THREADS if reader.store.is_remote else _THREADS)
     try:
-        list(threads.map(lambda want: _fill_one(reader, want), _in_segments(wants)))
+        list(threads.map(fill_run, _in_runs(_in_segments(wants))))
     finally:
         threads.shutdown(cancel_futures=True)
 
@@ -74,6 +80,18 @@ def _in_segments(wants: Iterable[Want]) -> list[Want]:
         for piece in clip(want.extent, start, start + SEGMENT)
     ]
     return sorted(pieces, key=lambda want: (want.stored.file, want.stored.offset, want.extent.start))
+
+
+def _in_runs(wants: list[Want]) -> Iterator[list[Want]]:
+    """A thread takes neighbours together, so that it reads its file in order and each block once."""
+    run, size = [], 0
+    for want in wants:
+        run.append(want)
+        size += want.extent.size
+        if size >= _RUN:
+            yield run
+            run, size = [], 0
+    yield run
 
 
 def _fill_one(reader: FileReader, want: Want) -> None:

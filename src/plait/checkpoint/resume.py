@@ -11,6 +11,7 @@ from plait.checkpoint import upkeep
 from plait.checkpoint.catalog import Catalog, Folder
 from plait.checkpoint.contents import MOMENTS
 from plait.checkpoint.faults import Damage, StoreError
+from plait.checkpoint.locations import earlier_locations, note_location
 from plait.checkpoint.manifest import MANIFEST, Manifest, StoredTensor
 from plait.checkpoint.owned import Owned, held, whole
 from plait.checkpoint.peek import none_whole
@@ -43,18 +44,23 @@ def restore(
     with _using(store):
         keeper = elect_keeper(store, peers)
         together(peers, lambda: _check_location(store) if keeper else None)
-        progress = _load_newest(store, load, peers, notify, keeper)
-    if progress or not settings.resume_from:
-        return progress
-    source = open_store(settings.resume_from)
-    with _using(source):
+        together(peers, lambda: note_location(settings, run_folder) if peers.index == 0 else None)
+        if progress := _load_newest(store, load, peers, notify, keeper):
+            return progress
+    for location in _earlier(settings, run_folder, peers):
+        with _using(source := open_store(location)):
+            if progress := _load_newest(source, load, peers, notify, keeper=None):
+                notify(f"{store.location} has no checkpoint yet, so this one is from {location}")
+                return progress
+    if not settings.resume_from:
+        return None
+    with _using(source := open_store(settings.resume_from)):
         pooled = _as_checkpoint(source, peers)
-        progress = load(pooled) if pooled else _load_newest(source, load, peers, notify, keeper=None)
-    if progress is None:
-        raise PlaitError(
-            f"--resume-from {source.location} holds no Plait checkpoint; to start from a model's weights, use --model"
-        )
-    return progress
+        if progress := load(pooled) if pooled else _load_newest(source, load, peers, notify, keeper=None):
+            return progress
+    raise PlaitError(
+        f"--resume-from {source.location} holds no Plait checkpoint; to start from a model's weights, use --model"
+    )
 
 
 def newest_step(settings: SaveSettings, run_folder: Path, peers: Group) -> int | None:
@@ -78,12 +84,15 @@ def load_ema(
     peers: Group,
 ) -> bool:
     """Fill `row` from the checkpoint of `step`, and say whether that has an EMA. A collective."""
-    for location in filter(None, (settings.location(run_folder), settings.resume_from)):
+    locations = [settings.location(run_folder), *_earlier(settings, run_folder, peers), settings.resume_from]
+    for location in filter(None, locations):
         store = open_store(location)
         with _using(store):
             pooled = _as_checkpoint(store, peers) if location == settings.resume_from else None
             pooled = pooled or pool(upkeep.find(store, step, peers), peers)
-            if pooled and pooled.manifest.step == step and "ema" in pooled.manifest.tensors:
+            if pooled and pooled.manifest.step == step:
+                if "ema" not in pooled.manifest.tensors:
+                    return False
                 _check_fit(pooled, plan.tensors)
                 fill_together(pooled, _wants(pooled.manifest, Owned(extents, {"ema": row})), peers)
                 return True
@@ -107,6 +116,12 @@ def _check_location(store: Store) -> None:
     store.make_folder("")
     store.put(_PROBE, b"")
     store.remove(_PROBE)
+
+
+def _earlier(settings: SaveSettings, run_folder: Path, peers: Group) -> list[str]:
+    """The first rank's list. A machine whose own is as long keeps that, since its paths may differ."""
+    lists = together(peers, lambda: earlier_locations(settings, run_folder))
+    return list(lists[peers.index] if len(lists[peers.index]) == len(lists[0]) else lists[0])
 
 
 def _steps(store: Store, peers: Group) -> list[int]:

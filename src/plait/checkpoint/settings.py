@@ -1,11 +1,15 @@
 """What to save, where, and how often."""
 
+import os
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validator
 
 from plait.settings import Settings
+
+# A folder or a URL. Not a Path, which would squeeze the URL's two slashes into one.
+Location = Annotated[str, BeforeValidator(lambda given: os.fspath(given) if isinstance(given, Path) else given)]
 
 
 class SaveSettings(Settings):
@@ -15,9 +19,9 @@ class SaveSettings(Settings):
     """Save a checkpoint every this many steps; the last step is always saved."""
     save_total_limit: PositiveInt | None = None
     """Keep only this many of the newest checkpoints (default: all)."""
-    checkpoint_dir: str | None = None
+    checkpoint_dir: Location | None = None
     """Where checkpoints go: a folder, or a URL such as s3://bucket/run (default: the run's folder)."""
-    resume_from: str | None = None
+    resume_from: Location | None = None
     """Continue this checkpoint (a folder or URL) in a new run, leaving it untouched."""
     compress: Literal["int8", "int4"] | None = None
     """Quantize the saved Adam moments. Lossy."""

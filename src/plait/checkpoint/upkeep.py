@@ -84,7 +84,7 @@ def clear_unfinished(store: Store, up_to: int, keeper: bool, peers: Group) -> No
 
 
 def rotate(store: Store, newest: int, limit: int, keeper: bool, peers: Group) -> None:
-    """Keep `limit` checkpoints, counting back from the one just committed. Damaged ones neither count nor go."""
+    """Keep `limit` checkpoints, counting back from the one just committed. One with a damaged manifest stays."""
     mine: dict[Folder, int] = {}
 
     def survey() -> list[int]:
