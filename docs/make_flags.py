@@ -12,7 +12,7 @@ INTRODUCTION = """\
 <!-- Written by `python docs/make_flags.py`. Edit the settings' docstrings, not this page. -->
 
 `plait train [CONFIG.yaml] FLAGS`. Every flag is also a YAML key, and flags win. Underscores work as dashes do.
-A switch is turned off by `--no-` before its name, or by `false` in YAML. The other commands describe theirs in `--help`.
+A switch is turned off by `--no-` before its name, or by `false` in YAML. For other commands see `--help`.
 """
 
 

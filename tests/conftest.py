@@ -3,9 +3,13 @@ import os
 import pytest
 from hypothesis import settings
 
+from plait.train import launch
+
 os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Hundreds of ranks are forked from one server, so it imports for them what many would import for themselves.
+launch.PRELOADED.extend(["pytest", "torch._dynamo", "plait.train.module_trainee"])
 
 
 @pytest.fixture(scope="session", autouse=True)

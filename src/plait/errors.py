@@ -1,5 +1,9 @@
-"""The error that users see."""
+"""The errors that users see."""
 
 
 class PlaitError(Exception):
     """A fault that the user can mend. Its message gives the cause and the remedy, and needs no traceback."""
+
+
+class ProcessFailed(PlaitError):
+    """One of the job's processes crashed, died or froze. That may not happen again, so a restart is worth trying."""

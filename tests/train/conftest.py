@@ -24,6 +24,11 @@ def data(tmp_path_factory, rows):
 
 
 @pytest.fixture(scope="session")
+def eval_data(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "eval.jsonl", random_rows(7, seed=1))
+
+
+@pytest.fixture(scope="session")
 def reference(model, rows):
     return cache(lambda steps: Reference(model, rows[: steps * BATCH]))
 

@@ -19,7 +19,7 @@ def mean_loss(model, rows):
     total, targets = 0, 0
     for row in rows:
         logits = model(torch.tensor([row["input_ids"]]), use_cache=False).logits[0]
-        labels = torch.tensor(row["labels"][1:])
+        labels = torch.tensor(row["labels"])[1:]
         total += torch.nn.functional.cross_entropy(logits[:-1], labels, reduction="sum")
         targets += int((labels != -100).sum())
     return total / max(1, targets)

@@ -23,8 +23,8 @@ from tests.train.runs import assert_bit_equal, make_model, random_rows, read_ten
         "--tp 2 --sharding 2",
     ],
 )
-def test_overlap_changes_nothing_however_early_or_late_collectives_act(new_run, data, layout):
-    flags = f"--max-steps 3 --precision bf16 --bucket-size 1000 --eval-data {data} {layout} --global-batch-size 12"
+def test_overlap_changes_nothing_however_early_or_late_collectives_act(new_run, eval_data, layout):
+    flags = f"--max-steps 3 --precision bf16 --bucket-size 1000 --eval-data {eval_data} {layout}"
     plain = new_run(flags).train("--no-overlap")
     for timing in (hooks.lazy_collectives, hooks.instant_collectives):
         overlapped = new_run(flags).train(hooks=[timing])
@@ -75,10 +75,10 @@ def test_one_seed_gives_one_initial_model_on_every_layout(new_run, model, tmp_pa
     assert (first[at + "q_proj.bias"] == 0).all()
 
 
-def test_evaluation_leaves_training_as_it_is(new_run, data, tmp_path):
+def test_evaluation_leaves_training_as_it_is(new_run, eval_data, tmp_path):
     model = make_model(tmp_path / "dropout", attention_dropout=0.3, num_hidden_layers=2)
     flags = "--max-steps 3 --pp 2 --sharding 2"
-    evaluated = new_run(flags, model).train(f"--eval-data {data} --eval-steps 2")
+    evaluated = new_run(flags, model).train(f"--eval-data {eval_data} --eval-steps 2")
     assert_bit_equal(new_run(flags, model).train(), evaluated)
     assert ["eval_loss" in record for record in evaluated.metrics] == [False, True, True]
     assert evaluated.metrics[1]["eval_perplexity"] == pytest.approx(math.exp(evaluated.metrics[1]["eval_loss"]))

@@ -61,14 +61,14 @@ class Head:
         buffer, and that of `hidden` is returned.
         """
         everything, targets = self.tp.concatenate(hidden.detach()), batch.targets[batch.segment]
-        picked = batch.target_rows
+        matrix, picked = self.weight.value, batch.target_rows
         inputs, targets = (everything, targets) if picked is None else (everything[picked], targets[picked])
         loss = torch.zeros((), dtype=torch.float64, device=hidden.device)
         gradient = torch.empty_like(inputs)
         at_once = max(256, LOGITS_AT_ONCE[hidden.device.type] // self._widest // 256 * 256)
         for start in range(0, len(inputs), at_once):
             rows = slice(start, start + at_once)
-            loss += self._sweep(inputs[rows], targets[rows], scale, gradient[rows])
+            loss += self._sweep(matrix, inputs[rows], targets[rows], scale, gradient[rows])
         if scale is None:
             return loss, None
         self.weight.landed()
@@ -76,15 +76,17 @@ class Head:
             gradient = torch.zeros_like(everything).index_copy_(0, picked, gradient)
         return loss, self.tp.reduce_scatter(gradient)
 
-    def _sweep(self, inputs: Tensor, targets: Tensor, scale: float | None, input_gradient: Tensor) -> Tensor:
-        logits = kernels.matmul(inputs, self.weight.value.T)
+    def _sweep(
+        self, matrix: Tensor, inputs: Tensor, targets: Tensor, scale: float | None, input_gradient: Tensor
+    ) -> Tensor:
+        logits = kernels.matmul(inputs, matrix.T)
         columns, here = _within(targets, self.columns)
         log_total, target_logit = kernels.logit_statistics(logits, columns)
         if self.tp.size > 1:
             log_total = self.tp.concatenate(log_total[None]).logsumexp(0)
         if scale is not None:
             kernels.logits_to_gradient(logits, log_total, targets - self.columns.start, (targets != IGNORE) * scale)
-            input_gradient.copy_(kernels.matmul(logits, self.weight.value))
+            input_gradient.copy_(kernels.matmul(logits, matrix))
             kernels.add_matmul(self.weight.gradient, logits.T, inputs)
         return torch.where(here, log_total - target_logit, 0).sum(dtype=torch.float64)
 

@@ -32,7 +32,7 @@ from plait.parallel.mesh import Mesh
 from plait.train import run_folder
 from plait.train.core import Core, Saving
 from plait.train.launch import outside_world_size
-from plait.train.rendezvous import claim_device, outside_job
+from plait.train.rendezvous import claim_device, join_outside_job
 from plait.train.user_optimizer import UserOptimizer
 
 
@@ -238,7 +238,7 @@ def _choose_device(kind: str | None, parameters: Mapping[str, Tensor]) -> torch.
 def _join_job() -> int:
     """The number of ranks. A default group made here lasts as long as the process, for later engines to share."""
     if not dist.is_initialized() and (outside_world_size() or 1) > 1:
-        ExitStack().enter_context(outside_job())
+        join_outside_job()
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return dist.get_world_size() if dist.is_initialized() else 1
 

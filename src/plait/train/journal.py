@@ -32,7 +32,7 @@ class Journal(ExitStack):
         self.event("start", layout=job.layout.flags(), step=step, settings=settings)
         if resumed:
             self.event("resume", step=step)
-        self._trackers = open_trackers(job.config.report_to, self._folder, settings, step)
+        self._trackers = open_trackers(job.config.report_to, self._folder, settings, step, self.notice)
         self.callback(self._trackers.close)
         self._display = self.enter_context(Display(total_steps))
 

@@ -16,19 +16,16 @@ from dataclasses import dataclass
 from multiprocessing import forkserver, reduction, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
-from plait.errors import PlaitError
+from plait.errors import PlaitError, ProcessFailed
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # The last is what autograd imports in the first backward pass.
-_PRELOADED = ["plait.train.rendezvous", "plait.train.loop", "torch.fx.experimental.symbolic_shapes"]
+PRELOADED = ["plait.train.rendezvous", "plait.train.loop", "torch.fx.experimental.symbolic_shapes"]
 _HEARTBEAT = 0.5
 _LONGEST_SILENCE = 60.0
-
-
-class RankFailed(PlaitError):
-    """A rank crashed, died or froze. Unlike a user's mistake, that may not happen again."""
 
 
 def outside_world_size() -> int | None:
@@ -41,7 +38,7 @@ def outside_world_size() -> int | None:
 
 def warm_up() -> None:
     """Start the process that ranks are forked from. It imports torch once for all, while the caller works on."""
-    multiprocessing.set_forkserver_preload(_PRELOADED)
+    multiprocessing.set_forkserver_preload(PRELOADED)
     resource_tracker.ensure_running()
     # It reports how each rank ended, so it has to outlive a signal to the whole process group.
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -81,6 +78,9 @@ def run_ranks(
         for started in ranks:
             started.process.join(30)
             started.pipe.close()
+            # torch counts the users of CUDA IPC memory in these files, and a killed process cannot remove its own.
+            for counter in Path("/dev/shm").glob(f"torch_{started.process.pid}_*"):
+                counter.unlink(missing_ok=True)
 
 
 @dataclass
@@ -112,11 +112,11 @@ def _watch(ranks: list[_Rank], longest_silence: float, deadline: float | None) -
             rank.silence += min(time.monotonic() - before, _HEARTBEAT)  # Time spent under Ctrl-Z does not count.
             rank.listen()
             if rank.report is None and rank.silence > longest_silence:
-                raise RankFailed(f"rank {rank.number} froze: it gave no sign of life for {longest_silence:g} s")
+                raise ProcessFailed(f"rank {rank.number} froze: it gave no sign of life for {longest_silence:g} s")
         if any(rank.report and "result" not in rank.report for rank in ranks):
             raise _first_failure(ranks)
         if deadline is not None and time.monotonic() - began > deadline:
-            raise RankFailed(f"ranks {[rank.number for rank in running]} were still running after {deadline:g} s")
+            raise ProcessFailed(f"ranks {[rank.number for rank in running]} were still running after {deadline:g} s")
 
 
 def _first_failure(ranks: list[_Rank]) -> PlaitError:
@@ -125,7 +125,7 @@ def _first_failure(ranks: list[_Rank]) -> PlaitError:
         rank.listen()
     reports = (rank.report for rank in ranks if rank.report and "result" not in rank.report)
     first = min(reports, key=lambda report: report["time"])
-    return PlaitError(first["mistake"]) if "mistake" in first else RankFailed(first["failure"])
+    return PlaitError(first["mistake"]) if "mistake" in first else ProcessFailed(first["failure"])
 
 
 @contextmanager
@@ -144,7 +144,7 @@ def _forwarding_signals(ranks: list[_Rank]) -> Iterator[None]:
     previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS if on_main_thread}
     try:
         yield
-    except RankFailed as failure:
+    except ProcessFailed as failure:
         if received:  # Whoever asked the job to stop does not want it restarted.
             raise PlaitError(f"asked to stop, and {failure}") from None
         raise
@@ -207,7 +207,9 @@ def _rank_main(
         join_local_job(listener)
         report = json.dumps({"result": target(json.loads(payload))})
     except PlaitError as error:
-        report = json.dumps({"time": time.time(), "mistake": str(error)})
+        report = json.dumps(
+            {"time": time.time(), "failure" if isinstance(error, ProcessFailed) else "mistake": str(error)}
+        )
     except BaseException:
         failure = f"rank {environment['RANK']} failed:\n{traceback.format_exc()}"
         report = json.dumps({"time": time.time(), "failure": failure})

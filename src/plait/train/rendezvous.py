@@ -3,8 +3,7 @@
 import os
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -16,15 +15,16 @@ from plait.errors import PlaitError
 _ARRIVAL_TIMEOUT = timedelta(hours=24)
 
 
-@contextmanager
-def outside_job() -> Iterator[None]:
+def join_outside_job() -> None:
     if "RANK" not in os.environ:
         _translate_slurm()
     _share_cores()
     store, rank, size = next(dist.rendezvous("env://", timeout=_ARRIVAL_TIMEOUT))
     store = unused_part(store, rank, size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_ARRIVAL_TIMEOUT)
-    yield
+
+
+def leave_outside_job() -> None:
     dist.barrier()  # Leaving early could reset connections that slower ranks still read from.
     dist.destroy_process_group()
 
@@ -87,6 +87,10 @@ def _share_cores() -> None:
     share = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     torch.set_num_threads(max(1, int(chosen)) if chosen.isdigit() else share)
+    if hasattr(os, "SCHED_BATCH") and not torch.cuda.device_count():
+        # Otherwise gloo's thread, on waking, preempts the one that holds its lock, and spins on it for a time slice.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _translate_slurm() -> None:

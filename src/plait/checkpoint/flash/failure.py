@@ -1,11 +1,9 @@
 """How a saver's failure is told."""
 
-from plait.errors import PlaitError
+from plait.errors import ProcessFailed
 
 
-class SaverFailed(PlaitError):
-    """A saver crashed, died or froze. Unlike a full disk, that may not happen again, so a restart is worth trying."""
-
+class SaverFailed(ProcessFailed):
     def __init__(self, rank: int, what: str) -> None:
         super().__init__(f"the saver of rank {rank} {what}; the same command resumes from the newest whole step")
 

@@ -5,6 +5,7 @@ before the all-reduce that precedes the next update. So by the time any rank sta
 has N, and the newer one goes to another slot.
 """
 
+import os
 import secrets
 import socket
 import time
@@ -195,7 +196,9 @@ class Vault:
     def _open_meeting(self) -> Meeting | None:
         mine = None
         if self._link and self._peers.size > 1 and self._peers.index == 0:
-            meeting, self._store = open_meeting(self._machines.count == 1, self._mesh.timeout)
+            # Containers may share a host name and its memory, and yet not its loopback.
+            one_launcher = int(os.environ.get("LOCAL_WORLD_SIZE", self._peers.size)) == self._peers.size
+            meeting, self._store = open_meeting(one_launcher and self._machines.count == 1, self._mesh.timeout)
             mine = meeting.model_dump()
         first = self._peers.gather_json(mine)[0]
         return Meeting.model_validate(first) if first else None
