@@ -52,7 +52,8 @@ def _write_model(folder: Folder, store: Store, dtype: torch.dtype, ema: bool) ->
     sources = manifest.tensors["model"] if is_ready else manifest.best_weights
     sources = sources | (manifest.tensors["ema"] if ema else {})
     entries = [Entry(key, it.dtype if key in manifest.extras else wanted, it.shape) for key, it in sources.items()]
-    files, placed = into_files(entries), {}
+    files = into_files(entries)
+    placed: dict[str, StoredTensor] = {}
     for number, held in enumerate(files, start=1):
         name = file_name("model", number, len(files)) if len(files) > 1 else "model.safetensors"
         header, tensors = make_header(name, held, {})

@@ -61,7 +61,8 @@ def _open(path: Path) -> tuple[FileReader, dict[str, StoredTensor]]:
     folder = Folder(LocalStore(path), "")
     if (path / MANIFEST).is_file() and MARK_PATTERN.search(folder.store.get(MANIFEST, 256)):
         return _open_checkpoint(folder)
-    reader, tensors = FileReader(folder.store, ""), {}
+    reader = FileReader(folder.store, "")
+    tensors: dict[str, StoredTensor] = {}
     for file, wanted in _weight_files(path).items():
         if not (path / file).is_file():
             raise Damage(f"{path / file} is missing")

@@ -1,6 +1,6 @@
 """Making room around a save. Keepers pool what they see first: one machine alone cannot tell what is committed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from plait.checkpoint.catalog import UNFINISHED, Catalog, Folder
@@ -80,7 +80,7 @@ def clear_unfinished(store: Store, up_to: int, keeper: bool, peers: Group) -> No
 
     doubtful = {step for steps in together(peers, survey) for step in steps}
     elsewhere = {step for steps in together(peers, committed) for step in steps}
-    together(peers, lambda: [folder.clear() for folder, step in unfinished.items() if step not in elsewhere])
+    together(peers, lambda: _each(Folder.clear, unfinished, but=elsewhere))
 
 
 def rotate(store: Store, newest: int, limit: int, keeper: bool, peers: Group) -> None:
@@ -93,7 +93,13 @@ def rotate(store: Store, newest: int, limit: int, keeper: bool, peers: Group) ->
         return list(mine.values())
 
     kept = sorted({step for steps in together(peers, survey) for step in steps})[-limit:]
-    together(peers, lambda: [folder.retire() for folder, step in mine.items() if step not in kept])
+    together(peers, lambda: _each(Folder.retire, mine, but=kept))
+
+
+def _each(act: Callable[[Folder], None], steps: dict[Folder, int], but: Collection[int]) -> None:
+    for folder, step in steps.items():
+        if step not in but:
+            act(folder)
 
 
 def _removable(catalog: Catalog, up_to: int) -> list[tuple[int, Folder]]:
