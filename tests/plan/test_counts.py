@@ -40,8 +40,11 @@ def workload(layout, config=AWKWARD, **changes):
     return Workload(read_architecture(config), layout, **values | changes)
 
 
-def one_step(described):
-    """Returns this rank's buffer bytes, and the bytes that each of its groups sent in a step."""
+def on_ranks(function, work):
+    return run_on_ranks(function, work.layout.world_size, TypeAdapter(Workload).dump_python(work, mode="json"))
+
+
+def build(described):
     work = TypeAdapter(Workload).validate_python(described)
     layout, mesh = work.layout, Mesh(work.layout, torch.device("cpu"), 60)
     layers = shapes.assign_layers(work.model, layout, work.seq_len)
@@ -53,6 +56,13 @@ def one_step(described):
     samples = dict.fromkeys(range(work.micro_batch_size), Sample(ids, ids, (work.seq_len,)))
     batch = MicroBatch.pack(samples, mesh.device, layout.tp * layout.sep, (mesh.sep.index, layout.sep))
     assert batch.target_rows is None
+    return work, core, decoder, batch
+
+
+def one_step(described):
+    """Returns this rank's buffer bytes, and the bytes that each of its groups sent in a step."""
+    work, core, decoder, batch = build(described)
+    layout, mesh = work.layout, core.mesh
     groups = mesh.tp, mesh.sep, mesh.pp, mesh.shard, mesh.dp, mesh.world
     before = [group.bytes_sent for group in groups]
     core.overlap.expect(work.micro_batches)
@@ -74,9 +84,35 @@ def one_step(described):
     ids=Workload.flags,
 )
 def test_buffers_and_traffic_are_exact_on_every_rank(work):
-    ranks = work.layout.world_size
-    real = run_on_ranks(one_step, ranks, TypeAdapter(Workload).dump_python(work, mode="json"))
-    assert real == [[memory.memory(work, rank).buffers, list(traffic(work, rank))] for rank in range(ranks)]
+    real = on_ranks(one_step, work)
+    assert real == [[memory.memory(work, rank).buffers, list(traffic(work, rank))] for rank in range(len(real))]
+
+
+def kept_by_a_forward_pass(described):
+    work, _, decoder, batch = build(described)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        output = decoder.forward(0, None, batch)
+    storages = [tensor.untyped_storage() for tensor in (*kept, output, decoder.loss(output, batch, 1.0)[1])]
+    angles = 4 * work.tokens * work.model.head_dim  # Autograd is not told of these.
+    return angles + sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        workload(Layout(), precision="fp32"),
+        workload(Layout(tp=2, sep=2), seq_len=60),
+        workload(Layout(tp=2), recompute=True),
+        workload(Layout(), AWKWARD | {"model_type": "mistral", "sliding_window": 9}, seq_len=60),
+        workload(Layout(), AWKWARD | {"attention_dropout": 0.1}, seq_len=60),
+    ],
+    ids=["plain", "split", "recompute", "window", "dropout"],
+)
+def test_activations_are_what_autograd_keeps(work):
+    real = on_ranks(kept_by_a_forward_pass, work)
+    estimated = [memory.Activations(work, work.share(rank)).kept(0) for rank in range(len(real))]
+    assert estimated == pytest.approx(real, rel=0.05)
 
 
 def test_the_constants_are_those_of_the_code_that_runs():

@@ -82,7 +82,7 @@ def _offer(found: Estimate) -> str:
 
 
 def _this_cluster(device: str, ranks: int) -> Cluster:
-    here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_GPUS_ON_NODE") or ranks)
+    here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or ranks)
     if device == "cpu":
         return Cluster(_ANY_CPU, ranks, _host_memory() // here, here)
     import torch
