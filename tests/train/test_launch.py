@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -83,7 +84,7 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step(new_run, name):
     assert_bit_equal(new_run(flags).train(), run.train())
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
 def test_a_signal_to_the_whole_job_saves_and_the_resume_is_exact(new_run, name):
     run = new_run("--sharding 2")
     with started(run, "--max-steps 100000 --flash-steps 1") as job:
@@ -98,8 +99,8 @@ def test_a_running_job_keeps_to_loopback_and_its_folder_and_dies_with_its_launch
     run = new_run("--sharding 2")
     with started(run, "--max-steps 100000 --flash-steps 1") as job:
         family = psutil.Process(job.pid).children(recursive=True)
-        sockets = [socket for process in family for socket in process.net_connections() if socket.status == "LISTEN"]
-        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        sockets = [one for process in family for one in process.net_connections() if one.status == "LISTEN"]
+        assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
         assert run.status("--max-steps 1") == 1
         assert "another job is running" in capfd.readouterr().err
         assert len(new_run("--sharding 2").train("--max-steps 1").metrics) == 1
@@ -132,3 +133,41 @@ def test_the_trace_shows_reductions_starting_under_the_last_gradients(new_run, s
             assert max(event["ts"] for event in mine if event["name"] == "reduce") < last_gradient
             assert sum(event["name"] == "forward" for event in mine) == 3
             assert any(event["name"] == "gather" for event in mine)
+
+
+def test_the_trace_has_the_chosen_steps_and_every_collective_and_outlasts_a_resume(new_run):
+    run = new_run("--max-steps 4 --tp 2 --sep 2 --global-batch-size 1 --profile-steps 2 2").train("--stop-at-step 3")
+    events = json.loads((run.train().folder / "trace.json").read_text())["traceEvents"]
+    assert {event["args"]["step"] for event in events if event["ph"] == "X"} == {2}
+    inner = {"tp.all_gather", "tp.reduce_scatter", "sep.all_to_all", "world.exchange", "world.all_reduce"}
+    assert {event["name"] for event in events} >= inner
+    assert not inner & run.metrics[1]["seconds"].keys()
+
+
+def test_a_trace_that_cannot_be_written_costs_nothing(new_run, capfd):
+    run = new_run("--max-steps 2 --profile")
+    (run.folder / "trace.json").mkdir(parents=True)
+    assert run.train().checkpoint.is_dir()
+    assert "could not write the trace" in capfd.readouterr().out
+
+
+def test_one_ranks_refusal_ends_all_the_ranks_of_an_outside_job_with_one_message(new_run):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "plait", *new_run(flags).words],
+            env=os.environ | meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, flags in enumerate(["", "--data ./only-on-the-other-machine.jsonl"])
+    ]
+    try:
+        errors = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [1, 1]
+    assert errors.count("plait: ") == 1
+    assert "only-on-the-other-machine" in errors

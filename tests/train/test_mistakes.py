@@ -37,6 +37,7 @@ def refusal(capfd):
         ("--precision int4", "'bf16', 'fp16' or 'fp32'"),
         ("--model ./nowhere", "no such folder"),
         ("--data ./nowhere.jsonl", "nowhere.jsonl"),
+        ("--output-dir s3://bucket/run", "give the URL as --checkpoint-dir"),
         ("--eval-steps 2", "add --eval-data"),
         ("--pp 3 --vpp 2", "6 chunks, but the model has only 5 layers. The nearest layouts that work: --pp 3;"),
         ("--tp 2 --sep 4", "only 6 query heads. The nearest layouts that work: --sharding 2 --tp 2 --sep 2;"),
@@ -56,9 +57,11 @@ def test_empty_data_and_ids_outside_the_vocabulary(new_run, refusal, tmp_path):
     assert "vocabulary" in message
 
 
-def test_more_ranks_than_gpus(new_run, refusal, monkeypatch):
+def test_more_than_the_gpus_can_do(new_run, refusal, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert "takes 4 ranks, but this machine has 2 GPUs" in refusal(new_run(), "--device cuda --sharding 4")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    assert "has no bf16" in refusal(new_run(), "--device cuda --precision bf16")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert "sees no GPU" in refusal(new_run(), "--device cuda")
 
@@ -73,6 +76,8 @@ def test_another_models_run_even_of_the_same_shape(new_run, refusal, tmp_path):
         make_model(tmp_path / "sibling", "qwen3", seed=1, attention_bias=True),
     )
     assert "holds a run of another model" in refusal(run, f"--max-steps 2 --model {sibling}")
+    tuned_elsewhere = new_run().train("--max-steps 2").checkpoint
+    assert "holds a run of another model" in refusal(run, f"--max-steps 2 --model {tuned_elsewhere}")
     shutil.rmtree(run.checkpoint)
     assert "holds a run of another model" in refusal(run, f"--max-steps 2 --model {sibling}")
 

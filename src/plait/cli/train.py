@@ -2,10 +2,11 @@
 
 import argparse
 import os
-from contextlib import nullcontext
+import sys
+from contextlib import ExitStack
 
 from plait.cli.flags import add_flags, read_settings
-from plait.errors import ProcessFailed
+from plait.errors import PlaitError, ProcessFailed
 from plait.train.config import TrainConfig
 from plait.train.launch import outside_world_size, run_ranks, warm_up
 
@@ -16,10 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = read_settings(args, TrainConfig)
-    if (world_size := outside_world_size()) is None:
-        _launch(config)
-    else:
-        _join(config, world_size)
+    if (world_size := outside_world_size()) is not None:
+        return _join(config, world_size)
+    _launch(config)
     return 0
 
 
@@ -35,24 +35,36 @@ def _launch(config: TrainConfig) -> None:
             try:
                 run_ranks(loop.train, job.layout.world_size, job.model_dump(mode="json"), timeout=config.ddp_timeout)
                 return
-            except ProcessFailed as failure:
-                if restart == config.max_restarts:
-                    # The savers are putting the last snapshot on disk, and a container would end them with us.
-                    Area.of(config.output_dir).wait_until_idle(config.save_timeout)
-                    raise
-                _say(f"{failure}\nrestart {restart + 1} of {config.max_restarts}")
+            except PlaitError as failure:
+                if isinstance(failure, ProcessFailed) and restart < config.max_restarts:
+                    _say(f"{failure}\nrestart {restart + 1} of {config.max_restarts}")
+                    continue
+                if (area := Area.of(config.output_dir)).in_use():  # A container would end the savers with us.
+                    _say("the job has failed; waiting for its savers to put the last snapshot on disk")
+                    area.wait_until_idle(config.save_timeout)
+                raise
 
 
-def _join(config: TrainConfig, world_size: int) -> None:
+def _join(config: TrainConfig, world_size: int) -> int:
+    from plait.checkpoint.team import together
     from plait.train import loop, rendezvous, run_folder
     from plait.train.preflight import preflight
 
-    first = os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0"
-    with run_folder.locked(config.output_dir) if first else nullcontext():
-        job = preflight(config, world_size, _say if first else lambda _: None)
-        rendezvous.join_outside_job()
-        loop.train(job)
-        rendezvous.leave_outside_job()
+    # First, so that one machine's refusal reaches all: srun would leave the others waiting.
+    everyone, jobs = rendezvous.join_outside_job(), []
+    first = everyone.index == 0
+    with ExitStack() as held:
+        try:
+            together(everyone, lambda: held.enter_context(run_folder.locked(config.output_dir)) if first else None)
+            together(everyone, lambda: jobs.append(preflight(config, world_size, _say if first else lambda _: None)))
+        except PlaitError as error:
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                print(f"plait: {error}", file=sys.stderr, flush=True)
+            rendezvous.leave_outside_job()
+            return 1
+        loop.train(jobs[0])
+    rendezvous.leave_outside_job()
+    return 0
 
 
 def _say(text: str) -> None:

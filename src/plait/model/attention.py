@@ -66,6 +66,8 @@ def _equal_documents(
 ) -> Tensor:
     dtype = query.dtype if query.is_cuda else torch.float32
     q, k, v = (x.to(dtype).unflatten(0, (count, -1)).transpose(1, 2) for x in (query, key, value))
+    if q.is_cuda and not _has_flash(query):  # The other kernel that needs no quadratic memory lacks GQA.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     length, mask = q.shape[2], None
     if window is not None and window < length:
         mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)

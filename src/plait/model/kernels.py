@@ -4,8 +4,9 @@ Backward passes are written out, so that they save only their inputs, in the run
 All of them compute in fp32 and round once.
 """
 
+import warnings
 from collections.abc import Callable
-from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,16 +19,28 @@ class Fused:
 
     def __init__(self, plain: Callable[..., Any]) -> None:
         self.plain = plain
-
-    @cached_property
-    def compiled(self) -> Callable[..., Any]:
-        return torch.compile(self.plain)
+        self._twins: dict[tuple[object, ...], Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if args[0].is_cuda and not torch.are_deterministic_algorithms_enabled():
-            # Detached, because whether an input requires a gradient is one more cause to recompile.
-            return self.compiled(*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
+        if args[0].is_cuda and len(args[0]) > 1 and not torch.are_deterministic_algorithms_enabled():
+            return self.compiled(*args)
         return self.plain(*args)
+
+    def compiled(self, *args: Any) -> Any:
+        """Each width has a twin of its own, so that only the number of tokens is ever a variable to the compiler."""
+        kind = args[0].dtype, args[0].shape[1:]
+        if kind not in self._twins:
+            # torch keeps what it has compiled by code object, and the shapes that it has seen by name.
+            code = self.plain.__code__.replace(co_name=f"{self.plain.__name__}_{len(self._twins)}")
+            self._twins[kind] = torch.compile(FunctionType(code, self.plain.__globals__))
+        try:
+            # Detached, because whether an input requires a gradient is one more cause to recompile.
+            return self._twins[kind](*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().partition("\n")[0]
+            warnings.warn(f"running slower, plain kernels; compiling needs Triton and gcc ({cause})", stacklevel=1)
+            self._twins[kind] = self.plain
+            return self.plain(*args)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

@@ -1,14 +1,27 @@
 """The collectives of one group of ranks. Each blocks on the CPU, and is queued on the current stream on a GPU."""
 
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from plait import compat
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _traced(collective: Method) -> Method:
+    @wraps(collective)
+    def traced(group: "Group", *args: Any, **options: Any) -> Any:
+        with group.span(collective.__name__):
+            return collective(group, *args, **options)
+
+    return cast(Method, traced)
 
 
 class Group:
@@ -20,7 +33,9 @@ class Group:
         self.index = self.ranks.index(rank)
         self.handle = handle
         self.bytes_sent = 0
+        self.span: Callable[[str], AbstractContextManager[object]] = nullcontext  # A trace puts its own here.
 
+    @_traced
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum in place."""
         if self.size > 1:
@@ -28,6 +43,7 @@ class Group:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
+    @_traced
     def reduce_scatter(self, whole: Tensor) -> Tensor:
         """Sum this rank's even cut of dimension 0 over the group, in place, and return that cut."""
         cuts, mine = whole.tensor_split(self.size), self.cut(whole)
@@ -41,6 +57,7 @@ class Group:
                 mine += part
         return mine
 
+    @_traced
     def all_gather(self, whole: Tensor) -> Tensor:
         """Fill in the other ranks' even cuts of dimension 0, in place."""
         cuts, mine = whole.tensor_split(self.size), self.cut(whole)
@@ -67,6 +84,7 @@ class Group:
         """This rank's even cut of dimension 0."""
         return whole.tensor_split(self.size)[self.index] if self.size > 1 else whole
 
+    @_traced
     def all_to_all(self, outgoing: Tensor, send_sizes: list[int], receive_sizes: list[int]) -> Tensor:
         """Trade uneven, possibly empty, parts of a flat tensor."""
         incoming = outgoing.new_empty(sum(receive_sizes))
@@ -85,6 +103,7 @@ class Group:
         assert work is not None
         return work
 
+    @_traced
     def exchange(self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]]) -> None:
         """Send and receive all at once; ranks with nothing to trade need not call. Transfers match in order."""
         sends, receives = list(sends), list(receives)

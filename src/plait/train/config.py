@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from plait.checkpoint.flash.settings import FlashSettings
 from plait.data.settings import DataSettings
@@ -110,7 +118,7 @@ class TrainConfig(DataSettings, OptimizerSettings, LayoutSettings, FlashSettings
     micro_batch_size: PositiveInt | None = None
     """Most sequences per forward pass (default: 8192 tokens' worth on a GPU, 1024 on the CPU; 1 in a pipeline)."""
     precision: Literal["bf16", "fp16", "fp32"] | None = None
-    """Of weights and activations (default: bf16 on a GPU, fp32 on the CPU). Gradients and state are always fp32."""
+    """Of weights and activations (default: bf16 on a GPU, fp16 before Ampere, fp32 on the CPU)."""
     device: Literal["cuda", "cpu"] | None = None
     """Where to train (default: cuda if there is a GPU)."""
     deterministic: bool = False
@@ -119,6 +127,13 @@ class TrainConfig(DataSettings, OptimizerSettings, LayoutSettings, FlashSettings
     """Resume by itself this many times after a rank dies. Under torchrun, give torchrun this flag."""
     ddp_timeout: PositiveFloat = 1800.0
     """Seconds that a rank waits for the others in a collective."""
+
+    @field_validator("output_dir", mode="before")
+    @classmethod
+    def _local_folder(cls, value: object) -> object:
+        if "://" in str(value):
+            raise ValueError("the run's folder must be local; give the URL as --checkpoint-dir")
+        return Path(value).expanduser() if isinstance(value, str | Path) else value
 
     @model_validator(mode="after")
     def _check_monitoring(self) -> Self:

@@ -21,11 +21,17 @@ from typing import Any
 
 from plait.errors import PlaitError, ProcessFailed
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The last is what autograd imports in the first backward pass.
 PRELOADED = ["plait.train.rendezvous", "plait.train.loop", "torch.fx.experimental.symbolic_shapes"]
 _HEARTBEAT = 0.5
 _LONGEST_SILENCE = 60.0
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The requests to save and exit. A closed terminal is one, unless the job runs under nohup."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in _STOP_SIGNALS if number != signal.SIGHUP or not under_nohup]
 
 
 def outside_world_size() -> int | None:
@@ -41,7 +47,7 @@ def warm_up() -> None:
     multiprocessing.set_forkserver_preload(PRELOADED)
     resource_tracker.ensure_running()
     # It reports how each rank ended, so it has to outlive a signal to the whole process group.
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         forkserver.ensure_running()
     finally:
@@ -141,7 +147,7 @@ def _forwarding_signals(ranks: list[_Rank]) -> Iterator[None]:
             rank.process.terminate()
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS if on_main_thread}
+    previous = {number: signal.signal(number, forward) for number in stop_signals() if on_main_thread}
     try:
         yield
     except ProcessFailed as failure:
@@ -200,7 +206,7 @@ def _rank_main(
         os.dup2(ours, standard)
         os.close(ours)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     sending = threading.Lock()
     threading.Thread(target=_beat, args=(pipe, sending), daemon=True).start()
     try:

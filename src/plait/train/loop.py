@@ -22,10 +22,10 @@ from plait.train.core import Outcome, Saving
 from plait.train.feed import Batch, Feed
 from plait.train.job import Job
 from plait.train.journal import Journal
-from plait.train.launch import STOP_SIGNALS
+from plait.train.launch import stop_signals
 from plait.train.metrics import Record
 from plait.train.rendezvous import claim_device
-from plait.train.trace import COLLECTIVES, Trace
+from plait.train.trace import COLLECTIVES, INNER, Trace
 from plait.train.trainee import Trainee, trainee_for
 
 
@@ -68,7 +68,7 @@ class Loop:
                 (self.total_samples - self.samples_seen) / config.global_batch_size
             )
         traced = config.profile_steps or ([self.step + 2, self.step + 9] if config.profile else None)
-        self.trace = Trace(range(traced[0], traced[-1] + 1) if traced else range(0))
+        self.trace = Trace(range(traced[0], traced[-1] + 1) if traced else range(0), mesh, self.core.timeline)
         self._state = {
             "model": job.model.model_dump(),
             "data": job.data.fingerprint,
@@ -85,14 +85,14 @@ class Loop:
         signals = _catch_stop_signals()
         self._clock = time.perf_counter()
         while self.step < last_step:
-            if self._train_step(bool(signals)).stop:
+            if self._train_step(signals).stop:
                 self.journal.notice(f"asked to stop: saving step {self.step}")
                 break
-        self._write_trace()
         self.core.finish()
+        self._write_trace()
         self.journal.event("stop", step=self.step)
 
-    def _train_step(self, stop: bool) -> Outcome:
+    def _train_step(self, signals: list[int]) -> Outcome:
         config, core = self.config, self.core
         numbers = range(self.samples_seen, min(self.samples_seen + config.global_batch_size, self.total_samples))
         with core.timeline.span("data"):
@@ -101,7 +101,9 @@ class Loop:
         per_target, loss_scale = 1 / max(1, batch.targets), core.loss_scale.value
         loss = self.trainee.run(batch.micro_batches, per_target * loss_scale) * per_target
         rate = self._learning_rate()
-        outcome = core.update(self._groups(rate), loss, config.max_grad_norm, used=self.trainee.used(), stop=stop)
+        outcome = core.update(
+            self._groups(rate), loss, config.max_grad_norm, used=self.trainee.used(), stop=bool(signals)
+        )
         self.step, self.samples_seen = self.step + 1, numbers.stop
         record = self._record(batch, outcome, rate) | ({"loss_scale": loss_scale} if core.loss_scale.dynamic else {})
         self.journal.step(record)
@@ -131,10 +133,10 @@ class Loop:
         seconds: dict[str, float] = defaultdict(float)
         self.trace.add(events)
         for event in events:
-            if event.name not in COLLECTIVES:
+            if event.name not in COLLECTIVES and not event.name.startswith(INNER):
                 seconds[_PHASES.get(event.name, event.name)] += event.seconds
         due = self.step == self.total_steps or (self.config.eval_steps and self.step % self.config.eval_steps == 0)
-        if self.eval_feed and due:
+        if self.eval_feed and due and not outcome.stop:  # Whoever asked us to stop may not wait long.
             began = time.perf_counter()
             evaluation = self._evaluate(self.eval_feed)
             seconds["eval"] = time.perf_counter() - began
@@ -170,8 +172,10 @@ class Loop:
         return result
 
     def _write_trace(self) -> None:
-        if self.trace.steps:
-            self.trace.write(self.config.output_dir / "trace.json", self.job.layout, self.core.mesh.control)
+        try:
+            self.trace.write(self.config.output_dir / "trace.json")
+        except OSError as error:
+            self.journal.notice(f"could not write the trace: {error}")
 
 
 _PHASES = {"weight_grad": "backward"} | {
@@ -183,7 +187,12 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     if before.get("data", now["data"]) != now["data"]:
         yield f"the data has changed since the checkpoint; training goes on at its sequence {before['samples_seen']}"
     for name, old in before.get("settings", {}).items():
-        if (new := now["settings"].get(name, old)) != old and name not in ("model", "output_dir", "stop_at_step"):
+        if (new := now["settings"].get(name, old)) != old and name not in (
+            "model",
+            "output_dir",
+            "resume_from",
+            "stop_at_step",
+        ):
             yield f"{name} has changed from {'unset' if old is None else old} to {'unset' if new is None else new}"
 
 
@@ -196,6 +205,6 @@ def _catch_stop_signals() -> list[int]:
     """The request travels with the gradient norm, so that all ranks stop after the same step."""
     received: list[int] = []
     # The handlers stay: a signal that comes once the last step is saved is no reason to fail.
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, lambda number, _: received.append(number))
     return received

@@ -27,6 +27,10 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Callable[[str
     check_trackers(config.report_to)
     device = _choose_device(config)
     layout = _choose_layout(config, device, world_size, notify)
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        if config.precision == "bf16":
+            raise PlaitError("this GPU is older than Ampere and has no bf16; use --precision fp16 or fp32")
+        config = config.model_copy(update={"precision": config.precision or "fp16"})
     peeked = peek(config, config.output_dir)
     saved = ModelIdentity.model_validate(peeked.trainer["model"]) if peeked and "model" in peeked.trainer else None
     source = _find_source(config, saved, notify)
@@ -89,7 +93,7 @@ def _identify(config: TrainConfig, source: Path | None, earlier: ModelIdentity |
     model = ModelIdentity(name=config.model, fingerprint=fingerprint(source, weights=not config.from_scratch))
     if earlier is None or earlier.fingerprint == model.fingerprint:
         return model
-    if _descends_from(config, source, earlier):
+    if _is_own_checkpoint(config, source):
         return earlier
     raise PlaitError(
         f"{config.resume_from or config.output_dir} holds a run of another model ({earlier.name}, as it was then). "
@@ -97,10 +101,11 @@ def _identify(config: TrainConfig, source: Path | None, earlier: ModelIdentity |
     )
 
 
-def _descends_from(config: TrainConfig, source: Path, earlier: ModelIdentity) -> bool:
-    """Whether --model names a checkpoint of the earlier model."""
-    try:
-        peeked = peek(config.model_copy(update={"resume_from": str(source), "checkpoint_dir": None}), source)
-    except PlaitError:
-        return False
-    return peeked is not None and peeked.trainer.get("model", {}).get("fingerprint") == earlier.fingerprint
+def _is_own_checkpoint(config: TrainConfig, source: Path) -> bool:
+    """Whether --model names a checkpoint that this run would resume from anyway."""
+    places = {
+        Path(place).expanduser().resolve()
+        for place in (config.location(config.output_dir), config.resume_from)
+        if place
+    }
+    return source in places or (source.parent in places and source.name.startswith("checkpoint-"))

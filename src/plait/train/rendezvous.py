@@ -10,18 +10,21 @@ import torch
 import torch.distributed as dist
 
 from plait.errors import PlaitError
+from plait.parallel.group import Group
 
 # Machines may finish downloading and tokenizing hours apart. Collectives run on other groups, with their own limit.
 _ARRIVAL_TIMEOUT = timedelta(hours=24)
 
 
-def join_outside_job() -> None:
+def join_outside_job() -> Group:
+    """Returns all ranks, as a group that waits for hours."""
     if "RANK" not in os.environ:
         _translate_slurm()
     _share_cores()
     store, rank, size = next(dist.rendezvous("env://", timeout=_ARRIVAL_TIMEOUT))
     store = unused_part(store, rank, size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_ARRIVAL_TIMEOUT)
+    return Group(range(size), rank, dist.group.WORLD)
 
 
 def leave_outside_job() -> None:

@@ -2,32 +2,43 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from plait.layout.degrees import AXES, Layout
-from plait.parallel.group import Group
-from plait.parallel.timeline import Event
+from plait.parallel.mesh import Mesh
+from plait.parallel.timeline import Event, Timeline
 
 COLLECTIVES = ("reduce", "gather")
+INNER = ("tp.", "sep.", "world.")  # Collectives that lie within an action or the update, such as "tp.all_gather".
 
 
 class Trace:
-    def __init__(self, steps: range) -> None:
-        self.steps = steps
+    def __init__(self, steps: range, mesh: Mesh, timeline: Timeline) -> None:
+        self.steps, self._mesh, self._timeline = steps, mesh, timeline
         self._events: list[Event] = []
+        for prefix, group in zip(INNER, (mesh.tp, mesh.sep, mesh.world), strict=True):
+            if steps and group.size > 1:
+                group.span = partial(self._span, prefix)
 
     def add(self, events: Iterable[Event]) -> None:
         self._events += (event for event in events if event.args["step"] in self.steps)
 
-    def write(self, path: Path, layout: Layout, peers: Group) -> None:
-        """A collective; rank 0 writes."""
-        ranks = [[Event(*event) for event in events] for events in peers.gather_json(self._events)]
+    def write(self, path: Path) -> None:
+        """A collective; rank 0 writes, once. A run that never reached the steps leaves an earlier trace alone."""
+        if not self.steps:
+            return
         self.steps = range(0)
-        if peers.index == 0:
-            origin = min((event.start for events in ranks for event in events), default=0)
+        ranks = [[Event(*event) for event in events] for events in self._mesh.control.gather_json(self._events)]
+        if self._mesh.rank == 0 and any(event.name == "forward" for event in self._events):
+            origin, layout = min(event.start for events in ranks for event in events), self._mesh.layout
             rows = [row for rank, events in enumerate(ranks) for row in _rows(rank, events, layout, origin)]
             path.write_text(json.dumps({"traceEvents": rows, "displayTimeUnit": "ms"}))
+
+    def _span(self, prefix: str, name: str) -> AbstractContextManager[object]:
+        return self._timeline.span(prefix + name) if self._timeline.step in self.steps else nullcontext()
 
 
 def _rows(rank: int, events: list[Event], layout: Layout, origin: float) -> Iterator[dict[str, Any]]:

@@ -1,0 +1,29 @@
+from functools import partial
+
+import pytest
+import torch
+
+from plait.model import kernels
+
+
+def test_each_width_compiles_at_most_twice_however_the_tokens_vary(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    norm = kernels.Fused(kernels.rms_norm.plain)
+    for tokens in (5, 9, 14, 33):
+        for x in (torch.randn(tokens, 12), torch.randn(tokens, 3, 8)):
+            weight = torch.randn(x.shape[-1])
+            torch.testing.assert_close(norm.compiled(x, weight, 1e-6), norm.plain(x, weight, 1e-6), rtol=0, atol=0)
+    assert len(graphs) == 4
+
+
+def test_without_a_compiler_the_plain_kernel_runs_after_a_warning(monkeypatch):
+    def no_compiler(graph, inputs):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
+    x = torch.randn(5, 8)
+    with pytest.warns(UserWarning, match="plain kernels"):
+        assert torch.equal(kernels.Fused(kernels.swiglu.plain).compiled(x), kernels.swiglu.plain(x))
