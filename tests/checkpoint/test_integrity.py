@@ -247,6 +247,7 @@ def test_resume_from_leaves_its_source_alone_and_yields_to_the_runs_own(run, tmp
     assert peek(SaveSettings(**flags), tmp_path / "new").step == resumed_step(tmp_path / "new", **flags) == 2
     save(tmp_path / "new", 3, save_total_limit=1, **flags)
     assert peek(SaveSettings(**flags), tmp_path / "new").step == resumed_step(tmp_path / "new", **flags) == 3
+    assert "--resume-from is not used" in resume(tmp_path / "new", **flags)[2][0]
     assert contents(run) == before
 
 
@@ -268,6 +269,29 @@ def test_a_changed_or_forgotten_checkpoint_dir_does_not_start_afresh(run, tmp_pa
         assert peek(SaveSettings(**flags), run).step == resumed_step(run, **flags) == 3
     assert resumed_step(tmp_path / "new", **moved) == 3
     assert peek(SaveSettings(), tmp_path / "new").step == resumed_step(tmp_path / "new") == 3
+
+
+def test_a_run_that_comes_back_to_a_checkpoint_dir_does_not_go_back_in_time(run, tmp_path):
+    moved = tmp_path / "moved"
+    assert resumed_step(run, checkpoint_dir=moved) == 2
+    save(moved, 5)
+    assert resumed_step(run) == 5
+    assert str(moved) in resume(run)[2][0]
+    save(run, 6)
+    assert resumed_step(run) == resumed_step(run, checkpoint_dir=moved) == 6
+
+
+def test_an_earlier_checkpoint_dir_out_of_reach_stops_only_a_run_that_has_no_other(run, tmp_path):
+    moved, new = tmp_path / "moved", tmp_path / "new"
+    for folder in (run, new):
+        resume(folder, checkpoint_dir=moved)
+    shutil.rmtree(moved)
+    moved.touch()
+    progress, _, (message,) = resume(run)
+    assert progress.step == 2
+    assert f"cannot look for checkpoints in {moved}" in message
+    with pytest.raises(PlaitError, match="where this run saved before"):
+        resume(new)
 
 
 def test_peek_gives_a_checked_copy_of_the_description(run, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from plait.checkpoint.catalog import UNFINISHED
-from plait.checkpoint.resume import load_ema, newest_step
+from plait.checkpoint.resume import newest_step
 from plait.checkpoint.settings import SaveSettings
 from plait.errors import PlaitError
 from tests.checkpoint.states import assert_holds, contents, flip, names, resume, save, small_plan, truth, world
@@ -34,9 +34,6 @@ def _resume(top, machines, degrees):
     assert_holds(owned, truth(plan, progress.step))
     torch.testing.assert_close(progress.extras, EXTRAS, rtol=0, atol=0)
     assert newest_step(SaveSettings(), folder, peers) == progress.step
-    owned.rows["ema"].fill_(torch.nan)
-    assert load_ema(SaveSettings(), folder, progress.step, plan, owned.extents, owned.rows["ema"], peers)
-    assert_holds(owned, truth(plan, progress.step))
     return [progress.step, " ".join(messages)]
 
 

@@ -50,6 +50,3 @@ class Checkpointer:
         save_checkpoint(
             self.store, self.settings, plan, dtype, progress, self.model_files, self.peers, owned, self.notify
         )
-
-    def close(self) -> None:
-        """Nothing is ever in flight between calls."""

@@ -1,11 +1,10 @@
 """Finding the newest whole checkpoint, and loading this rank's share of it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from plait.checkpoint import upkeep
 from plait.checkpoint.catalog import Catalog, Folder
@@ -24,7 +23,6 @@ from plait.checkpoint.team import elect_keeper, together
 from plait.checkpoint.tensor_file import DTYPES
 from plait.checkpoint.upkeep import Notify
 from plait.errors import PlaitError
-from plait.layout.shard_map import Extent
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import TensorSpec
 from plait.parallel.group import Group
@@ -45,13 +43,16 @@ def restore(
         keeper = elect_keeper(store, peers)
         together(peers, lambda: _check_location(store) if keeper else None)
         together(peers, lambda: note_location(settings, run_folder) if peers.index == 0 else None)
-        if progress := _load_newest(store, load, peers, notify, keeper):
+        locations = _newest_first(settings, run_folder, peers, notify)
+    for earlier in locations:
+        with _using(source := open_store(earlier) if earlier else store):
+            progress = _load_newest(source, load, peers, notify, None if earlier else keeper)
+        if progress:
+            if earlier:
+                notify(f"the run's newest checkpoint is in {earlier}, where it saved before")
+            if settings.resume_from:
+                notify("--resume-from is not used, because this run has a checkpoint of its own")
             return progress
-    for location in _earlier(settings, run_folder, peers):
-        with _using(source := open_store(location)):
-            if progress := _load_newest(source, load, peers, notify, keeper=None):
-                notify(f"{store.location} has no checkpoint yet, so this one is from {location}")
-                return progress
     if not settings.resume_from:
         return None
     with _using(source := open_store(settings.resume_from)):
@@ -74,31 +75,6 @@ def newest_step(settings: SaveSettings, run_folder: Path, peers: Group) -> int |
     return None
 
 
-def load_ema(
-    settings: SaveSettings,
-    run_folder: Path,
-    step: int,
-    plan: ShardPlan,
-    extents: Sequence[Extent],
-    row: Tensor,
-    peers: Group,
-) -> bool:
-    """Fill `row` from the checkpoint of `step`, and say whether that has an EMA. A collective."""
-    locations = [settings.location(run_folder), *_earlier(settings, run_folder, peers), settings.resume_from]
-    for location in filter(None, locations):
-        store = open_store(location)
-        with _using(store):
-            pooled = _as_checkpoint(store, peers) if location == settings.resume_from else None
-            pooled = pooled or pool(upkeep.find(store, step, peers), peers)
-            if pooled and pooled.manifest.step == step:
-                if "ema" not in pooled.manifest.tensors:
-                    return False
-                _check_fit(pooled, plan.tensors)
-                fill_together(pooled, _wants(pooled.manifest, Owned(extents, {"ema": row})), peers)
-                return True
-    return False
-
-
 @contextmanager
 def _using(store: Store) -> Iterator[None]:
     try:
@@ -116,6 +92,35 @@ def _check_location(store: Store) -> None:
     store.make_folder("")
     store.put(_PROBE, b"")
     store.remove(_PROBE)
+
+
+def _newest_first(settings: SaveSettings, run_folder: Path, peers: Group, notify: Notify) -> list[str | None]:
+    """Where the run has saved, with None for its present location, to which it may have come back from another."""
+    if not (earlier := _earlier(settings, run_folder, peers)):
+        return [None]
+    own_step = _last_step(settings.location(run_folder), peers)
+    steps: dict[str | None, int] = {}
+    for location in earlier:
+        try:
+            steps[location] = _last_step(location, peers)
+        except PlaitError as error:
+            problem = f"cannot look for checkpoints in {location}, where this run saved before ({error})"
+            if own_step < 0:
+                raise StoreError(f"{problem}. Mend that, or use another --output-dir to start again.") from None
+            notify(problem)
+    # With no checkpoint it still comes first, since those that were set aside there stop the run.
+    steps = {None: own_step if own_step >= 0 else max(steps.values()), **steps}
+    return sorted(steps, key=lambda location: -steps[location])
+
+
+def _last_step(location: str, peers: Group) -> int:
+    """Of the checkpoints there, whole or damaged; -1 if there are none."""
+
+    def look() -> int:
+        folders = sorted(Catalog(open_store(location)).folders, key=lambda found: -found[0])
+        return next((step for step, folder in folders if not folder.is_unfinished), -1)
+
+    return int(max(together(peers, look)))
 
 
 def _earlier(settings: SaveSettings, run_folder: Path, peers: Group) -> list[str]:
@@ -180,7 +185,7 @@ def _load(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, notify: N
     if losses := manifest.losses + _newly_trained(manifest, plan):
         notify(f"{pooled.name} is lossy, so this resume is not exact: {'; '.join(losses)}")
     if "ema" in owned.rows and "ema" not in manifest.tensors:
-        notify(f"{pooled.name} has no EMA, which therefore starts from its weights")
+        notify(f"step {manifest.step} has no EMA, which therefore starts from its weights")
     return Progress(manifest.step, manifest.trainer, extras)
 
 

@@ -50,7 +50,7 @@ def _describe(area: "Area") -> dict[str, Any]:
         origin, snapshot = area.any_origin(), newest_snapshot(area, Group())
     except PlaitError:
         return row | {"state": "of another version of Plait"}
-    state = "running" if area.in_use() else "folder gone" if origin and not origin.is_current() else "dead"
+    state = "running" if area.in_use() else "stale" if origin and not origin.is_current() else "dead"
     return row | {"run": origin and str(origin.folder), "step": snapshot and snapshot.label.step, "state": state}
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import stat
 import time
 from pathlib import Path
@@ -9,12 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from plait.checkpoint.flash import copier, recovery, saver
+from plait.checkpoint.flash import copier, peers, recovery, saver
 from plait.checkpoint.flash.area import Area
 from plait.checkpoint.flash.settings import FlashSettings
 from plait.cli.main import main
 from plait.errors import PlaitError
 from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk, stored, toy_plan, until, whole
+from tests.checkpoint.states import flip
 from tests.ranks import run_on_ranks
 
 TWO = {"sharding": 2}
@@ -172,6 +174,55 @@ def test_a_saver_does_not_wait_for_peers_that_never_came(run):
     await_savers(run)
 
 
+def start_with_a_saver_cut_off(folder, port):
+    saver._LATECOMER_SECONDS, peers.REACH_SECONDS, join = 0.1, 1.0, saver.SaverGroup
+    if torch.distributed.get_rank() == 1:
+        saver.SaverGroup = lambda meeting, *rest: join(meeting.model_copy(update={"port": port}), *rest)
+    Toy(folder, TWO, save_steps=100)
+
+
+def test_a_saver_that_cannot_reach_the_others_stops_the_job_before_it_trains(run):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        with pytest.raises(PlaitError, match=f"saver of rank 1 .*cannot reach the other savers .*port {port}"):
+            run_on_ranks(start_with_a_saver_cut_off, 2, str(run), port)
+
+
+@pytest.mark.parametrize("settings", [{}, {"flash_steps": 1}], ids=str)
+def test_a_snapshot_is_stale_once_the_run_has_gone_on_elsewhere(run, settings):
+    area, away = Area.of(run).path, Area.of(run.with_name("away")).path
+    Toy(run).train(1).finish()
+    Toy(run, flash_steps=1).train(5).crash()
+    await_savers(run)
+    aside = area.rename(away.with_name(f"aside-{away.name}"))  # As if the next job ran on another machine.
+    try:
+        Toy(run, **settings).train(2).finish()
+    finally:
+        aside.rename(area)
+    assert Toy(run).finish().step == 2
+
+
+def test_a_snapshot_that_lacks_a_machine_is_never_dropped_in_silence(run):
+    folders = [str(run), str(run.with_name("second"))]
+    run_on_ranks(crash_at, 2, folders, TWO, 3)
+    with pytest.raises(PlaitError, match=r"RAM holds step 3 .* nothing of its ranks \[1\]"):
+        Toy(run, flash_steps=1)
+    assert [step for step, _ in run_on_ranks(resume, 2, folders, TWO)] == [3, 3]
+    Toy(run.with_name("behind")).train(1).finish()
+    run_on_ranks(crash_at, 2, folders, TWO, 5)
+    shutil.copytree(run.with_name("behind") / "checkpoint-1", run / "checkpoint-1")
+    toy = Toy(run).finish()
+    assert toy.step == 1
+    assert "RAM holds step 5 of only some ranks, so that snapshot is discarded" in toy.notices
+
+
+def test_a_crash_in_the_first_copy_does_not_keep_the_job_from_starting(run):
+    run_on_ranks(crash_at, 2, [str(run)], TWO, 1)
+    label_of(run, 1, 1).unlink()
+    assert Toy(run).train(1).finish().resumed is None
+
+
 def test_a_newer_checkpoint_wins_over_an_older_snapshot(run):
     Toy(run.with_name("ahead")).train(5).finish()
     Toy(run, flash_steps=1).train(3).crash()
@@ -311,6 +362,15 @@ def test_an_ema_that_is_turned_on_later_starts_from_that_step(run, ending):
     toy = Toy(run, ema_decay=0.75).train(5).finish()
     assert "step 3 has no EMA, which therefore starts from its weights" in toy.notices
     assert_average(run, 5, [4, 5], start=3)
+
+
+def test_a_damaged_ema_makes_the_resume_fall_back(run):
+    Toy(run, ema_decay=0.75, save_steps=2).train(4).finish()
+    flip(next((run / "checkpoint-4").glob("ema-*.safetensors")))
+    toy = Toy(run, ema_decay=0.75)
+    assert toy.step == 2
+    toy.train(5).finish()
+    assert_average(run, 5, [1, 2, 3, 4, 5])
 
 
 def test_the_ema_needs_a_decay():

@@ -118,6 +118,19 @@ def test_handles_that_map_other_memory_are_not_trusted(run, monkeypatch):
     assert_holds(run, 1)
 
 
+@pytest.mark.parametrize("place", [(link.Exporter, "export"), (saver, "open_handle")], ids=["export", "open"])
+def test_any_error_in_sharing_the_buffers_leaves_the_copy_to_the_trainer(run, monkeypatch, place):
+    monkeypatch.setattr(*place, lambda: None)  # As if torch had changed a signature.
+    assert "on a side stream" in Toy(run, save_steps=1).train(1).finish().notices[0]
+    assert_holds(run, 1)
+
+
+def test_a_message_that_cannot_be_shown_does_not_hang_the_save(run):
+    toy = Toy(run, save_steps=1, save_timeout=30)
+    toy.vault._link._notify = lambda text: "\udc80".encode()
+    assert toy.train(1).finish().saved == [1]
+
+
 def test_a_run_that_saves_only_at_its_end_takes_no_saver_and_no_ram(run):
     toy = Toy(run).train(2)
     assert toy.vault._link is None

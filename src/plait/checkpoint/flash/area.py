@@ -9,7 +9,6 @@ import fcntl
 import hashlib
 import json
 import os
-import secrets
 import shutil
 import socket
 import stat
@@ -42,7 +41,7 @@ class Origin(BaseModel):
     settings: SaveSettings
 
     def is_current(self) -> bool:
-        """Whether the run's folder is still the one that was there when the snapshots were taken."""
+        """Whether the run's folder is still the same one, and no job has since gone on from another state."""
         return self.run_id is not None and self.run_id == read_run_id(self.folder)
 
 
@@ -163,7 +162,7 @@ def name_of(run_folder: Path) -> str:
 
 
 def sweep() -> None:
-    """Free what no run can use: the areas of dead jobs whose folders are gone, or that never got to train."""
+    """Free what no run can use: the areas of dead jobs that are not current, or that never got to train."""
     for area in Area.all():
         # What cannot be judged stays. So does another container's, whose folders this one may not see.
         with contextlib.suppress(PlaitError, OSError), area.claimed() as idle:
@@ -172,11 +171,13 @@ def sweep() -> None:
                 area.remove()
 
 
-def mark_run(run_folder: Path) -> None:
-    """Tell this folder from any earlier one of the same name."""
+def mark_run(run_folder: Path, run_id: str) -> None:
+    """Disown every earlier snapshot of this folder, on whatever machine. Machines that share it write the same."""
     run_folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError), (run_folder / RUN_ID_FILE).open("x") as file:
-        file.write(secrets.token_hex(16) + "\n")
+    with open(os.open(run_folder / RUN_ID_FILE, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+        print(run_id, file=file, flush=True)
+        file.truncate()
+        os.fsync(file.fileno())
 
 
 def read_run_id(run_folder: Path) -> str | None:

@@ -43,7 +43,7 @@ class SaverLink:
         self.last_write_seconds = 0.0
         self._changed = threading.Condition()
         self._ready: Message | None = None
-        self._copying = self._ended = False
+        self._met = self._copying = self._ended = False
         self._write_began: float | None = None
         self._failure: Callable[[], PlaitError] | None = None
         self._copier: Copier | None = None  # Only if the saver cannot map the buffers.
@@ -62,7 +62,7 @@ class SaverLink:
         handles, problem = None, None
         try:
             handles = [exporter.export(state), exporter.export(parameters)]
-        except RuntimeError as error:
+        except Exception as error:  # Whatever it is: torch's IPC calls are private, and may change.
             problem = first_line(error)
         self._channel.send("begin", duty=duty.model_dump(mode="json"), handles=handles, expected=sample(state))
         self._await(lambda: self._ready is not None, 2 * self.copy_timeout, "start")
@@ -70,6 +70,10 @@ class SaverLink:
         if problem := problem or self._ready["problem"]:
             self._copier = duty.copier(slots, state, parameters)
         return problem
+
+    def await_meeting(self) -> None:
+        """Call once every saver has begun. Savers that cannot reach each other could never write a checkpoint."""
+        self._await(lambda: self._met, self.copy_timeout, "connect to the other savers (check GLOO_SOCKET_IFNAME)")
 
     def snapshot(self, slot: int, label: Label, ema_weight: float, write: bool) -> None:
         """Returns at once. On a GPU the copy begins when the work now queued on the current stream has ended."""
@@ -180,7 +184,7 @@ class SaverLink:
 
     def _hear(self, message: Message) -> None:
         kind = message["kind"]
-        with contextlib.suppress(OSError):  # A closed terminal must not make the trainer deaf.
+        with contextlib.suppress(OSError, ValueError):  # A closed terminal or file must not make the trainer deaf.
             if kind == "notice":
                 self._notify(message["text"])
             elif kind == "written":
@@ -188,6 +192,8 @@ class SaverLink:
         with self._changed:
             if kind == "ready":
                 self._ready = message
+            elif kind == "met":
+                self._met = True
             elif kind == "copied":
                 self._copying = False
             elif kind == "written":

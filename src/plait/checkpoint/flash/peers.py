@@ -9,8 +9,10 @@ import torch.distributed as dist
 from pydantic import BaseModel
 from torch import Tensor
 
+from plait.checkpoint.flash.failure import first_line
 from plait.parallel.group import Group
 
+REACH_SECONDS = 30.0  # The meeting is open before any saver hears of it.
 _LOOPBACK = "127.0.0.1"
 
 
@@ -41,7 +43,10 @@ def open_meeting(one_machine: bool, seconds: float) -> tuple[Meeting, dist.TCPSt
 
 
 class SaverGroup(Group):
-    """Not registered with torch.distributed, whose registry in a forked saver still holds the trainer's groups."""
+    """Not registered with torch.distributed, whose registry in a forked saver still holds the trainer's groups.
+
+    So it has only what is built from `send` and `receive`, which is all that saving needs.
+    """
 
     def __init__(self, meeting: Meeting, rank: int, size: int, seconds: float) -> None:
         super().__init__(range(size), rank)
@@ -49,12 +54,15 @@ class SaverGroup(Group):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         os.environ["TORCH_GLOO_LAZY_INIT"] = "0"  # The store ends with the trainer, and the group must outlive it.
         timeout = timedelta(seconds=seconds)
-        store = dist.TCPStore(meeting.host, meeting.port, is_master=False, timeout=timeout)
+        try:
+            store = dist.TCPStore(meeting.host, meeting.port, is_master=False, timeout=timedelta(seconds=REACH_SECONDS))
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"it cannot reach the other savers at {meeting.host}, port {meeting.port}: {first_line(error)} "
+                "MASTER_ADDR must name the machine of rank 0, with its ports open to the others"
+            ) from None
+        store.set_timeout(timeout)
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
-
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        self._gloo.allreduce([tensor]).wait()
-        return tensor
 
     def send(self, tensor: Tensor, peer: int) -> dist.Work:
         return self._gloo.send([tensor], peer, 0)

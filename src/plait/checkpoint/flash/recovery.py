@@ -85,6 +85,14 @@ def newest_snapshot(area: Area, peers: Group) -> Snapshot | None:
     )
 
 
+def newest_fragment(area: Area, peers: Group) -> tuple[int, list[int]]:
+    """The newest step that any rank holds, or 0, and the ranks of its job that left nothing on these machines."""
+    mine = max(((step, world_size) for step, _, world_size, _ in _whole_slots(area)), default=(0, 0))
+    newest, ranks = zip(*peers.gather_json([mine, area.ranks()]), strict=True)
+    step, world_size = max(newest)
+    return step, sorted(set(range(world_size)).difference(*ranks))
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

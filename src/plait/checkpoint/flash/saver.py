@@ -95,6 +95,7 @@ class Saver:
         fcntl.flock(self._presence, fcntl.LOCK_SH)
         self._copying, self._writing = ThreadPoolExecutor(1, "copy"), ThreadPoolExecutor(1, "write")
         self._group = self._writing.submit(self._join)
+        self._writing.submit(self._reporting, self._report_meeting)
 
     def take(self, message: Message) -> None:
         tasks: dict[str, Callable[..., Any]] = {"begin": self._begin, "snapshot": self._snapshot, "write": self._queue}
@@ -124,7 +125,7 @@ class Saver:
                     raise RuntimeError("the mapped memory holds other values")
                 self._on_gpu = parameters.is_cuda
                 self._copier = self._duty.copier(self._slots, state, parameters)
-        except (RuntimeError, OSError) as error:
+        except Exception as error:  # Whatever it is: torch's IPC calls are private, and may change.
             problem = first_line(error)
         self._channel.send("ready", problem=problem)
 
@@ -194,6 +195,10 @@ class Saver:
         if duty.meeting is None:
             return Group()
         return SaverGroup(duty.meeting, duty.rank, duty.origin.plan.layout.world_size, duty.write_timeout)
+
+    def _report_meeting(self) -> None:
+        self._group.result()
+        self._channel.send("met")
 
     def _mapped(self, slot: int) -> torch.Tensor:
         if slot not in self._rows:

@@ -20,13 +20,13 @@ from plait.checkpoint.flash.handles import Exporter
 from plait.checkpoint.flash.link import SaverLink
 from plait.checkpoint.flash.peers import Meeting, open_meeting
 from plait.checkpoint.flash.publisher import Publisher
-from plait.checkpoint.flash.recovery import Snapshot, dtype_name, newest_snapshot
+from plait.checkpoint.flash.recovery import Snapshot, dtype_name, newest_fragment, newest_snapshot
 from plait.checkpoint.flash.room import Machines, host_bytes, saver_threads
 from plait.checkpoint.flash.saver import Duty
 from plait.checkpoint.flash.settings import FlashSettings
 from plait.checkpoint.flash.slots import EMA_ROW, MOST_SLOTS, Label, Slots
 from plait.checkpoint.progress import Progress
-from plait.checkpoint.resume import load_ema, newest_step
+from plait.checkpoint.resume import newest_step
 from plait.checkpoint.team import together
 from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
@@ -63,7 +63,7 @@ class Vault:
         self._rota: list[int] = []  # The slots, from the newest snapshot's to the oldest's.
         self._writing: int | None = None  # The slot of the last write, which may still be in flight.
         self._loaded: Snapshot | None = None  # If the state came from this rank's own slot.
-        self._resumed = False
+        self._stored_ema: torch.Tensor | None = None  # From a checkpoint, until it has a slot.
         self._step = 0
         self._snapshot_step: int | None = None
         self._saved_step: int | None = None  # On disk, or on its way.
@@ -95,21 +95,21 @@ class Vault:
                 return snapshot.label.progress()
             self._notify(f"the snapshot of step {snapshot.label.step} has another layout, so it goes to disk first")
             snapshot.persist(self._settings, self._folder, self._peers, self._notify, self._checkpointer.model_files)
-        progress = self._checkpointer.resume()
+        ema = torch.empty_like(self.buffers.master, device="cpu") if self._settings.has_ema else None
+        progress = self._checkpointer.resume(ema)
         if snapshot and progress and progress.step < snapshot.label.step:
             return self.resume()  # The newer checkpoint was damaged, and has been set aside.
+        if not snapshot:
+            self._mind_fragments(progress.step if progress else 0)
         if progress:
-            self._resumed, self._saved_step = True, self._newest_on_disk()
+            self._stored_ema, self._saved_step = ema, self._newest_on_disk()
         return progress
 
     def start(self, step: int) -> None:
         """Call once the masters are loaded."""
         self._step = step
         # What a dead job left of later steps goes before any rank can make them anew.
-        if self._loaded:
-            self._slots.keep_only(self._rota[0])
-        elif self._machines.keeps_area:
-            self._area.empty()
+        together(self._peers, self._drop_old_snapshots)
         meeting = self._open_meeting()
         if self._link:
             self._rota += [slot for slot in range(MOST_SLOTS) if slot not in self._rota]
@@ -147,6 +147,7 @@ class Vault:
                 link.await_write()
                 if progress.step != self._saved_step:
                     self._write_last(link, progress)
+                self._peers.gather_json(None)  # A saver that left now could reset a connection that another reads.
                 link.goodbye()
                 self._link = None
             elif progress.step != self._saved_step:
@@ -168,6 +169,25 @@ class Vault:
         self._exporter.close()
         self._area.leave()
 
+    def _mind_fragments(self, resumed_step: int) -> None:
+        step, absent = newest_fragment(self._area, self._peers)
+        if absent and not resumed_step:
+            raise PlaitError(
+                f"RAM holds step {step} of {self._folder} but nothing of its ranks {absent}, and there is no "
+                "checkpoint. Start the job on all of its machines; to start again from step 0, run "
+                f"`plait checkpoint free {self._folder}` on each."
+            )
+        if step > resumed_step:
+            self._notify(f"RAM holds step {step} of only some ranks, so that snapshot is discarded")
+
+    def _drop_old_snapshots(self) -> None:
+        if self._loaded:
+            self._slots.keep_only(self._rota[0])
+        elif self._machines.keeps_area:
+            self._area.empty()
+            if self._link or read_run_id(self._folder) is not None:
+                mark_run(self._folder, self._job)  # Machines that are not in this job may hold some too.
+
     def _start_saver(self, model_files: Mapping[str, Path], buffer_bytes: int) -> None:
         settings = self._settings
         wanted = settings.slot_count > 0
@@ -181,14 +201,7 @@ class Vault:
                 raise PlaitError(f"no room for snapshots: {shortage}. {remedy}, or drop {flag}.")
             self._notify(f"no room to save in the background, so each save will block: {shortage}. {remedy}.")
             wanted = False
-
-        def settle() -> None:
-            if wanted:
-                mark_run(self._folder)
-            if wanted or self._area.exists():
-                self._area.hold()
-
-        together(self._peers, settle)
+        together(self._peers, lambda: self._area.hold() if wanted or self._area.exists() else None)
         if wanted:
             assert self._area.lock is not None
             self._link = SaverLink(self._mesh, self._area.lock, settings.save_timeout, self._notify, self._on_saved)
@@ -208,7 +221,7 @@ class Vault:
         origin = Origin(
             host=socket.gethostname(),
             folder=self._folder.resolve(),
-            run_id=read_run_id(self._folder),
+            run_id=read_run_id(self._folder) if self._loaded else self._job,
             identity=self._identity,
             plan=self.buffers.plan,
             dtype=dtype_name(self.buffers.parameters.dtype),
@@ -231,6 +244,7 @@ class Vault:
             write_timeout=settings.save_timeout,
         )
         problems = self._peers.gather_json(link.begin(duty, self._exporter, self.buffers, self._slots))
+        link.await_meeting()
         if ranks := [rank for rank, problem in enumerate(problems) if problem]:
             self._notify(
                 f"the savers of ranks {ranks} cannot map their buffers ({problems[ranks[0]]}), so those ranks make "
@@ -242,13 +256,12 @@ class Vault:
         slot, slots = self._rota[0], self._slots
         together(self._peers, lambda: len(slots.reserve(slot, has_ema=True)))
         row = slots.rows(slot, has_ema=True)[EMA_ROW]
-        plan, extents = self.buffers.plan, slots.trained.extents
-        if self._resumed and load_ema(self._settings, self._folder, self._step, plan, extents, row, self._peers):
-            return
-        if self._step:
+        if self._loaded:
             self._notify(f"step {self._step} has no EMA, which therefore starts from its weights")
-        for master, average in slots.trained.pairs(self.buffers.master, row):
-            average.copy_(master)
+        source = self.buffers.master if self._stored_ema is None else self._stored_ema
+        for values, average in slots.trained.pairs(source, row):
+            average.copy_(values)
+        self._stored_ema = None
 
     def _disk_is_free(self, link: SaverLink, step: int) -> bool:
         """At most one write is in flight, and none is queued. A slow one must not hold up the snapshots."""
