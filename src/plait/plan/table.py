@@ -38,7 +38,7 @@ def heading(settings: PlanSettings, work: Workload, cluster: Cluster) -> str:
 
 
 def table(estimates: Sequence[Estimate], batch: int) -> str:
-    rows = [("~step", "~tokens/s", "~bubble", "buffers", "~peak", "sent")]
+    rows: list[tuple[str, ...]] = [("~step", "~tokens/s", "~bubble", "buffers", "~peak", "sent")]
     rows.append(("s", "per GPU", "", "GiB", "GiB", "GiB"))
     for found in estimates:
         timing, sizes = found.timing, (found.memory.buffers, found.memory.peak, sum(found.traffic))
