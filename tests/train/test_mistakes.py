@@ -82,6 +82,12 @@ def test_another_models_run_even_of_the_same_shape(new_run, refusal, tmp_path):
     assert "holds a run of another model" in refusal(run, f"--max-steps 2 --model {sibling}")
 
 
+def test_a_run_whose_checkpoints_are_gone_does_not_start_again_over_its_metrics(new_run, refusal):
+    run = new_run().train("--max-steps 1")
+    shutil.rmtree(run.checkpoint)
+    assert "saved step 1, but no checkpoint is to be found" in refusal(run, "--max-steps 2")
+
+
 def test_another_programs_folder(new_run, refusal):
     run = new_run()
     run.folder.mkdir()

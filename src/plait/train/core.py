@@ -65,9 +65,13 @@ class Core:
             settings, folder, identity, model_files, on_saved = saving
             self.vault = Vault(settings, folder, plan, dtype, mesh, model_files, notify, on_saved, identity)
         self.buffers = self.vault.buffers if self.vault else FlatBuffers(plan, mesh.rank, dtype, mesh.device)
-        self.timeline = Timeline(mesh.device)
-        self.overlap = Overlap(self.buffers, mesh, self.timeline, enabled=overlap)
-        self.adamw = AdamW(self.buffers)
+        try:
+            self.timeline = Timeline(mesh.device)
+            self.overlap = Overlap(self.buffers, mesh, self.timeline, enabled=overlap)
+            self.adamw = AdamW(self.buffers)
+        except BaseException:
+            self.abandon()
+            raise
         self.loss_scale = LossScale.initial(dynamic=dtype == torch.float16)
         self.progress = Progress(0, {})
 

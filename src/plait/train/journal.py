@@ -8,7 +8,7 @@ from plait.errors import PlaitError
 from plait.train import run_folder
 from plait.train.display import Display
 from plait.train.job import Job
-from plait.train.metrics import MetricsLog, Record, log_event
+from plait.train.metrics import MetricsLog, Record, log_event, read_events
 from plait.train.trackers import open_trackers
 
 
@@ -24,6 +24,11 @@ class Journal(ExitStack):
             return
         job, step = self._job, resumed.step if resumed else 0
         if resumed is None and run_folder.has_steps(self._folder):
+            if saves := [event for event in read_events(self._folder) if event["kind"] == "save"]:
+                raise PlaitError(
+                    f"the run in {self._folder} saved step {saves[-1].get('step')}, but no checkpoint is to be found. "
+                    "Put one back or mount its disk; to start again from step 0, choose another --output-dir"
+                )
             self.notice("the earlier run in this folder saved no state, so training starts again from step 0")
         run_folder.record_model(self._folder, job.model)
         self._metrics = MetricsLog(self._folder, step, resumed.trainer["record"] if resumed else None)
