@@ -1,5 +1,10 @@
+import pyarrow.parquet
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from plait.data.chat import ChatTemplate
+from plait.data.spans import by_offsets, by_sizes, token_sizes
 from plait.data.tokenizer import load_tokenizer
 from plait.errors import PlaitError
 from plait.model.source import find_model
@@ -37,6 +42,17 @@ def test_exactly_the_assistants_tokens_are_trained_without_generation_markers(tm
     assert shown(model, path) == [EXPECTED[template]]
     [(ids, _)] = documents(model, path)
     assert ids == load_tokenizer(model).apply_chat_template(TWO_TURNS["messages"], return_dict=False)
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_the_short_way_for_plain_chats_trains_the_same_tokens(tmp_path, monkeypatch, template):
+    model = write_model(tmp_path / "model", template)
+    rows = [TWO_TURNS, chat("u why", "a no"), chat("u  why\n", "a  no ", "u é", "a yes", "u why"), chat("u 1", "a ")]
+    path = write_jsonl(tmp_path / "chats.jsonl", rows)
+    short = shown(model, path)
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "another"))
+    monkeypatch.setattr(ChatTemplate, "_spans_if_plain", lambda *_: None)
+    assert short == shown(model, path)
 
 
 def test_thought_is_trained_where_the_template_keeps_it(tmp_path):
@@ -79,6 +95,51 @@ def test_a_tool_call_is_trained_and_its_result_is_not(tmp_path, model):
     assert shown(model, write_jsonl(tmp_path / "chats.jsonl", [with_tool_call()])) == [
         f'<s>{ASKED}{REPLY}⟦{{"name": "look_up"}}<|call|>⟧{head("tool")}42<|eot|>{REPLY}⟦yes<|eot|>⟧'
     ]
+
+
+def calling(arguments):
+    row = with_tool_call()
+    row["messages"][1]["tool_calls"][0]["function"]["arguments"] = arguments
+    return row
+
+
+def test_a_calls_arguments_are_written_alike_from_an_object_from_text_and_from_parquet(tmp_path, model):
+    rows = [calling({"a": 1}), calling({"b": 2})]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "chats.parquet")
+    as_text = write_jsonl(tmp_path / "text.jsonl", [calling('{"a":1}'), calling('{"b": 2}')])
+    found = shown(model, write_jsonl(tmp_path / "chats.jsonl", rows), as_text, tmp_path / "chats.parquet")
+    assert '⟦{"name": "look_up", "arguments": {"a": 1}}<|call|>⟧' in found[0]
+    assert found == found[:2] * 3
+
+
+def test_a_system_column_is_never_dropped(tmp_path, model):
+    row = {"system": "S", "prompt": "why", "completion": chat("a no")["messages"]}
+    assert shown(model, write_jsonl(tmp_path / "a.jsonl", [row])) == [
+        f"<s>{head('system')}S<|eot|>{ASKED}{REPLY}⟦no<|eot|>⟧"
+    ]
+    with pytest.raises(PlaitError, match=r"line 1: .*no place for system"):
+        shown(model, write_jsonl(tmp_path / "a.jsonl", [row | {"completion": "no"}]))
+
+
+@pytest.fixture(scope="module")
+def backend(model):
+    return load_tokenizer(model).backend_tokenizer
+
+
+@given(st.lists(st.sampled_from(["the user", " ", "\n", "é", "🙂", "<|eot|>", "yes"]), min_size=1), st.data())
+def test_counting_bytes_finds_the_tokens_that_offsets_do(backend, words, data):
+    text = "".join(words)
+    start = data.draw(st.integers(0, len(text) - 1))
+    spans = [(start, data.draw(st.integers(start + 1, len(text))))]
+    encoding = backend.encode(text, add_special_tokens=False)
+    assert by_sizes(token_sizes(backend)[encoding.ids], text, spans) == by_offsets(encoding.offsets, spans)
+
+
+def test_a_tokenizer_that_drops_characters_does_not_shift_the_trained_tokens(tmp_path):
+    path = write_model(tmp_path / "model") / "tokenizer.json"
+    path.write_text(path.read_text().replace('"lstrip":false', '"lstrip":true'))
+    row = {"prompt": "why      <|body|>12", "completion": "34"}
+    assert shown(path.parent, write_jsonl(tmp_path / "a.jsonl", [row])) == ["<s>why<|body|>12⟦34</s>⟧"]
 
 
 def test_earlier_replies_in_a_prompt_or_of_weight_zero_are_not_trained(tmp_path, model):

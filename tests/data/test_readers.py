@@ -126,6 +126,21 @@ def test_token_rows_are_used_as_they_are_but_for_masked_padding(tmp_path, bare_m
     ]
 
 
+def test_a_mask_of_the_trained_tokens_stands_for_labels(tmp_path, bare_model):
+    row = {"input_ids": [5, 6, 7], "completion_mask": [0, 1, 1]}
+    rows = [row, row | {"assistant_masks": [1, 1, 0]}, row | {"labels": [5, -100, 7]}]
+    found = documents(bare_model, write_jsonl(tmp_path / "a.jsonl", rows))
+    assert [labels for _, labels in found] == [[-100, 6, 7], [-100, 6, -100], [5, -100, 7]]
+
+
+def test_a_test_split_in_a_folder_of_training_data_is_pointed_out(tmp_path, bare_model):
+    for name in ("latest.jsonl", "test-00001.jsonl", "train.jsonl"):
+        write(tmp_path / "set" / name, '{"input_ids": [1]}')
+    notices = []
+    assert len(documents(bare_model, tmp_path / "set", notices=notices)) == 3
+    assert ["test-00001.jsonl is trained on too" in notice for notice in notices] == [True]
+
+
 @pytest.mark.parametrize(("unit", "texts"), [("paragraph", ["a\nb", " c"]), ("line", ["a", "b", " c"])])
 def test_text_units(tmp_path, model, unit, texts):
     path = write(tmp_path / "a.txt", "a\r\nb\r\n \r\n\r\n c")

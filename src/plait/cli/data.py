@@ -37,9 +37,8 @@ def run(args: argparse.Namespace) -> int:
         corpus, _ = Preparer(settings, folder, _vocab_size(folder), _notify).corpus(settings.data)
         print_documents(corpus)
     else:
-        print_overview(
-            prepare(settings, folder, _vocab_size(folder), _notify), settings.seq_len, folder, settings.samples
-        )
+        data = prepare(settings, folder, _vocab_size(folder), _notify)
+        print_overview(data, settings.seq_len, folder, settings.samples)
     return 0
 
 

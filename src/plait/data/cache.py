@@ -16,7 +16,7 @@ import xxhash
 from plait.errors import PlaitError
 
 # Part of every key. Raise it when the stored form changes, or when the same input would give other tokens or samples.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MANIFEST = "manifest.json"
 
 
@@ -94,9 +94,10 @@ def _build_atomically(folder: Path, build: Callable[[Path], dict[str, Any]]) -> 
     partial.mkdir()
     try:
         summary = build(partial)
-        sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
+        files = [path for path in partial.rglob("*") if path.is_file()]
+        sizes = {path.relative_to(partial).as_posix(): path.stat().st_size for path in files}
         (partial / _MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "sizes": sizes, "summary": summary}))
-        for path in partial.iterdir():
+        for path in [*files, partial / _MANIFEST]:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         partial.rename(folder)

@@ -38,15 +38,33 @@ class ChatTemplate:
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         """The chat's text, and the ranges of characters to train on."""
         text = self._apply(chat.messages, chat.tools)
-        ends = self._ends_if_plain(chat, text) or self._ends_by_marks(chat, text)
-        spans = []
-        for index, message in enumerate(chat.messages):
-            if message["role"] == "assistant" and index >= chat.untrained and message.get("weight") != 0:
-                start = self._reply_start(text, ends, chat, index)
-                end = self._reply_end(text, ends, chat, index, start)
-                _refuse_dropped_calls(message, text[start:end])
-                spans.append((start, end))
+        trained = [
+            index
+            for index, message in enumerate(chat.messages)
+            if message["role"] == "assistant" and index >= chat.untrained and message.get("weight") != 0
+        ]
+        if (spans := self._spans_if_plain(chat, text, trained)) is not None:
+            return text, spans
+        ends, spans = self._ends_by_marks(chat, text), []
+        for index in trained:
+            start = self._reply_start(text, ends, chat, index)
+            end = self._reply_end(text, ends, chat, index, start)
+            _refuse_dropped_calls(chat.messages[index], text[start:end])
+            spans.append((start, end))
         return text, spans
+
+    def _spans_if_plain(self, chat: Chat, text: str, trained: list[int]) -> list[Span] | None:
+        """No second rendering is needed if `text` is just the messages set in the usual frame for their roles."""
+        around, margins = self._frame(tuple([message["role"] for message in chat.messages]))
+        if not around or any(index not in margins or "tool_calls" in chat.messages[index] for index in trained):
+            return None
+        contents = [message["content"] for message in chat.messages]
+        for written in (contents, map(str.strip, contents)):
+            turns = list(map(str.__add__, around, written))
+            if "".join(turns) + around[-1] == text:
+                stops = list(accumulate(map(len, turns)))
+                return [(stops[index - 1] + len(self._opening), stops[index] + margins[index]) for index in trained]
+        return None
 
     def _ends_by_marks(self, chat: Chat, text: str) -> dict[int, int]:
         """Where each message ends in `text`, short of its trailing space."""
@@ -56,26 +74,24 @@ class ChatTemplate:
         _refuse_dropped_messages(chat.messages, ends)
         return ends
 
-    def _ends_if_plain(self, chat: Chat, text: str) -> dict[int, int]:
-        """The same with no second rendering, if `text` is just the messages set in the usual frame for their roles."""
-        contents = [message["content"] for message in chat.messages]
-        frame = self._frame(tuple(message["role"] for message in chat.messages))
-        if not frame or not all(map(str.strip, contents)):
-            return {}
-        for written in (contents, list(map(str.strip, contents))):
-            turns = list(map(str.__add__, frame, written))
-            if "".join(turns) + frame[-1] == text:
-                stops = accumulate(map(len, turns))
-                return {index: stop - len(_trailing_space(written[index])) for index, stop in enumerate(stops)}
-        return {}
+    def _render_frame(self, roles: tuple[str, ...]) -> tuple[list[str], dict[int, int]]:
+        """What the template writes around messages of these roles, if it writes each once and in order.
 
-    def _render_frame(self, roles: tuple[str, ...]) -> list[str]:
-        """What the template writes around messages of these roles, if it writes each once and in order."""
+        With it comes the length of the end of turn, for each reply that opens and closes as the probe's did.
+        """
         try:
             parts = _MARKS.split(self._apply(_probe(roles)))
         except RowError:
-            return []
-        return parts[::2] if list(map(int, parts[1::2])) == list(range(len(roles))) else []
+            return [], {}
+        if list(map(int, parts[1::2])) != list(range(len(roles))):
+            return [], {}
+        around, margins = parts[::2], {}
+        for index in range(1, len(roles)):
+            closing = self.ending if index == len(roles) - 1 else self._closing
+            opens = roles[index - 1] == "user" and around[index].startswith(self._opening)
+            if opens and around[index + 1].startswith(closing):
+                margins[index] = len(closing)
+        return around, margins
 
     def _apply(self, messages: list[Fields], tools: Any = None, prompt: bool = False) -> str:
         try:
@@ -94,7 +110,8 @@ class ChatTemplate:
         has_prompt = prompt != _text_after_marks(self._apply(probe[:1]))[0]
         # With no generation prompt, all before the reply is the template's but a space, which joins the first word.
         self._opening = _shared_start(prompt, after[0]) if has_prompt else after[0].rstrip(" ")
-        self._last_closing = self._end_of_turn(after[3])
+        self.ending = self._end_of_turn(after[3])  # Of the last reply.
+        self.stop_token = found[1] if (found := self._special.search(self.ending)) else None
         special = self._special.match(after[1]) if self._special.match(after[3]) else None
         self._closing = special[0] if special else self._end_of_turn(_shared_start(after[1], after[3]))
 
@@ -134,7 +151,7 @@ class ChatTemplate:
         messages = chat.messages
         at = max(start, ends.get(index, 0))
         limit = min((end for later, end in ends.items() if later > index and end > at), default=len(text))
-        closing = self._last_closing if index == len(messages) - 1 else self._closing
+        closing = self.ending if index == len(messages) - 1 else self._closing
         spaces = _trailing_space(messages[index]["content"])
         if index in ends and not messages[index].get("tool_calls"):
             for ending in (spaces + closing, closing):

@@ -37,6 +37,20 @@ def flattened(documents: list[Encoded], dtype: DTypeLike) -> tuple[np.ndarray, n
     return np.concatenate([nothing, *ids], dtype=dtype), np.concatenate([nothing, *labels], dtype=dtype)
 
 
+class Block(NamedTuple):
+    """Some documents, ready to be stored."""
+
+    ids: bytes
+    labels: bytes
+    table: bytes  # Each one's length, whether it has labels, and whether it must stay whole.
+
+    @classmethod
+    def of(cls, documents: list[Encoded]) -> Self:
+        table = np.array([(len(ids), labels is not None, whole) for ids, labels, whole in documents], DOCUMENT.base)
+        ids, labels = flattened(documents, TOKEN)
+        return cls(ids.tobytes(), labels.tobytes(), table.tobytes())
+
+
 class Corpus:
     FILES = ("ids.bin", "labels.bin", "documents.bin")
 
@@ -93,13 +107,12 @@ class CorpusWriter(ExitStack):
         self._ids, self._labels, self._documents = files
         return self
 
-    def append(self, batch: list[Encoded]) -> None:
-        table = []
-        for ids, labels, whole in batch:
-            table.append((self._id_count, OWN_LABELS if labels is None else self._label_count, len(ids), whole))
-            self._id_count += len(ids)
-            self._label_count += 0 if labels is None else len(labels)
-        ids, labels = flattened(batch, TOKEN)
-        self._ids.write(ids.tobytes())
-        self._labels.write(labels.tobytes())
-        self._documents.write(np.array(table, DOCUMENT.base).tobytes())
+    def append(self, block: Block) -> None:
+        lengths, labelled, whole = np.frombuffer(block.table, DOCUMENT.base).reshape(-1, 3).T
+        ids_at = self._id_count + lengths.cumsum() - lengths
+        labels_at = np.where(labelled, self._label_count + (lengths * labelled).cumsum() - lengths, OWN_LABELS)
+        self._id_count += len(block.ids) // TOKEN.itemsize
+        self._label_count += len(block.labels) // TOKEN.itemsize
+        self._ids.write(block.ids)
+        self._labels.write(block.labels)
+        self._documents.write(np.stack((ids_at, labels_at, lengths, whole), 1, dtype=DOCUMENT.base).tobytes())

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,8 @@ Document = str | Completion | Chat | Tokens
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES |= {"function_call": "assistant", "observation": "tool"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_OPTIONAL_COLUMNS = ("labels", "attention_mask", "tools", "system", "input", "context", "history")
+_LOSS_MASKS = ("completion_mask", "assistant_masks")  # As TRL and transformers write them.
+_OPTIONAL_COLUMNS = ("labels", "attention_mask", *_LOSS_MASKS, "tools", "system", "input", "context", "history")
 
 
 def plain_name(name: str) -> str:
@@ -133,10 +135,14 @@ def _tokens(fields: Fields, name: str) -> Tokens:
     input_ids = _integers(fields, name)
     if input_ids is None:
         raise RowError(f"{name} is empty; give a list of token ids")
-    labels, mask = _integers(fields, "labels"), _integers(fields, "attention_mask")
-    for other, values in (("labels", labels), ("attention_mask", mask)):
+    others = {other: _integers(fields, other) for other in ("labels", "attention_mask", *_LOSS_MASKS)}
+    for other, values in others.items():
         if values is not None and len(values) != len(input_ids):
             raise RowError(f"{name} has {len(input_ids)} values and {other} has {len(values)}; give one for each token")
+    labels, mask, *loss_masks = others.values()
+    for trained in loss_masks:
+        if trained is not None and others["labels"] is None:
+            labels = np.where(trained != 0, input_ids if labels is None else labels, IGNORED)
     if mask is None:
         return Tokens(input_ids, labels)
     return Tokens(input_ids[mask != 0], None if labels is None else labels[mask != 0])
@@ -160,8 +166,14 @@ def _integers(fields: Fields, name: str) -> np.ndarray | None:
 def _completion(fields: Fields, prompt: str, completion: str) -> Document | None:
     if isinstance(fields[prompt], list) or isinstance(fields[completion], list):
         asked, answered = _messages(fields, prompt, "user"), _messages(fields, completion, "assistant")
+        asked = _with_system(fields, asked)
         return Chat(asked + answered, _list(fields, "tools") or None, untrained=len(asked))
     answer = _text(fields, completion)
+    if answer and "system" not in (prompt, completion) and _system(fields):
+        raise RowError(
+            f"{prompt} and {completion} are joined with no chat template, so there is no place for system; "
+            "name them instruction and output to make a chat, or remove that column"
+        )
     return None if answer is None else Completion(_string(fields, prompt), answer)
 
 
@@ -184,8 +196,11 @@ def _chat(fields: Fields, name: str) -> Chat | None:
     messages = [_message(message) for message in _list(fields, name) or []]
     if not messages:
         return None
-    system = [] if messages[0]["role"] == "system" else _system(fields)
-    return Chat(system + messages, _list(fields, "tools") or None)
+    return Chat(_with_system(fields, messages), _list(fields, "tools") or None)
+
+
+def _with_system(fields: Fields, messages: list[Fields]) -> list[Fields]:
+    return messages if messages and messages[0]["role"] == "system" else _system(fields) + messages
 
 
 def _system(fields: Fields) -> list[Fields]:
@@ -202,6 +217,8 @@ def _message(given: Any) -> Fields:
     """A message as chat templates take it, from that form or from ShareGPT's."""
     if not isinstance(given, dict):
         raise RowError(f"a message must be an object with a role and content, not {reprlib.repr(given)}")
+    if len(given) == 2 and given.get("role") in _KNOWN_ROLES and isinstance(given.get("content"), str):
+        return {"role": given["role"], "content": _string(given, "content")}  # Nearly all are as plain as this.
     message = _with_plain_names(given)
     role_key, content_key = ("role", "content") if "role" in message else ("from", "value")
     if role_key not in message or not (content_key in message or message.get("tool_calls")):
@@ -216,4 +233,19 @@ def _message(given: Any) -> Fields:
         message[content_key] = "".join(part["text"] for part in parts)
     # Parquet fills a key that only some messages have with null, which a template would take as given.
     others = {key: value for key, value in message.items() if value is not None and key not in (role_key, content_key)}
+    if isinstance(others.get("tool_calls"), list):
+        others["tool_calls"] = list(map(_tool_call, others["tool_calls"]))
     return others | {"role": role, "content": _string(message, content_key)}
+
+
+def _tool_call(call: Any) -> Any:
+    """OpenAI's format holds the arguments as JSON text. Templates expect an object, and would quote that text again."""
+    if not isinstance(call, dict):
+        return call
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _tool_call(call["function"])}
+    if isinstance(text := call.get("arguments"), str):
+        with suppress(RowError):
+            if isinstance(arguments := parse_json(text), dict):
+                return call | {"arguments": arguments}
+    return call

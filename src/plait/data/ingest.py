@@ -2,97 +2,99 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from plait.data.cache import digest_of, digest_of_file
-from plait.data.corpus import Corpus, CorpusWriter, Encoded, flattened
-from plait.data.documents import IGNORED, Columns, Tokens
+from plait.data.convert import BatchError, Converted, Converter
+from plait.data.corpus import Corpus, CorpusWriter
 from plait.data.progress import Progress
 from plait.data.readers import read_rows
-from plait.data.rows import Place, RowError, Tally
-from plait.data.settings import DataSettings
-from plait.data.tokenizer import Encoder, Rendered
+from plait.data.rows import Row, Tally
+from plait.data.workers import Workers
+from plait.errors import PlaitError
 
 _BATCH_CHARACTERS_PER_CORE = 1 << 17
-_BATCHES_IN_FLIGHT = 3  # The tokenizer works on one while Python reads the next and stores the last.
+_THREADS = 3  # With no workers: the tokenizer has one batch in hand and one waiting while Python renders a third.
+_BYTES_PER_WORKER = 1 << 22  # About as long to convert as a worker takes to start.
+_FEWEST_WORKERS = 4  # One process keeps fewer cores than this busy.
+_MOST_WORKERS = 64  # One reader can feed no more.
 
-Batch = list[tuple[Place, Rendered | Tokens]]
 
-
-def ingest(
-    files: list[Path], settings: DataSettings, encoder: Encoder, vocab_size: int, folder: Path
-) -> dict[str, Any]:
+def ingest(files: list[Path], converter: Converter, folder: Path) -> dict[str, Any]:
     """Write the corpus of `files` in `folder`, and return its digest and what the user should hear of it."""
-    tally = Tally()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pending: deque[Future[list[Encoded]]] = deque()
+    tally, size, cores = Tally(), sum(path.stat().st_size for path in files), _count_cores()
+    workers = min(cores, size // _BYTES_PER_WORKER, _MOST_WORKERS)
+    workers = workers if workers >= _FEWEST_WORKERS else 0
+    cores_each, at_once = (-(-cores // workers), workers) if workers else (cores, _THREADS)
     with (
-        Progress("tokenizing", sum(path.stat().st_size for path in files)) as progress,
+        Progress("tokenizing", size) as progress,
         CorpusWriter(folder) as writer,
-        ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as threads,
+        Workers(converter, workers, cores_each) if workers else nullcontext(converter) as convert,
+        closing(_in_order(convert, _batches(_rows(files, converter, tally, progress), cores_each), at_once)) as results,
     ):
-        for batch in _batches(_documents(files, settings, encoder, tally, progress), cores):
-            pending.append(threads.submit(_encode, batch, encoder, vocab_size))
-            if len(pending) == _BATCHES_IN_FLIGHT:
-                writer.append(pending.popleft().result())
-        for future in pending:
-            writer.append(future.result())
+        for batch, (block, empty) in results:
+            writer.append(block)
+            for index in empty:
+                tally.add("empty rows, which train nothing", batch[index][0])
     return {
         "digest": digest_of([digest_of_file(folder / name) for name in Corpus.FILES]),
         "tally": tally.to_json(files),
     }
 
 
-def _documents(
-    files: list[Path], settings: DataSettings, encoder: Encoder, tally: Tally, progress: Progress
-) -> Iterator[tuple[Place, Rendered | Tokens]]:
-    columns = Columns(settings.column)
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _rows(files: list[Path], converter: Converter, tally: Tally, progress: Progress) -> Iterator[Row]:
     for path in files:
         with progress.open(path) as file:
-            for place, row in read_rows(file, path, columns, settings.text_unit, tally):
-                try:
-                    document = columns.document(row)
-                    if document is None:
-                        tally.add("empty rows, which train nothing", place)
-                        document = Tokens(np.empty(0, np.int64))
-                    yield place, document if isinstance(document, Tokens) else encoder.render(document)
-                except RowError as error:
-                    raise place.error(error) from None
+            yield from read_rows(file, path, converter.columns, converter.text_unit, tally)
 
 
-def _batches(documents: Iterable[tuple[Place, Rendered | Tokens]], cores: int) -> Iterator[Batch]:
-    batch: Batch = []
+def _batches(rows: Iterable[Row], cores: int) -> Iterator[tuple[list[Row], PlaitError | None]]:
+    """The last comes with the error that ended the reading, if any, which has to wait for the rows before it."""
+    batch: list[Row] = []
     size = 0
-    for place, document in documents:
-        batch.append((place, document))
-        size += 16 + len(document.input_ids if isinstance(document, Tokens) else document.text)
-        if size >= cores * _BATCH_CHARACTERS_PER_CORE and len(batch) >= cores:  # One core takes a whole document.
-            yield batch
-            batch, size = [], 0
-    yield batch
+    try:
+        for place, row in rows:
+            batch.append((place, row))
+            size += 16 + len(row if isinstance(row, str | bytes) else repr(row))
+            if size >= cores * _BATCH_CHARACTERS_PER_CORE and len(batch) >= cores:  # One core takes a whole document.
+                yield batch, None
+                batch, size = [], 0
+    except PlaitError as error:
+        yield batch, error
+    else:
+        yield batch, None
 
 
-def _encode(batch: Batch, encoder: Encoder, vocab_size: int) -> list[Encoded]:
-    tokenized = iter(encoder.encode([document for _, document in batch if isinstance(document, Rendered)]))
-    encoded = [Encoded(*row, whole=False) if isinstance(row, Tokens) else next(tokenized) for _, row in batch]
-    if _outside_vocabulary(encoded, vocab_size):  # One look at a whole batch costs far less than one at each row.
-        for (place, _), document in zip(batch, encoded, strict=True):
-            if stray := _outside_vocabulary([document], vocab_size):
-                raise place.error(
-                    f"{stray} is outside the model's vocabulary of {vocab_size} (0 to {vocab_size - 1}); "
-                    "the data must be tokenized with this model's own tokenizer"
-                )
-    return encoded
+def _in_order(
+    convert: Callable[[list[Any]], Converted], batches: Iterable[tuple[list[Row], PlaitError | None]], at_once: int
+) -> Generator[tuple[list[Row], Converted], None, None]:
+    """The results, and so the first fault, are those of one batch after another."""
 
+    def work(batch: list[Row], error: PlaitError | None) -> tuple[list[Row], Converted]:
+        try:
+            converted = convert([row for _, row in batch])
+        except BatchError as fault:
+            raise batch[fault.index][0].error(fault) from None
+        if error:
+            raise error
+        return batch, converted
 
-def _outside_vocabulary(documents: list[Encoded], vocab_size: int) -> str | None:
-    ids, labels = flattened(documents, np.int64)
-    for name, values in (("token id", ids), ("label", labels[labels != IGNORED])):
-        if len(outside := values[(values < 0) | (values >= vocab_size)]):
-            return f"{name} {outside[0]}"
-    return None
+    pending: deque[Future[tuple[list[Row], Converted]]] = deque()
+    threads = ThreadPoolExecutor(at_once)
+    try:
+        for batch, error in batches:
+            pending.append(threads.submit(work, batch, error))
+            if len(pending) > 2 * at_once:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        threads.shutdown(cancel_futures=True)

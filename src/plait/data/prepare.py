@@ -8,14 +8,16 @@ from typing import Any
 from pydantic import BaseModel
 
 from plait.data.cache import cached, digest_of, digest_of_file
+from plait.data.convert import Converter
 from plait.data.corpus import Corpus
 from plait.data.ingest import ingest
 from plait.data.rows import Tally
 from plait.data.samples import Samples
 from plait.data.sequences import Arrangement, Sequences, arrange
 from plait.data.settings import DataSettings
-from plait.data.sources import find_files, format_of
-from plait.data.tokenizer import Encoder, tokenizer_identity
+from plait.data.sources import files_set_aside, find_files, format_of
+from plait.data.template import with_template
+from plait.data.tokenizer import tokenizer_identity
 from plait.errors import PlaitError
 
 Notify = Callable[[str], None]
@@ -42,6 +44,7 @@ class PreparedData(BaseModel, frozen=True):
     eval_sources: list[Source]
     weights: list[float]
     seed: int | None  # None: not shuffled.
+    description: Path  # Holds the config and tokenizer that go with these tokens, for checkpoints to carry.
 
     @property
     def fingerprint(self) -> str:
@@ -70,16 +73,22 @@ def prepare(settings: DataSettings, model_folder: Path, vocab_size: int, notify:
         eval_sources += held_out
     if settings.eval_data:
         eval_sources = preparer.sources(settings.eval_data, plain)
-    return PreparedData(train_sources=train_sources, eval_sources=eval_sources, weights=weights, seed=seed)
+    return PreparedData(
+        train_sources=train_sources, eval_sources=eval_sources, weights=weights, seed=seed, description=preparer.folder
+    )
 
 
 class Preparer:
     def __init__(self, settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify) -> None:
-        self._settings, self._vocab_size, self._notify = settings, vocab_size, notify
-        self._encoder = Encoder(model_folder)
-        self._reading = [tokenizer_identity(model_folder), vocab_size, settings.column, settings.text_unit]
+        self._notify = notify
+        self.folder = with_template(model_folder, name, notify) if (name := settings.chat_template) else model_folder
+        self._converter = Converter(str(self.folder), vocab_size, settings.column, settings.text_unit)
+        self._reading = [tokenizer_identity(self.folder), vocab_size, settings.column, settings.text_unit]
         # Look for all files first: a mistyped --eval-data should not come to light after an hour of tokenizing.
         self._files = {entry: find_files(entry, notify) for entry in [*settings.data, *settings.eval_data]}
+        for entry in settings.data:
+            if aside := files_set_aside(entry, self._files[entry]):
+                notify(f"warning: {aside[0]} is trained on too; to keep it out, give --data the other files")
         if settings.eval_data:
             trained = {path.resolve() for entry in settings.data for path in self._files[entry]}
             if both := [
@@ -95,7 +104,7 @@ class Preparer:
             return [(format_of(path), digest_of_file(path)) for path in files]
 
         def build(folder: Path) -> dict[str, Any]:
-            summary = ingest(files, self._settings, self._encoder, self._vocab_size, folder)
+            summary = ingest(files, self._converter, folder)
             if contents() != expected:
                 raise PlaitError(f"{' '.join(entries)} changed while it was read; start again once it is written")
             return summary

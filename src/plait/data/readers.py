@@ -35,7 +35,7 @@ _NOT_JSON_SPACE = re.compile(r"[^ \t\n]")
 
 
 def read_rows(file: io.BufferedReader, path: Path, columns: Columns, text_unit: str, tally: Tally) -> Iterator[Row]:
-    """Each row with its place: a string from a text file, and otherwise its fields."""
+    """Each row with its place, in a form that `parsed` takes."""
     place = None
     try:
         for place, row in _rows(_decompressed(file), path, columns, text_unit, tally):
@@ -45,6 +45,17 @@ def read_rows(file: io.BufferedReader, path: Path, columns: Columns, text_unit: 
         raise PlaitError(f"cannot read {path}{where}: {error}; the file is cut short or damaged") from None
     if place is None:
         tally.add("files with no rows", Place(path, 1))
+
+
+def parsed(row: Any) -> Any:
+    """A string from a text file, or else the row's fields. Lines of JSON wait until now, for any core to parse."""
+    if not isinstance(row, bytes):
+        return row
+    try:
+        value = parse_json(row.decode(errors="surrogatepass"))
+    except RowError as error:
+        raise RowError(f"{error}; a line holds one whole JSON object") from None
+    return _json_object(value)
 
 
 def _rows(stream: Any, path: Path, columns: Columns, text_unit: str, tally: Tally) -> Iterator[Row]:
@@ -57,8 +68,9 @@ def _rows(stream: Any, path: Path, columns: Columns, text_unit: str, tally: Tall
     if suffix in (".csv", ".tsv"):
         return delimited_rows(_lines(text, path), path, columns, tally)
     is_array = stream.peek(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"[")
-    values = _JsonValues(text, path).rows() if suffix == ".json" or is_array else _json_lines(_lines(text, path), path)
-    return starmap(_json_object, values)
+    if suffix == ".json" or is_array:
+        return starmap(_placed_object, _JsonValues(text, path).rows())
+    return _json_lines(_lines(text, path), path)
 
 
 def _decompressed(file: io.BufferedReader) -> Any:
@@ -129,21 +141,24 @@ def _short_texts(lines: Iterable[str], path: Path, unit: str) -> Iterator[Row]:
         yield _checked(Place(path, number), paragraph.getvalue())
 
 
-def _json_object(place: Place, value: Any) -> Row:
+def _json_object(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise place.error(f'a row must be an object such as {{"text": "..."}}, not {reprlib.repr(value)}')
-    return place, value
+        raise RowError(f'a row must be an object such as {{"text": "..."}}, not {reprlib.repr(value)}')
+    return value
+
+
+def _placed_object(place: Place, value: Any) -> Row:
+    try:
+        return place, _json_object(value)
+    except RowError as error:
+        raise place.error(error) from None
 
 
 def _json_lines(lines: Iterable[str], path: Path) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         line = line.removeprefix("\ufeff")  # Files joined by `cat` keep their marks.
         if line.strip():
-            place = Place(path, number)
-            try:
-                yield place, parse_json(line)
-            except RowError as error:
-                raise place.error(f"{error}; a line holds one whole JSON object") from None
+            yield Place(path, number), line.encode(errors="surrogatepass")
 
 
 class _JsonValues:

@@ -30,7 +30,7 @@ class Place(NamedTuple):
         return PlaitError(f"{self}: {cause}")
 
 
-Row = tuple[Place, Any]  # A document of a text file, or the fields of any other row.
+Row = tuple[Place, Any]  # A document of a text file, the bytes of a line of JSON, or the fields of any other row.
 
 
 @dataclass
@@ -45,7 +45,8 @@ class Tally:
 
     def to_json(self, files: list[Path]) -> list[Any]:
         """Files go by their number, since the same content may come back under another name."""
-        return [[kind, count, files.index(first.path), *first[1:]] for kind, (count, first) in self._kinds.items()]
+        kinds = sorted(self._kinds.items())
+        return [[kind, count, files.index(first.path), *first[1:]] for kind, (count, first) in kinds]
 
     @staticmethod
     def notices(stored: list[Any], files: list[Path]) -> list[str]:

@@ -20,6 +20,8 @@ class DataSettings(Settings):
     """Hold this share of --data out of training, and evaluate on it."""
     column: str | None = None
     """The column that holds the text, chat or token ids, or PROMPT,COMPLETION for a pair of columns."""
+    chat_template: str | None = Field(default=None, min_length=1)
+    """A .jinja file, or the Hub id or folder of a model, whose chat template replaces the model's own."""
     text_unit: Literal["file", "paragraph", "line"] = "file"
     """What makes one document in a .txt file."""
     seq_len: int = Field(default=2048, ge=2)

@@ -12,6 +12,7 @@ FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".a
 _COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
 _FORMATS_IN_WORDS = f"{', '.join(FORMATS)}, perhaps followed by .gz or .zst"
 _DATASET_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_SET_ASIDE = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _HUB_DATASET = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(@(?P<config>[\w.-]+))?(:(?P<split>[\w.]+))?")
 
 
@@ -42,6 +43,15 @@ def find_files(entry: str, notify: Callable[[str], None]) -> list[Path]:
     if hub and not Path(hub["owner"]).exists() and format_of(path) not in FORMATS:
         return _hub_files(entry, hub["name"], hub["config"], hub["split"] or "train")
     raise PlaitError(f"{entry}: no such data file or folder; check the path (the working folder is {Path.cwd()})")
+
+
+def files_set_aside(entry: str, files: list[Path]) -> list[Path]:
+    """Those whose names say that they are a test or validation split, where the entry is a whole dataset's folder."""
+    folder = Path(os.path.expanduser(entry))
+    if not folder.is_dir():
+        return []
+    aside = [path for path in files if _SET_ASIDE.search(str(path.relative_to(folder)))]
+    return aside if len(aside) < len(files) else []
 
 
 def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -97,13 +97,24 @@ def arrow_rows(stream: Any, path: Path, columns: Columns) -> Iterator[Row]:
     number = 0
     try:
         for batch in _arrow_batches(stream, path, columns):
+            with_tools = [it.name for it in batch.schema if "tool" in f"{plain_name(it.name)} {it.type}"]
             for start in range(0, len(batch), _ARROW_BATCH_ROWS):
                 rows = batch.slice(start, _ARROW_BATCH_ROWS)
                 for row in rows.to_pylist():
                     number += 1
-                    yield Place(path, number, "row"), row
+                    yield Place(path, number, "row"), row | {name: _without_nulls(row[name]) for name in with_tools}
     except (pyarrow.ArrowException, RowError) as error:
         raise PlaitError(f"cannot read {path} at row {number + 1}: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each tool and call the keys of all the others, as nulls, which a template would write out."""
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    if isinstance(value, dict):
+        filled = {key: _without_nulls(it) for key, it in value.items() if it is not None}
+        return value | filled if "tool_calls" in value else filled  # A message's content may be null.
+    return value
 
 
 def _arrow_batches(stream: Any, path: Path, columns: Columns) -> Iterator[Any]:

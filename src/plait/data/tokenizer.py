@@ -1,11 +1,8 @@
 """From documents to token ids and labels."""
 
 import json
-from bisect import bisect_left, bisect_right
 from functools import cached_property
 from importlib.metadata import version
-from itertools import chain
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +13,7 @@ from plait.data.chat import ChatTemplate, Span
 from plait.data.corpus import Encoded
 from plait.data.documents import IGNORED, Chat, Completion
 from plait.data.rows import RowError
+from plait.data.spans import by_offsets, by_sizes, token_sizes
 from plait.errors import PlaitError
 from plait.model.source import description_files
 
@@ -74,6 +72,10 @@ class Encoder:
         return ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
 
     @cached_property
+    def _sizes(self) -> np.ndarray | None:
+        return token_sizes(self._tokenizer.backend_tokenizer)
+
+    @cached_property
     def _around_text(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before a text, and those that end a document."""
         probe = self._tokenizer.backend_tokenizer.encode("a")
@@ -89,8 +91,8 @@ class Encoder:
                 return _checked(Rendered(*self._template.render(document), templated=True))
             if document.without_template is None:
                 raise RowError(
-                    f"this row is a chat and the model has no chat template; use its instruct version, "
-                    f"or add a chat_template.jinja to a copy of {self._folder}"
+                    "this row is a chat and the model has no chat template; use its instruct version as --model, "
+                    "or give --chat-template a .jinja file or a model that has one"
                 )
             document = document.without_template
         if isinstance(document, Completion):
@@ -103,7 +105,7 @@ class Encoder:
         if not batch:
             return []
         backend = self._tokenizer.backend_tokenizer
-        needs_offsets = any(rendered.trained for rendered in batch)
+        needs_offsets = any(rendered.trained for rendered in batch) and self._sizes is None
         encode_batch = backend.encode_batch if needs_offsets else backend.encode_batch_fast
         encodings = encode_batch([rendered.text for rendered in batch], add_special_tokens=False)
         return [self._labelled(rendered, encoding) for rendered, encoding in zip(batch, encodings, strict=True)]
@@ -114,17 +116,22 @@ class Encoder:
         # A text that spells out its own BOS or EOS does not get a second.
         before = [] if ids[: len(before)] == before else before
         after = [] if ids[-len(after) :] == after else after
-        ids = np.fromiter(chain(before, ids, after), np.int64, len(before) + len(ids) + len(after))
+        ids = np.array(before + ids + after, np.int64)
         if rendered.trained is None:
             return Encoded(ids, None, whole=False)
         labels = np.full(len(ids), IGNORED, np.int64)
         labels[len(ids) - len(after) :] = after
-        offsets = encoding.offsets
-        for start, end in rendered.trained:  # A token that straddles an edge counts as within.
-            first = len(before) + bisect_right(offsets, start, key=itemgetter(1))
-            last = len(before) + bisect_left(offsets, end, key=itemgetter(0))
-            labels[first:last] = ids[first:last]
+        own = slice(len(before), len(ids) - len(after))
+        for first, last in self._trained_tokens(rendered.text, rendered.trained, ids[own], encoding):
+            labels[own][first:last] = ids[own][first:last]
         return Encoded(ids, labels, whole=True)
+
+    def _trained_tokens(self, text: str, spans: list[Span], ids: np.ndarray, encoding: Any) -> list[Span]:
+        if spans and self._sizes is not None:
+            if found := by_sizes(self._sizes[ids], text, spans):
+                return found
+            encoding = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        return by_offsets(encoding.offsets, spans)
 
 
 def _checked(rendered: Rendered) -> Rendered:

@@ -41,7 +41,7 @@ def train(job_json: Any) -> None:
         raise PlaitError("the machines of this job see different models or data; give each the same files")
     with explaining_out_of_memory(job), Journal(job, mesh.rank) as journal:
         saving = Saving(
-            config, config.output_dir, job.model.fingerprint, description_files(job.model_folder), journal.saved
+            config, config.output_dir, job.model.fingerprint, description_files(job.data.description), journal.saved
         )
         trainee = trainee_for(job.model_folder)(job, mesh, saving, journal.notice)
         try:

@@ -1,0 +1,72 @@
+"""From a batch of rows to their tokens: all the work that grows with the data, and that any process can do."""
+
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.data.corpus import Block, Encoded, flattened
+from plait.data.documents import IGNORED, Columns, Tokens
+from plait.data.readers import parsed
+from plait.data.rows import RowError
+from plait.data.tokenizer import Encoder, Rendered
+
+
+class Converted(NamedTuple):
+    block: Block
+    empty: list[int]  # The rows with nothing in them.
+
+
+class BatchError(Exception):
+    """The first fault in a batch."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(cause)
+        self.index = index
+
+
+class Converter:
+    """Threads may share one: while the tokenizer works on a batch, Python renders the next."""
+
+    def __init__(self, model_folder: str, vocab_size: int, column: str | None, text_unit: str) -> None:
+        self.arguments = model_folder, vocab_size, column, text_unit
+        self.columns, self.text_unit = Columns(column), text_unit
+        self._encoder, self._vocab_size = Encoder(Path(model_folder)), vocab_size
+        self._rendering = threading.Lock()
+
+    def __call__(self, rows: list[Any]) -> Converted:
+        documents: list[Rendered | Tokens] = []
+        empty = []
+        try:
+            with self._rendering:
+                for row in rows:
+                    document = self.columns.document(parsed(row))
+                    if document is None:
+                        empty.append(len(documents))
+                        document = Tokens(np.empty(0, np.int64))
+                    documents.append(document if isinstance(document, Tokens) else self._encoder.render(document))
+        except RowError as error:
+            self._encode(documents)  # An earlier row may have a fault too.
+            raise BatchError(len(documents), str(error)) from None
+        return Converted(Block.of(self._encode(documents)), empty)
+
+    def _encode(self, documents: list[Rendered | Tokens]) -> list[Encoded]:
+        tokenized = iter(self._encoder.encode([it for it in documents if isinstance(it, Rendered)]))
+        encoded = [Encoded(*it, whole=False) if isinstance(it, Tokens) else next(tokenized) for it in documents]
+        if self._stray(encoded):  # One look at a whole batch costs far less than one at each row.
+            for index, document in enumerate(encoded):
+                if stray := self._stray([document]):
+                    raise BatchError(
+                        index,
+                        f"{stray} is outside the model's vocabulary of {self._vocab_size} "
+                        f"(0 to {self._vocab_size - 1}); the data must be tokenized with this model's own tokenizer",
+                    )
+        return encoded
+
+    def _stray(self, documents: list[Encoded]) -> str | None:
+        ids, labels = flattened(documents, np.int64)
+        for name, values in (("token id", ids), ("label", labels[labels != IGNORED])):
+            if len(outside := values[(values < 0) | (values >= self._vocab_size)]):
+                return f"{name} {outside[0]}"
+        return None
