@@ -85,7 +85,8 @@ def train(steps, options, wrap=lambda model: model, delayed=False):
             delay_collectives(engine)
         for step in range(engine.step_count, steps):
             engine.state["steps"] = [*engine.state.get("steps", []), step]
-            results.append(list(train_step(engine, model)[:2]))
+            result = train_step(engine, model)
+            results.append([result.loss, result.grad_norm])
             optimizer.zero_grad()
             scheduler.step()
     assert engine.state == {"steps": list(range(steps))}

@@ -10,9 +10,10 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
@@ -36,8 +37,9 @@ from plait.train.rendezvous import claim_device, join_outside_job
 from plait.train.user_optimizer import UserOptimizer
 
 
-class StepResult(NamedTuple):
-    """The same on every rank."""
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank. It is no tuple, so that it can gain fields."""
 
     loss: float
     """The sum of the step's losses, averaged over the ranks."""
@@ -148,7 +150,7 @@ class Engine:
         core.timeline.drain()
         result = StepResult(outcome.loss, outcome.grad_norm, outcome.skipped)
         self._step_count += 1
-        record = {"step": self.step_count, **result._asdict()}
+        record = {"step": self.step_count, **asdict(result)}
         saved = {"user": state, "frozen": sorted(core.buffers.plan.frozen)}
         core.end_step(record, saved, self._bound.extras() if core.vault else {})
         return result

@@ -105,13 +105,9 @@ class ModuleTrainee:
 
     def _seed_dropout(self, first: Document) -> None:
         """Masks depend on the samples and not on the run's history, so a resume draws the same ones."""
-        seed, device = (
-            xxhash.xxh3_64_intdigest(repr((self.job.config.seed, first.origin)).encode()),
-            self.core.mesh.device,
-        )
-        (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(
-            seed
-        )
+        device = self.core.mesh.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(xxhash.xxh3_64_intdigest(repr((self.job.config.seed, first.origin)).encode()))
 
     def _backward(self, scale: float, is_last_batch: bool, loss: Tensor, owed: Tensor | None, last: bool) -> None:
         with self.core.timeline.span("backward", chunk=0):
