@@ -47,6 +47,11 @@ def write_rows(path, make_row, megabytes):
     return path
 
 
+def cpu_seconds():
+    """Of this process and of its workers that have ended."""
+    return sum(os.times()[:4])
+
+
 def timed_prepare(model, tokenizer, path, **settings):
     """The data, and the wall and CPU seconds that it took from a cold cache."""
     with (
@@ -54,13 +59,13 @@ def timed_prepare(model, tokenizer, path, **settings):
         mock.patch.dict(os.environ, PLAIT_CACHE=cache),
         mock.patch("plait.data.tokenizer.load_tokenizer", return_value=tokenizer),
     ):
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall, cpu = time.perf_counter(), cpu_seconds()
         data = prepare(DataSettings(data=[str(path)], **settings), model, read_config(model)["vocab_size"], [].append)
-        return data.train_sources[0], time.perf_counter() - wall, time.process_time() - cpu
+        return data.train_sources[0], time.perf_counter() - wall, cpu_seconds() - cpu
 
 
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def peak_megabytes(whose=resource.RUSAGE_SELF):
+    return resource.getrusage(whose).ru_maxrss / 1024
 
 
 def scale_once(model, path):
@@ -69,7 +74,8 @@ def scale_once(model, path):
     source, wall, cpu = timed_prepare(model, tokenizer, path)
     return (
         f"{source.tokens:,} tokens, {wall:.1f} s, {cpu:.1f} CPU s, "
-        f"peak {peak_megabytes():.0f} MiB ({loaded:.0f} MiB with the tokenizer loaded)"
+        f"peak {peak_megabytes():.0f} MiB ({loaded:.0f} MiB with the tokenizer loaded), "
+        f"{peak_megabytes(resource.RUSAGE_CHILDREN):.0f} MiB in the largest worker"
     )
 
 

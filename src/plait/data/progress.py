@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import rich.console
 import rich.progress
+from rich.filesize import decimal
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -54,4 +55,4 @@ class Progress:
 
     def _print_line(self) -> None:
         self._last_line = time.monotonic()
-        print(f"{self._title}: {self._done / 1e6:,.1f} of {self._total / 1e6:,.1f} MB", file=sys.stderr, flush=True)
+        print(f"{self._title}: {decimal(self._done)} of {decimal(self._total)}", file=sys.stderr, flush=True)

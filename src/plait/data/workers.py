@@ -79,11 +79,12 @@ def _serve(pipe: Connection) -> None:
     """Until the caller closes the pipe, or dies."""
     # Tokenizers need no torch, which would be most of this process's memory and of its start.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    converter = None
+    converter: Converter | None = None
     with suppress(EOFError, OSError):
         while True:
             arguments, rows = marshal.loads(pipe.recv_bytes())
-            converter, reply = converter or Converter(*arguments), None
+            converter = converter or Converter(*arguments)
+            reply: Any = None
             with suppress(BatchError, PlaitError):
                 block, empty = converter(rows)
                 reply = tuple(block), empty
