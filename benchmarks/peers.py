@@ -45,7 +45,7 @@ def compiled_transformers(model: Any, work: Work) -> Step:
 def ddp_with_zero(model: Any, work: Work) -> Step:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW)
 
     def step(batch: Tensor) -> None:

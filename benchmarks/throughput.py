@@ -12,7 +12,7 @@ from collections import defaultdict
 import peers
 from works import Work, llama
 
-from plait.train.launch import run_ranks
+from plait.train.launch import PRELOADED, run_ranks
 
 WORKS = {
     "cpu-25m": Work(llama(512, 8, 8, 4, 1408, 4096, tied=False), seq_len=256, batch=8, micro_batch=2),
@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4, help="timed steps in each round")
     parser.add_argument("--only", default="", help="run the contests whose flags hold this, such as sharding")
     args = parser.parse_args()
+    PRELOADED.append("transformers.models.llama.modeling_llama")  # Once, and not in every rank of every round.
     work, steps, on_cpu = WORKS[args.work], WARM_UP_STEPS + args.steps, args.work.startswith("cpu")
     device, ranks, contests = ("cpu", 2, CPU_CONTESTS) if on_cpu else ("cuda", 1, GPU_CONTESTS)
     print("| | s a step, median | least to most | tokens/s | peak GiB | Plait's speed over it |\n" + "|---" * 6 + "|")

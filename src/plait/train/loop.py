@@ -82,6 +82,8 @@ class Loop:
         last_step = min(self.total_steps, self.config.stop_at_step or self.total_steps)
         if self.step >= last_step:
             self.journal.notice("nothing is left to train; raise --max-steps or --num-train-epochs to go on")
+        else:
+            self._announce(last_step)
         signals = _catch_stop_signals()
         self._clock = time.perf_counter()
         while self.step < last_step:
@@ -91,6 +93,15 @@ class Loop:
         self.core.finish()
         self._write_trace()
         self.journal.event("stop", step=self.step)
+
+    def _announce(self, last_step: int) -> None:
+        job, sequences, batch = self.job, len(self.feed.samples), self.config.global_batch_size
+        self.journal.notice(
+            f"training steps {self.step + 1} to {last_step} in {job.precision} on {job.device} "
+            f"({job.layout.flags() or 'one rank'}); a step takes {batch} of the data's {sequences:,} sequences"
+        )
+        if sequences < batch:
+            self.journal.notice("warning: the data is less than one batch; lower --global-batch-size or --seq-len")
 
     def _train_step(self, signals: list[int]) -> Outcome:
         config, core = self.config, self.core
@@ -178,6 +189,8 @@ class Loop:
             self.journal.notice(f"could not write the trace: {error}")
 
 
+# Settings that say where things are, or that a checkpoint makes needless.
+_NOT_NEWS = ("model", "chat_template", "output_dir", "resume_from", "stop_at_step")
 _PHASES = {"weight_grad": "backward"} | {
     f"{verb}_{thing}": "pipeline_wait" for verb in ("send", "recv") for thing in ("activation", "gradient")
 }
@@ -187,12 +200,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     if before.get("data", now["data"]) != now["data"]:
         yield f"the data has changed since the checkpoint; training goes on at its sequence {before['samples_seen']}"
     for name, old in before.get("settings", {}).items():
-        if (new := now["settings"].get(name, old)) != old and name not in (
-            "model",
-            "output_dir",
-            "resume_from",
-            "stop_at_step",
-        ):
+        if (new := now["settings"].get(name, old)) != old and name not in _NOT_NEWS:
             yield f"{name} has changed from {'unset' if old is None else old} to {'unset' if new is None else new}"
 
 
