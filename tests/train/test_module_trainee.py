@@ -20,7 +20,7 @@ from plait.optim import overlap
 from plait.optim.guards import Arrivals
 from plait.train import loop
 from plait.train.config import TrainConfig
-from plait.train.launch import STOP_SIGNALS
+from plait.train.launch import stop_signals
 from plait.train.preflight import preflight
 from tests.ranks import run_on_ranks
 from tests.train.own_loops import LateLane
@@ -54,7 +54,7 @@ def train_in_place(words):
     train_command.add_arguments(parser)
     config = read_settings(parser.parse_args(words[1:]), TrainConfig)
     config.output_dir.mkdir(exist_ok=True)
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    handlers = {number: signal.getsignal(number) for number in stop_signals()}
     try:
         loop.train(preflight(config, dist.get_world_size() if dist.is_initialized() else 1, print))
     finally:
