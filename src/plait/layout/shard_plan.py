@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import groupby, product
 
 from plait.layout.degrees import SHARD_AXES, Layout, overlap, shifted, split
-from plait.layout.shard_map import Bucket, Piece, Placement, ShardMap, Span
+from plait.layout.shard_map import Bucket, Extent, Piece, Placement, ShardMap, Span
 from plait.layout.specs import ParameterSpec, TensorSpec
 
 # Every parameter and every cut starts on a multiple of this. Matmuls want aligned operands, and vectorised kernels
@@ -43,7 +43,9 @@ class ShardPlan:
         my_state = split(state_size, layout.dp)[layout.index(rank, "dp")]
         frozen = split(holding.parameter_size - holding.gradient_size, layout.size("dp", *SHARD_AXES))
         my_frozen = shifted(frozen[layout.index(rank, "dp", *SHARD_AXES)], holding.gradient_size)
-        spans, owned_spans, owned, owned_frozen = [], [], [], []
+        spans, owned_spans = [], []
+        owned: list[Extent] = []
+        owned_frozen: list[Extent] = []
         for placement in holding.placements:
             name = placement.spec.name
             spans += holding.spans(name, range(placement.flat.start, _round_up(placement.flat.stop)), shard)

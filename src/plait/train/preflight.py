@@ -34,7 +34,7 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Callable[[str
     peeked = peek(config, config.output_dir)
     saved = ModelIdentity.model_validate(peeked.trainer["model"]) if peeked and "model" in peeked.trainer else None
     source = _find_source(config, saved, notify)
-    folder = source or (peeked and peeked.folder)
+    folder = source or (peeked.folder if peeked else None)
     if folder is None:
         raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
     has_weights = source is not None and not config.from_scratch
