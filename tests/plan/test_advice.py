@@ -22,7 +22,7 @@ real_train = loop.train
 def run(tmp_path):
     """Its activations take about 0.6 GiB."""
     model = write_config(tmp_path / "model", SMALL | {"num_attention_heads": 2})
-    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(64))}])
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(64))}] * 32)
     flags = "--from-scratch --max-steps 1 --seq-len 64 --global-batch-size 32 --micro-batch-size 32"
     return Run(tmp_path / "run", model, rows, flags)
 
