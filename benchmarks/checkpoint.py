@@ -11,6 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +50,9 @@ def plan_for(layout: Layout, copies: int) -> ShardPlan:
     return ShardPlan(tuple(copied), layout)
 
 
-def wrapped(sizes: Sequence[int], room: int) -> Iterator[int]:
-    """Offsets that start again when the room runs out. So ten copies of the state take the memory of one, which is far
-    larger than any cache, while every byte is still moved.
-    """
-    at = 0
-    for size in sizes:
-        at = at if at + size <= room else 0
-        yield at
-        at += size
+def packed(sizes: Sequence[int]) -> Iterator[int]:
+    """Offsets for pieces that lie back to back."""
+    return accumulate(sizes[:-1], initial=0)
 
 
 class Rank:
@@ -67,7 +62,7 @@ class Rank:
         self.folder, self.peers = folder, Group(range(2), dist.get_rank())
         self.saved, self.loaded = plan_for(SAVED_ON, copies), plan_for(LOADED_ON, copies)
         self.numel = sum(tensor.numel for tensor in self.saved.tensors.values())
-        self.rows = {row: torch.rand(int(0.52 * self.numel / copies)) for row in STATE_ROWS}
+        self.rows = {row: torch.rand(int(0.52 * self.numel)) for row in STATE_ROWS}
         self.results: dict[str, list[tuple[float, int]]] = defaultdict(list)
 
     def measure(self, name: str, act: Callable[[], object]) -> None:
@@ -80,7 +75,7 @@ class Rank:
 
     def owned(self, plan: ShardPlan) -> Owned:
         extents = plan.map(self.peers.index).owned
-        offsets = wrapped([extent.size for extent in extents], len(self.rows["master"]))
+        offsets = packed([extent.size for extent in extents])
         return Owned([it._replace(offset=at) for it, at in zip(extents, offsets, strict=True)], self.rows)
 
     def distributed_tensors(self, plan: ShardPlan) -> dict[str, Tensor]:
@@ -91,7 +86,7 @@ class Rank:
         cuts = [Shard(spec.dim) if spec.windows or plan.layout.tp == 1 else Replicate() for spec in specs]
         wholes = [torch.empty(spec.shape, device="meta") for spec in specs]
         parts = [it.chunk(2, cut.dim)[0] if cut.is_shard() else it for it, cut in zip(wholes, cuts, strict=True)]
-        offsets = wrapped([part.numel() for part in parts], len(self.rows["master"]))
+        offsets = packed([part.numel() for part in parts])
         for spec, cut, part, at in zip(specs, cuts, parts, offsets, strict=True):
             for row, buffer in self.rows.items():
                 local = buffer[at : at + part.numel()].view(part.shape)

@@ -52,7 +52,7 @@ def delay_as_paddle_does() -> None:
     Overlap.landed = lambda *_: None
 
 
-def hidden(rounds: int) -> None:
+def hidden(rounds: int, only: str) -> None:
     hidden_size, layers, mlp, vocab = 256, 16, 704, 256
     work = Work(llama(hidden_size, layers, 4, 4, mlp, vocab, tied=False), seq_len=128, batch=8, micro_batch=1)
     stage_parameters = layers // 2 * hidden_size * (4 * hidden_size + 3 * mlp) + vocab * hidden_size
@@ -67,6 +67,8 @@ def hidden(rounds: int) -> None:
         ("interleaved, vpp 4", "--vpp 4", []),
         ("interleaved, vpp 4, Paddle's delay", "--vpp 4", [delay_as_paddle_does]),
     ]:
+        if only not in name:
+            continue
         common = f"--pp 2 --sharding 2 --bucket-size 262144 --device cpu {flags} "
 
         def times(more: str, delay: float, common: str = common, hooks: Any = hooks) -> list[float]:
@@ -90,5 +92,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("experiment", choices=["exact", "hidden"])
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--only", default="", help="run the schedules whose names hold this")
     args = parser.parse_args()
-    exact() if args.experiment == "exact" else hidden(args.rounds)
+    exact() if args.experiment == "exact" else hidden(args.rounds, args.only)
