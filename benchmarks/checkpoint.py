@@ -132,12 +132,11 @@ def measure_storage(options: dict[str, Any]) -> dict[str, list[tuple[float, int]
         rank.measure("plain write and sync", rank.write_plainly)
         rank.renew("plain")
         rank.measure("Plait save", lambda: save_checkpoint(*saving))
-    dcp.save(rank.distributed_tensors(rank.saved), checkpoint_id=theirs)
-    state = rank.distributed_tensors(rank.loaded)
-    loads = {
-        "Plait load": ("plait", lambda: restore(settings, ours, rank.loaded, target, peers, print)),
-        "dcp.load": ("dcp", lambda: dcp.load(state, checkpoint_id=theirs)),
-    }
+    loads = {"Plait load": ("plait", lambda: restore(settings, ours, rank.loaded, target, peers, print))}
+    if options["dcp"]:
+        dcp.save(rank.distributed_tensors(rank.saved), checkpoint_id=theirs)
+        state = rank.distributed_tensors(rank.loaded)
+        loads["dcp.load"] = ("dcp", lambda: dcp.load(state, checkpoint_id=theirs))
     for _ in range(options["repeats"]):
         for name, (folder, load) in loads.items():
             rank.uncache(folder)
@@ -149,7 +148,7 @@ def measure_storage(options: dict[str, Any]) -> dict[str, list[tuple[float, int]
 
 def storage(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        options = {"folder": folder, "copies": args.copies, "repeats": args.repeats, "cached": args.cached}
+        options = {"folder": folder} | {name: getattr(args, name) for name in ("copies", "repeats", "cached", "dcp")}
         ranks = run_ranks(measure_storage, 2, options)
     numel = sum(tensor.numel for tensor in plan_for(SAVED_ON, args.copies).tensors.values())
     print(f"{14 * numel / 1e9:.2f} GB written, {12 * numel / 1e9:.2f} GB loaded, {args.repeats} runs\n")
@@ -169,6 +168,7 @@ def main() -> None:
     command.add_argument("--copies", type=int, default=1, help="of SmolLM2-135M's state, 1.9 GB each")
     command.add_argument("--repeats", type=int, default=5)
     command.add_argument("--cached", action=argparse.BooleanOptionalAction, default=True, help="also load when cached")
+    command.add_argument("--dcp", action=argparse.BooleanOptionalAction, default=True, help="also run DCP")
     command.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
     command.set_defaults(run=storage)
     checkpoint_stall.add_commands(commands)
