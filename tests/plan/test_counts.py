@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 from plait.data.samples import Sample
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
-from plait.model import fp8, shapes, vocabulary
+from plait.model import shapes, vocabulary
 from plait.model.batch import MicroBatch
 from plait.model.decoder import Decoder
 from plait.model.families import read_architecture
@@ -18,7 +18,7 @@ from plait.pipeline import executor
 from plait.pipeline.schedules import build_schedule
 from plait.plan import memory
 from plait.plan.traffic import traffic
-from plait.plan.workload import FP8_ALIGNMENT, Workload
+from plait.plan.workload import Workload
 from plait.train.core import Core
 from tests.ranks import run_on_ranks
 
@@ -55,8 +55,7 @@ def build(described):
     decoder = Decoder(work.model, layers, core.overlap.weights, mesh, **options)
     ids = torch.arange(work.seq_len).numpy()
     samples = dict.fromkeys(range(work.micro_batch_size), Sample(ids, ids, (work.seq_len,)))
-    multiple = layout.tp * layout.sep * (fp8.ALIGNMENT if in_fp8 else 1)
-    batch = MicroBatch.pack(samples, mesh.device, multiple, (mesh.sep.index, layout.sep))
+    batch = MicroBatch.pack(samples, mesh.device, decoder.multiple, (mesh.sep.index, layout.sep))
     assert batch.target_rows is None
     return work, core, decoder, batch
 
@@ -119,5 +118,4 @@ def test_activations_are_what_autograd_keeps(work):
 
 def test_the_constants_are_those_of_the_code_that_runs():
     assert memory.LOGITS_AT_ONCE == vocabulary.LOGITS_AT_ONCE
-    assert FP8_ALIGNMENT == fp8.ALIGNMENT
     assert memory.SENDS_IN_FLIGHT == executor._SENDS_IN_FLIGHT

@@ -104,6 +104,17 @@ def test_a_steps_time_is_its_flops_at_the_assumed_speed(plan):
     assert found["estimates"]["step_seconds"] == pytest.approx(flops / (0.55 * 989e12), rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("config", "ranks", "replays"),
+    [(SMOLLM2, 2, True), (LLAMA_1B, 1, True), (LLAMA_1B, 2, False), (SMOLLM2 | {"head_dim": 256}, 1, False)],
+    ids=["small", "large-alone", "over-2-gib-of-gradients", "no-flash-kernel"],
+)
+def test_launches_are_free_only_where_training_would_replay_them(config, ranks, replays):
+    work = Workload(read_architecture(config), Layout(dp=ranks), seq_len=64)
+    (forward,) = Prices(work, Cluster(GPUS["H100"], ranks, GIB)).forward
+    assert (forward < config["num_hidden_layers"] * 0.4e-3) == replays
+
+
 def test_fp32_attention_on_a_gpu_takes_memory_in_proportion_to_the_length():
     works = [Workload(read_architecture(LLAMA_8B), Layout(), length, precision="fp32") for length in (4096, 8192)]
     short, long = (Activations(work, work.share(0)).kept(0) for work in works)

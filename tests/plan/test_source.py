@@ -3,7 +3,7 @@
 import json
 from fnmatch import fnmatch
 
-import huggingface_hub
+import huggingface_hub.utils
 import pytest
 
 from plait.errors import PlaitError

@@ -11,7 +11,7 @@ from plait.layout.heads import Heads
 from plait.model.attention import attend, attend_with_dropout
 from plait.model.batch import MicroBatch
 from plait.model.families import Architecture
-from plait.model.fp8 import ALIGNMENT, Fp8Matmuls
+from plait.model.fp8 import Fp8Matmuls
 from plait.model.layers import (
     AddAndNorm,
     AddBias,
@@ -25,7 +25,7 @@ from plait.model.layers import (
 )
 from plait.model.matmuls import Matmuls
 from plait.model.rotary import rotary_table
-from plait.model.shapes import EMBEDDING, FINAL_NORM, HEAD
+from plait.model.shapes import EMBEDDING, FINAL_NORM, HEAD, token_multiple
 from plait.model.vocabulary import Embedding, Head, Scale
 from plait.optim.overlap import Weight
 from plait.parallel.lane import Lane
@@ -56,7 +56,7 @@ class Decoder:
         self.heads = shares[sep.index]
         self._exchange = HeadExchange(sep, divide(tp.size)[tp.index], shares, device)
         self._kv_of_query = None if self.heads.regular else torch.tensor(self.heads.kv_of_query, device=device)
-        self.multiple = tp.size * sep.size * (ALIGNMENT if fp8 else 1)  # Of the tokens in a micro-batch.
+        self.multiple = token_multiple(mesh.layout, fp8)
         self._rotary = rotary_table(model.rope, model.head_dim, max(seq_len, self.multiple)).to(device)
         self._lane = Lane(device)
 

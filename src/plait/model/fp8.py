@@ -12,8 +12,8 @@ from torch import Tensor
 
 from plait.model.kernels import Fused
 from plait.model.matmuls import Matmuls, matmul
+from plait.model.shapes import FP8_ALIGNMENT
 
-ALIGNMENT = 16  # cuBLAS takes only such multiples. Other sizes are padded, at the cost of a copy.
 PRECISE, WIDE = torch.float8_e4m3fn, torch.float8_e5m2  # Gradients need the range more than the digits.
 
 
@@ -26,7 +26,7 @@ class Scaled(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor, dtype: torch.dtype) -> "Scaled":
-        rows, columns = (-size % ALIGNMENT for size in values.shape)
+        rows, columns = (-size % FP8_ALIGNMENT for size in values.shape)
         values = F.pad(values, (0, columns, 0, rows)) if rows or columns else values.contiguous()
         return cls(values, dtype, find_unit(values, dtype))
 

@@ -18,24 +18,17 @@ from plait.model.decoder import Decoder
 from plait.optim.buffers import FlatBuffers
 from plait.optim.overlap import Overlap
 
-# Of one layer, forward and backward. An H100 needs about 2 ms for these, which leaves the host time to launch the next.
-_FLOPS_THAT_HIDE_LAUNCHES = 1e12
-# Replays cannot overlap the reduction, and with more gradients than this that may cost what they save.
-_GRADIENT_BYTES_WORTH_EXPOSING = 2 << 30
-
 Replay = Callable[[], None]
 Shape = tuple[int, int, bool]
 
 
 def is_worthwhile(decoder: Decoder, buffers: FlatBuffers, seq_len: int, sequences: int) -> bool:
-    """Only where a micro-batch needs no collective, no seeding and no Python loop over its documents."""
+    """Without the flash kernel, attention is a Python loop over a micro-batch's documents."""
     model, mesh = decoder.model, decoder.mesh
     return (
-        mesh.layout.size("pp", "tp", "sep") == 1
+        shapes.suits_replay(model, mesh.layout, seq_len, sequences, buffers.gradients.nbytes)
         and has_flash(mesh.device, buffers.parameters.dtype, model.head_dim)
-        and not (model.attention_dropout or torch.are_deterministic_algorithms_enabled())
-        and 3 * shapes.layer_flops(model, seq_len) * seq_len * sequences < _FLOPS_THAT_HIDE_LAUNCHES
-        and (mesh.world.size == 1 or buffers.gradients.nbytes <= _GRADIENT_BYTES_WORTH_EXPOSING)
+        and not torch.are_deterministic_algorithms_enabled()
     )
 
 

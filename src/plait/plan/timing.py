@@ -88,14 +88,15 @@ class Prices:
         if work.recompute:  # The replay stops short of down_proj.
             down = share.inner * model.hidden_size
             backward += forward - self._matmul(cost * down, work.itemsize * down) - ring.seconds(tp.forward / 4)
-        launch = 0 if self._may_replay() else _LAUNCH
+        launch = 0 if self._replays() else _LAUNCH
         return max(forward, launch), max(backward, launch), self._matmul(cost * weights, 8 * weights)
 
-    def _may_replay(self) -> bool:
-        """Whether layers too small to hide their launches would run as CUDA graphs."""
-        work = self.work
-        ruled_out = work.deterministic or work.model.attention_dropout or work.precision == "fp32"
-        return work.device == "cuda" and work.layout.size("pp", "tp", "sep") == 1 and not ruled_out
+    def _replays(self) -> bool:
+        """Whether the micro-batches would run as CUDA graphs."""
+        work, gradient_bytes = self.work, 4 * sum(self.parameters)
+        has_flash = work.device == "cuda" and work.precision != "fp32" and shapes.suits_flash(work.model.head_dim)
+        suits = shapes.suits_replay(work.model, work.layout, work.seq_len, work.micro_batch_size, gradient_bytes)
+        return suits and has_flash and not work.deterministic
 
     def _matmul(self, flops_per_token: float, moved: float) -> float:
         """Weights are read, and gradients read and written, however few the tokens. The slower of the two dominates."""

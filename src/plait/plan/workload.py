@@ -11,11 +11,9 @@ from plait.layout.heads import Heads
 from plait.layout.shard_map import ShardMap
 from plait.layout.shard_plan import DEFAULT_BUCKET_SIZE, ShardPlan
 from plait.model.families import Architecture
-from plait.model.shapes import assign_layers, parameter_specs
+from plait.model.shapes import assign_layers, parameter_specs, token_multiple
 from plait.pipeline.actions import ScheduleName
 from plait.pipeline.schedules import Schedule, build_schedule
-
-FP8_ALIGNMENT = 16  # As in the matmuls, which import torch. The tests hold them equal.
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,8 @@ class Workload:
 
     @cached_property
     def tokens(self) -> int:
-        """Of a micro-batch, padded so that the tp and sep ranks have equally many."""
-        multiple = self.layout.tp * self.layout.sep * (FP8_ALIGNMENT if self.precision == "fp8" else 1)
+        """Of a micro-batch, with its padding."""
+        multiple = token_multiple(self.layout, self.precision == "fp8")
         return math.ceil(self.micro_batch_size * self.seq_len / multiple) * multiple
 
     @property
