@@ -81,6 +81,13 @@ def test_other_forms_give_the_same_tokens_and_what_is_left_out_is_told(tmp_path,
     assert [notice in text.replace(str(path), "FILE") for text in notices] == ([True] if notice else [])
 
 
+def test_a_row_of_ids_that_holds_no_token_is_counted_as_empty(tmp_path, bare_model):
+    rows = [{"input_ids": [1, 2]}, {"input_ids": []}, {"input_ids": [0, 0], "attention_mask": [0, 0]}]
+    path, notices = write_jsonl(tmp_path / "a.jsonl", rows), []
+    assert documents(bare_model, path, notices=notices) == [([1, 2], [1, 2])]
+    assert notices == [f"empty rows, which train nothing: 2 (first: {path}, line 2)"]
+
+
 def test_a_lone_column_needs_no_delimiter(tmp_path, model):
     path = write(tmp_path / "a.csv", 'Text\nyes, no\n"a;\nb"\n007\n')
     assert shown(model, path) == ["⟦<s>yes, no</s>⟧", "⟦<s>a;\nb</s>⟧", "⟦<s>007</s>⟧"]

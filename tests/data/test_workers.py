@@ -65,5 +65,5 @@ def test_a_killed_worker_is_reported_and_leaves_no_cache(tmp_path, bare_model, c
 
 def test_a_small_file_starts_no_process_however_many_cores_there_are(tmp_path, bare_model, monkeypatch):
     monkeypatch.setattr(ingest, "_count_cores", lambda: 128)
-    monkeypatch.delattr(ingest, "Workers")
+    monkeypatch.delattr(ingest, "in_workers")
     assert len(documents(bare_model, write_jsonl(tmp_path / "a.jsonl", token_rows([3] * 1000)))) == 1000

@@ -1,8 +1,9 @@
 """From a batch of rows to their tokens: all the work that grows with the data, and that any process can do."""
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +13,9 @@ from plait.data.readers import parsed
 from plait.data.rows import RowError
 from plait.data.tokenizer import Encoder, Rendered
 
+Convert = Callable[[list[Any]], Block]
 
-class Converted(NamedTuple):
-    block: Block
-    empty: list[int]  # The rows with nothing in them.
+_EMPTY = Tokens(np.empty(0, np.int64))
 
 
 class BatchError(Exception):
@@ -29,27 +29,23 @@ class BatchError(Exception):
 class Converter:
     """Threads may share one: while the tokenizer works on a batch, Python renders the next."""
 
-    def __init__(self, model_folder: str, vocab_size: int, column: str | None, text_unit: str) -> None:
-        self.arguments = model_folder, vocab_size, column, text_unit
-        self.columns, self.text_unit = Columns(column), text_unit
+    def __init__(self, model_folder: str, vocab_size: int, column: str | None) -> None:
+        self.arguments = model_folder, vocab_size, column
+        self.columns = Columns(column)
         self._encoder, self._vocab_size = Encoder(Path(model_folder)), vocab_size
         self._rendering = threading.Lock()
 
-    def __call__(self, rows: list[Any]) -> Converted:
+    def __call__(self, rows: list[Any]) -> Block:
         documents: list[Rendered | Tokens] = []
-        empty = []
         try:
             with self._rendering:
                 for row in rows:
-                    document = self.columns.document(parsed(row))
-                    if document is None:
-                        empty.append(len(documents))
-                        document = Tokens(np.empty(0, np.int64))
+                    document = self.columns.document(parsed(row)) or _EMPTY
                     documents.append(document if isinstance(document, Tokens) else self._encoder.render(document))
         except RowError as error:
             self._encode(documents)  # An earlier row may have a fault too.
             raise BatchError(len(documents), str(error)) from None
-        return Converted(Block.of(self._encode(documents)), empty)
+        return Block.of(self._encode(documents))
 
     def _encode(self, documents: list[Rendered | Tokens]) -> list[Tokens]:
         tokenized = iter(self._encoder.encode([it for it in documents if isinstance(it, Rendered)]))

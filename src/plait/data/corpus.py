@@ -45,6 +45,9 @@ class Block(NamedTuple):
         ids, labels = flattened(documents, TOKEN)
         return cls(ids.tobytes(), labels.tobytes(), table.tobytes())
 
+    def columns(self) -> np.ndarray:
+        return np.frombuffer(self.table, DOCUMENT.base).reshape(-1, 3).T
+
 
 class Corpus:
     FILES = ("ids.bin", "labels.bin", "documents.bin")
@@ -103,7 +106,7 @@ class CorpusWriter(ExitStack):
         return self
 
     def append(self, block: Block) -> None:
-        lengths, labelled, whole = np.frombuffer(block.table, DOCUMENT.base).reshape(-1, 3).T
+        lengths, labelled, whole = block.columns()
         ids_at = self._id_count + lengths.cumsum() - lengths
         labels_at = np.where(labelled, self._label_count + (lengths * labelled).cumsum() - lengths, OWN_LABELS)
         self._id_count += len(block.ids) // TOKEN.itemsize

@@ -2,19 +2,22 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from plait.data.cache import digest_of, digest_of_file
-from plait.data.convert import BatchError, Converted, Converter
-from plait.data.corpus import Corpus, CorpusWriter
+from plait.data.convert import BatchError, Convert, Converter
+from plait.data.corpus import Block, Corpus, CorpusWriter
+from plait.data.documents import Columns
 from plait.data.progress import Progress
 from plait.data.readers import read_rows
 from plait.data.rows import Row, Tally
-from plait.data.workers import Workers
+from plait.data.workers import in_workers
 from plait.errors import PlaitError
 
 _BATCH_CHARACTERS_PER_CORE = 1 << 17
@@ -24,21 +27,24 @@ _FEWEST_WORKERS = 4  # One process keeps fewer cores than this busy.
 _MOST_WORKERS = 64  # One reader can feed no more.
 
 
-def ingest(files: list[Path], converter: Converter, folder: Path) -> dict[str, Any]:
+def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path) -> dict[str, Any]:
     """Write the corpus of `files` in `folder`, and return its digest and what the user should hear of it."""
     tally, size, cores = Tally(), sum(path.stat().st_size for path in files), _count_cores()
     workers = min(cores, size // _BYTES_PER_WORKER, _MOST_WORKERS)
     workers = workers if workers >= _FEWEST_WORKERS else 0
     cores_each, at_once = (-(-cores // workers), workers) if workers else (cores, _THREADS)
+    progress = Progress("tokenizing", size)
+    batches = _batches(_rows(files, converter.columns, text_unit, tally, progress), cores_each)
     with (
-        Progress("tokenizing", size) as progress,
+        progress,
         CorpusWriter(folder) as writer,
-        Workers(converter, workers, cores_each) if workers else nullcontext(converter) as convert,
-        closing(_in_order(convert, _batches(_rows(files, converter, tally, progress), cores_each), at_once)) as results,
+        in_workers(converter, workers, cores_each) if workers else nullcontext(converter) as convert,
+        closing(_in_order(convert, batches, at_once)) as results,
     ):
-        for batch, (block, empty) in results:
+        for batch, block in results:
             writer.append(block)
-            for index in empty:
+            lengths, _, _ = block.columns()
+            for index in np.flatnonzero(lengths == 0):
                 tally.add("empty rows, which train nothing", batch[index][0])
     return {
         "digest": digest_of([digest_of_file(folder / name) for name in Corpus.FILES]),
@@ -50,10 +56,10 @@ def _count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _rows(files: list[Path], converter: Converter, tally: Tally, progress: Progress) -> Iterator[Row]:
+def _rows(files: list[Path], columns: Columns, text_unit: str, tally: Tally, progress: Progress) -> Iterator[Row]:
     for path in files:
         with progress.open(path) as file:
-            yield from read_rows(file, path, converter.columns, converter.text_unit, tally)
+            yield from read_rows(file, path, columns, text_unit, tally)
 
 
 def _batches(rows: Iterable[Row], cores: int) -> Iterator[tuple[list[Row], PlaitError | None]]:
@@ -74,20 +80,20 @@ def _batches(rows: Iterable[Row], cores: int) -> Iterator[tuple[list[Row], Plait
 
 
 def _in_order(
-    convert: Callable[[list[Any]], Converted], batches: Iterable[tuple[list[Row], PlaitError | None]], at_once: int
-) -> Generator[tuple[list[Row], Converted], None, None]:
+    convert: Convert, batches: Iterable[tuple[list[Row], PlaitError | None]], at_once: int
+) -> Generator[tuple[list[Row], Block], None, None]:
     """The results, and so the first fault, are those of one batch after another."""
 
-    def work(batch: list[Row], error: PlaitError | None) -> tuple[list[Row], Converted]:
+    def work(batch: list[Row], error: PlaitError | None) -> tuple[list[Row], Block]:
         try:
-            converted = convert([row for _, row in batch])
+            block = convert([row for _, row in batch])
         except BatchError as fault:
             raise batch[fault.index][0].error(fault) from None
         if error:
             raise error
-        return batch, converted
+        return batch, block
 
-    pending: deque[Future[tuple[list[Row], Converted]]] = deque()
+    pending: deque[Future[tuple[list[Row], Block]]] = deque()
     threads = ThreadPoolExecutor(at_once)
     try:
         for batch, error in batches:

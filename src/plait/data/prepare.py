@@ -81,9 +81,9 @@ def prepare(settings: DataSettings, model_folder: Path, vocab_size: int, notify:
 
 class Preparer:
     def __init__(self, settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify) -> None:
-        self._notify = notify
+        self._notify, self._text_unit = notify, settings.text_unit
         self.folder = with_template(model_folder, name, notify) if (name := settings.chat_template) else model_folder
-        self._converter = Converter(str(self.folder), vocab_size, settings.column, settings.text_unit)
+        self._converter = Converter(str(self.folder), vocab_size, settings.column)
         self._reading = [tokenizer_identity(self.folder), vocab_size, settings.column, settings.text_unit]
         # Look for all files first: a mistyped --eval-data should not come to light after an hour of tokenizing.
         self._files = {entry: find_files(entry, notify) for entry in [*settings.data, *settings.eval_data]}
@@ -108,7 +108,7 @@ class Preparer:
             return [(format_of(path), digest_of_file(path)) for path in files]
 
         def build(folder: Path) -> dict[str, Any]:
-            summary = ingest(files, self._converter, folder)
+            summary = ingest(files, self._converter, self._text_unit, folder)
             if contents() != expected:
                 raise PlaitError(f"{' '.join(entries)} changed while it was read; start again once it is written")
             return summary
