@@ -64,7 +64,6 @@ class Curve(NamedTuple):
 
 
 class Line(NamedTuple):
-    run: int
     path: str
     band: str
     dots: str
@@ -74,7 +73,7 @@ class Line(NamedTuple):
 class Chart(NamedTuple):
     title: str
     y: Axis
-    lines: list[Line]
+    lines: list[Line]  # One for each run.
 
 
 def step_axis(runs: Sequence[Run]) -> Axis:
@@ -90,7 +89,7 @@ def chart(measure: Measure, runs: Sequence[Run], x: Axis) -> Chart | None:
     if not len(extremes):
         return None
     y = value_axis(float(extremes.min()), float(extremes.max()), measure.from_zero)
-    lines = [_line(index, *pair, x, y) for index, pair in enumerate(zip(curves, dotted, strict=True))]
+    lines = [_line(curve, dots, x, y) for curve, dots in zip(curves, dotted, strict=True)]
     return Chart(measure.title, y, lines)
 
 
@@ -151,7 +150,7 @@ def _round_ticks(low: float, high: float) -> list[float]:
     return [index * gap for index in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]
 
 
-def _line(run: int, curve: Curve, dotted: Curve, x: Axis, y: Axis) -> Line:
+def _line(curve: Curve, dotted: Curve, x: Axis, y: Axis) -> Line:
     def points(steps: Column, values: Column) -> list[str]:
         return [f"{across:.1f} {SIZE - up:.0f}" for across, up in zip(x.place(steps), y.place(values), strict=True)]
 
@@ -163,4 +162,4 @@ def _line(run: int, curve: Curve, dotted: Curve, x: Axis, y: Axis) -> Line:
     outline = points(curve.steps, curve.highs) + points(curve.steps, curve.lows)[::-1]
     band = f"M{','.join(outline)}z" if np.any(curve.highs > curve.lows) else ""
     dots = "".join(f"M{point}h0" for point in points(dotted.steps, dotted.means))
-    return Line(run, path, band, dots, {"line": readings(curve), "dots": readings(dotted)})
+    return Line(path, band, dots, {"line": readings(curve), "dots": readings(dotted)})

@@ -4,6 +4,7 @@ import base64
 import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
+from itertools import cycle, islice
 from pathlib import Path
 
 import jinja2
@@ -41,10 +42,6 @@ def write_report(paths: Sequence[Path], output: Path) -> None:
 def render(runs: Sequence[Run]) -> str:
     x = charts.step_axis(runs)
     breakdowns = tables.breakdowns(runs)
-    seen = dict.fromkeys(phase for breakdown in breakdowns for phase in breakdown.phases)
-    phases = {phase: colour for phase, colour in PHASE_COLOURS.items() if phase in seen}
-    for index, phase in enumerate(phase for phase in seen if phase not in PHASE_COLOURS):
-        phases[phase] = RUN_COLOURS[-1 - index % len(RUN_COLOURS)]
     script = _asset("page.js")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -52,13 +49,13 @@ def render(runs: Sequence[Run]) -> str:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.from_string(_asset("page.html")).render(
         runs=runs,
-        colours=[RUN_COLOURS[index % len(RUN_COLOURS)] for index in range(len(runs))],
+        colours=list(islice(cycle(RUN_COLOURS), len(runs))),
         totals=tables.totals(runs),
         x=x,
         charts=[chart for measure in charts.MEASURES if (chart := charts.chart(measure, runs, x))],
         marks=[_marks(run, x) for run in runs],
         breakdowns=breakdowns,
-        phases=phases,
+        phases=_phase_colours(breakdowns),
         histories=[tables.history(run) for run in runs],
         settings=tables.settings(runs),
         short=charts.short,
@@ -66,6 +63,13 @@ def render(runs: Sequence[Run]) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _phase_colours(breakdowns: list[tables.Breakdown]) -> dict[str, str]:
+    seen = dict.fromkeys(phase for breakdown in breakdowns for phase in breakdown.phases)
+    known = {phase: colour for phase, colour in PHASE_COLOURS.items() if phase in seen}
+    others = (phase for phase in seen if phase not in known)
+    return known | dict(zip(others, cycle(reversed(RUN_COLOURS))))
 
 
 def _marks(run: Run, x: charts.Axis) -> dict[str, list[float]]:

@@ -61,9 +61,8 @@ def breakdowns(runs: Sequence[Run]) -> list[Breakdown]:
                 means = {name: float(np.nansum(column[chosen]) / chosen.sum()) for name, column in run.phases.items()}
                 step_time = float(times[chosen].mean())
                 means["other"] = means.get("other", 0) + max(0.0, step_time - sum(means.values()))
-                found.append(
-                    Breakdown(index, layout, step_time, {key: mean for key, mean in means.items() if mean > 0})
-                )
+                phases = {name: mean for name, mean in means.items() if mean > 0}
+                found.append(Breakdown(index, layout, step_time, phases))
     return found
 
 
