@@ -75,7 +75,7 @@ def test_a_checkpoint_carries_the_template_stops_at_its_end_of_turn_and_resumes_
     make_model(base, vocab_size=VOCAB_SIZE, num_hidden_layers=1, eos_token_id=EOS)
     file = tmp_path / "a.jinja"
     flags = f"--max-steps 2 --seq-len 64 --chat-template {write(file, TEMPLATES['like-llama3'])}"
-    whole = Run(tmp_path / "whole", base, chats, flags).train()
+    whole = Run(tmp_path / "whole", base, chats, flags).train_here()
     run = Run(tmp_path / "run", base, chats, flags).train("--stop-at-step 1")
     for folder in (base, cache):
         shutil.rmtree(folder)

@@ -33,11 +33,12 @@ def run(args: argparse.Namespace) -> int:
 
     settings = read_settings(args, PreviewSettings, ignore=_training_keys() if args.config else ())
     folder = find_model(settings.model, weights=False)
+    vocab_size = _vocab_size(folder)
     if settings.jsonl:
-        corpus, _ = Preparer(settings, folder, _vocab_size(folder), _notify).corpus(settings.data)
+        corpus, _ = Preparer(settings, folder, vocab_size, _notify).corpus(settings.data)
         print_documents(corpus)
     else:
-        data = prepare(settings, folder, _vocab_size(folder), _notify)
+        data = prepare(settings, folder, vocab_size, _notify)
         print_overview(data, settings.seq_len, folder, settings.samples)
     return 0
 

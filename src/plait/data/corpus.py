@@ -45,7 +45,7 @@ class Block(NamedTuple):
         ids, labels = flattened(documents, TOKEN)
         return cls(ids.tobytes(), labels.tobytes(), table.tobytes())
 
-    def columns(self) -> np.ndarray:
+    def table_columns(self) -> np.ndarray:
         return np.frombuffer(self.table, DOCUMENT.base).reshape(-1, 3).T
 
 
@@ -106,7 +106,7 @@ class CorpusWriter(ExitStack):
         return self
 
     def append(self, block: Block) -> None:
-        lengths, labelled, whole = block.columns()
+        lengths, labelled, whole = block.table_columns()
         ids_at = self._id_count + lengths.cumsum() - lengths
         labels_at = np.where(labelled, self._label_count + (lengths * labelled).cumsum() - lengths, OWN_LABELS)
         self._id_count += len(block.ids) // TOKEN.itemsize

@@ -43,7 +43,7 @@ def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path
     ):
         for batch, block in results:
             writer.append(block)
-            lengths, _, _ = block.columns()
+            lengths, _, _ = block.table_columns()
             for index in np.flatnonzero(lengths == 0):
                 tally.add("empty rows, which train nothing", batch[index][0])
     return {

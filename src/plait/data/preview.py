@@ -35,7 +35,7 @@ def print_overview(data: PreparedData, seq_len: int, model_folder: Path, samples
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack some of the data's characters.
     console = Console(highlight=False, markup=False, emoji=False)
-    decode = _decoder(model_folder) if samples else str
+    decode = _decoder(model_folder) if samples else str  # Loading a tokenizer takes seconds.
     for index, source in enumerate(data.train_sources):
         share = f" ({data.weights[index] / sum(data.weights):.1%} of the mix)" if data.weights else ""
         console.print(f"Training data: {source.name}{share}", style="bold", soft_wrap=True)

@@ -103,7 +103,7 @@ def _lines(text: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def _checked(place: Place, text: str) -> Row:
+def _text_row(place: Place, text: str) -> Row:
     """A document of a text file spans many lines, so point at the very line of a bad byte."""
     try:
         text.encode()
@@ -122,7 +122,7 @@ def _whole_text(text: TextIO, path: Path) -> Iterator[Row]:
             cut = next((at for at in breaks if at > 0), cut)
         document, held = held[:cut], held[cut:]
         if not document.isspace():
-            yield _checked(Place(path, number), document)
+            yield _text_row(Place(path, number), document)
         number += document.count("\n")
 
 
@@ -131,14 +131,14 @@ def _short_texts(lines: Iterable[str], path: Path, unit: str) -> Iterator[Row]:
         if blank:
             continue
         if unit == "line":
-            yield from (_checked(Place(path, number), line) for number, line in run)
+            yield from (_text_row(Place(path, number), line) for number, line in run)
             continue
         number, first = next(run)
         paragraph = io.StringIO()
         for _, line in chain([(number, first)], run):
             if paragraph.tell() + paragraph.write(line) > MAX_ROW_CHARACTERS:
                 raise Place(path, number).error(TOO_LARGE)
-        yield _checked(Place(path, number), paragraph.getvalue())
+        yield _text_row(Place(path, number), paragraph.getvalue())
 
 
 def _json_object(value: Any) -> dict[str, Any]:
