@@ -93,14 +93,13 @@ def instrument(method: str, every: int, steps: int, folder: Path) -> None:
 
     peer = None if method in (SNAPSHOT, CHECKPOINT) else Peer(method, folder, saved)
 
-    def timed_before_update(vault: Vault) -> float:
+    def timed_before_update(vault: Vault) -> None:
         began = time.perf_counter()
-        waited = before_update(vault)
+        before_update(vault)
         if peer:
             peer.await_staging()
         if log["blocked"]:
             log["blocked"][-1] += time.perf_counter() - began
-        return waited
 
     def timed_after_step(vault: Vault, progress: Any) -> None:
         log["ends"].append(began := time.perf_counter())

@@ -120,8 +120,6 @@ class CheckedReader(FileReader):
         super().read_into(name, offset, out)
         for start in range(0, len(out), self._block_bytes):
             at = (offset + start) // self._block_bytes * CHECKSUM_DIGITS
-            if (
-                checksum(out[start : start + self._block_bytes])
-                != self._files[name].checksums[at : at + CHECKSUM_DIGITS]
-            ):
+            expected = self._files[name].checksums[at : at + CHECKSUM_DIGITS]
+            if checksum(out[start : start + self._block_bytes]) != expected:
                 raise Damage(f"{self.describe(name)} fails its checksum in the block at byte {offset + start}")

@@ -114,7 +114,15 @@ class Folder:
 
     def clear(self) -> None:
         """Remove an unfinished checkpoint. Whatever else was put in its folder stays, and the list stays with it."""
-        self._remove({*self._listed(), MANIFEST} & set(self.sizes))
+        files = {*self._listed(), MANIFEST} & set(self.sizes)
+        for file in sorted(files):
+            self.store.remove(self.path(file))
+        for folder in sorted(_subfolders(self._listed()), reverse=True):
+            self.store.remove_folder(self.path(folder))
+        if set(self.sizes) - files <= {UNFINISHED}:
+            self.store.sync_folder(self.name)
+            self.store.remove(self.path(UNFINISHED))
+            self.store.remove_folder(self.name)
 
     def set_aside(self, step: int) -> str:
         """Move a damaged checkpoint out of the way, and say where to."""
@@ -138,16 +146,6 @@ class Folder:
             return [file for file in files if is_inside(file)]
         except (ValueError, RecursionError, TypeError, KeyError):  # Torn, so nothing was written after it.
             return []
-
-    def _remove(self, files: set[str]) -> None:
-        for file in sorted(files):
-            self.store.remove(self.path(file))
-        for folder in sorted(_subfolders(self._listed()), reverse=True):
-            self.store.remove_folder(self.path(folder))
-        if set(self.sizes) - files <= {UNFINISHED}:
-            self.store.sync_folder(self.name)
-            self.store.remove(self.path(UNFINISHED))
-            self.store.remove_folder(self.name)
 
 
 class Catalog:

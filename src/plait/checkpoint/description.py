@@ -30,9 +30,9 @@ def describe_as(files: Mapping[str, bytes], dtype: str) -> dict[str, bytes]:
     changed.pop("transformers_weights", None)  # It names the source's weight file.
     if not any(key in changed for key in _DTYPE_KEYS):
         changed["dtype"] = dtype
-    return (
-        {**files, "config.json": json.dumps(changed, indent=2).encode() + b"\n"} if changed != config else dict(files)
-    )
+    if changed == config:
+        return dict(files)
+    return {**files, "config.json": json.dumps(changed, indent=2).encode() + b"\n"}
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -16,13 +16,14 @@ from plait.checkpoint.tensor_file import (
     DTYPES,
     Entry,
     bytes_of,
-    dtype_name,
     file_name,
     index_name,
     into_files,
     make_header,
     make_index,
+    safetensors_name,
     staged,
+    torch_name,
 )
 from plait.errors import PlaitError
 
@@ -46,7 +47,7 @@ def export(folder: Folder, out: Path, dtype: torch.dtype | None = None, ema: boo
 
 def _write_model(folder: Folder, store: Store, dtype: torch.dtype, ema: bool) -> None:
     manifest = folder.manifest
-    reader, wanted = folder.reader(manifest), dtype_name(dtype)
+    reader, wanted = folder.reader(manifest), safetensors_name(dtype)
     # The stored model is the masters rounded, so if it has the right dtype it is the same and half as much to read.
     is_ready = all(tensor.dtype == wanted for tensor in manifest.parameters.values())
     sources = manifest.tensors["model"] if is_ready else manifest.best_weights
@@ -58,18 +59,13 @@ def _write_model(folder: Folder, store: Store, dtype: torch.dtype, ema: bool) ->
         name = file_name("model", number, len(files)) if len(files) > 1 else "model.safetensors"
         header, tensors = make_header(name, held, {})
         placed |= tensors
-        sink = store.create(name)
-        try:
+        with store.writing(name) as sink:
             sink.write(memoryview(header))
             for entry in held:
                 _copy(reader, sources[entry.key], entry, sink)
-            sink.finish()
-        except BaseException:
-            sink.abandon()
-            raise
     description = {name: reader.read_file(name) for name in manifest.description}
     index = {index_name("model"): make_index(placed, {})} if len(files) > 1 else {}
-    for name, data in (describe_as(description, str(dtype).removeprefix("torch.")) | index).items():
+    for name, data in (describe_as(description, torch_name(dtype)) | index).items():
         store.make_folder(parent := name.rpartition("/")[0])
         store.put(name, data)
         store.sync_folder(parent)

@@ -3,19 +3,19 @@
 import os
 from pathlib import Path
 
-from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.settings import SaveSettings, absolute
 
 _NOTE = ".checkpoint-dirs"  # A line for each, oldest first.
 
 
 def earlier_locations(settings: SaveSettings, run_folder: Path) -> list[str]:
     """Newest first, without the present one."""
-    places = [*reversed(_noted(run_folder)), _absolute(str(run_folder))]
-    return [place for place in dict.fromkeys(places) if place != _absolute(settings.location(run_folder))]
+    places = [*reversed(_noted(run_folder)), absolute(str(run_folder))]
+    return [place for place in dict.fromkeys(places) if place != absolute(settings.location(run_folder))]
 
 
 def note_location(settings: SaveSettings, run_folder: Path) -> None:
-    place, noted = _absolute(settings.location(run_folder)), _noted(run_folder)
+    place, noted = absolute(settings.location(run_folder)), _noted(run_folder)
     if (noted or settings.checkpoint_dir) and noted[-1:] != [place]:
         run_folder.mkdir(parents=True, exist_ok=True)
         with open(run_folder / _NOTE, "a", encoding="utf-8") as note:
@@ -28,7 +28,3 @@ def _noted(run_folder: Path) -> list[str]:
         return list(filter(None, (run_folder / _NOTE).read_text("utf-8", errors="replace").splitlines()))
     except FileNotFoundError:
         return []
-
-
-def _absolute(location: str) -> str:
-    return location if "://" in location else os.path.abspath(os.path.expanduser(location))

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
@@ -41,14 +41,13 @@ class StoredFile(_Record):
     checksums: str  # Of each block in turn, back to back.
 
 
-class StoredTensor(_Record):
+class TensorSize:
     """`dtype` and `shape` are the tensor's own; with an `encoding`, the file holds it as rows of bytes."""
 
-    file: str
-    offset: NonNegativeInt
-    dtype: str
-    shape: tuple[NonNegativeInt, ...]
-    encoding: Encoding | None = None
+    if TYPE_CHECKING:  # Or pydantic would take them for the first fields, and reorder the manifest's keys.
+        dtype: str
+        shape: tuple[int, ...]
+        encoding: Encoding | None
 
     @property
     def numel(self) -> int:
@@ -56,7 +55,17 @@ class StoredTensor(_Record):
 
     @property
     def nbytes(self) -> int:
-        return stored_bytes(self.numel, self.dtype, self.encoding)
+        if self.encoding:
+            return -(-self.numel // GROUP) * row_bytes(self.encoding)
+        return self.numel * ITEM_SIZES[self.dtype]
+
+
+class StoredTensor(_Record, TensorSize):
+    file: str
+    offset: NonNegativeInt
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    encoding: Encoding | None = None
 
 
 class Manifest(_Record):
@@ -154,7 +163,3 @@ def is_inside(path: str) -> bool:
 def row_bytes(encoding: Encoding) -> int:
     """The size of a quantized group: its bf16 scales, then its codes."""
     return (4 if encoding.startswith("log") else 2) + GROUP * int(encoding[-1]) // 8
-
-
-def stored_bytes(numel: int, dtype: str, encoding: Encoding | None) -> int:
-    return -(-numel // GROUP) * row_bytes(encoding) if encoding else numel * ITEM_SIZES[dtype]

@@ -22,7 +22,7 @@ from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
 
 SEGMENT = 1 << 21  # The elements of a tensor that are handled at once. A multiple of the quantizer's group.
-_RUN = 1 << 23
+_RUN = 1 << 23  # The elements that a thread takes in one go.
 _THREADS = min(4, os.cpu_count() or 1)
 _REMOTE_THREADS = 8
 

@@ -20,7 +20,7 @@ from plait.checkpoint.progress import Progress
 from plait.checkpoint.settings import SaveSettings
 from plait.checkpoint.store import Store
 from plait.checkpoint.team import broadcast, elect_keeper, together
-from plait.checkpoint.tensor_file import DTYPES, Entry, dtype_name, index_name, make_index
+from plait.checkpoint.tensor_file import DTYPES, Entry, index_name, make_index, safetensors_name, torch_name
 from plait.checkpoint.write import Sources, write_files
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_map import Extent
@@ -41,7 +41,7 @@ def save_checkpoint(
 ) -> None:
     """A collective. Each process gives the data of any of the plan's ranks; together they must give each once."""
     began, step = time.monotonic(), progress.step
-    draft = _Draft(settings, plan, dtype_name(dtype), progress, model_files, peers, owned)
+    draft = _Draft(settings, plan, safetensors_name(dtype), progress, model_files, peers, owned)
     for wait in (*store.retry_waits, None):
         try:
             keeper = elect_keeper(store, peers)
@@ -91,7 +91,7 @@ class _Draft:
         self.tensors: dict[Part, dict[str, StoredTensor]] = defaultdict(dict)
         for file in self.files:
             self.tensors[file.part] |= file.tensors
-        stored_dtype = str(DTYPES[model_dtype(settings, precision)]).removeprefix("torch.")
+        stored_dtype = torch_name(DTYPES[model_dtype(settings, precision)])
         self.description = _agree_on_files(describe_as(model_files, stored_dtype), peers)
         # Every disk gets these, so that each machine can tell on its own what the run is.
         self.small_files = self.description | {index_name(p): make_index(t, MARK) for p, t in self.tensors.items()}
@@ -141,14 +141,14 @@ class _Draft:
 
 
 def _agree_on_extras(progress: Progress, peers: Group) -> list[Entry]:
-    def describe() -> tuple[int, list[Entry]]:
+    def describe() -> tuple[int, list[object]]:
         extras = progress.extras if peers.index == 0 else {}
-        return progress.step, [Entry(name, dtype_name(it.dtype), tuple(it.shape)) for name, it in extras.items()]
+        return progress.step, [(name, safetensors_name(it.dtype), tuple(it.shape)) for name, it in extras.items()]
 
     steps, extras = zip(*together(peers, describe), strict=True)
     if len(set(steps)) > 1:
         raise PlaitError(f"nothing was saved, because the ranks stand at different steps: {sorted(set(steps))}")
-    return [Entry(name, dtype, tuple(shape)) for name, dtype, shape, _ in extras[0]]
+    return [Entry(name, dtype, tuple(shape)) for name, dtype, shape in extras[0]]
 
 
 def _agree_on_holdings(plan: ShardPlan, sources: Sources, peers: Group) -> Holdings:

@@ -40,3 +40,7 @@ class SaveSettings(Settings):
 
     def location(self, run_folder: Path) -> str:
         return self.checkpoint_dir or str(run_folder)
+
+
+def absolute(location: str) -> str:
+    return location if "://" in location else os.path.abspath(os.path.expanduser(location))

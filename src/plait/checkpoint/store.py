@@ -36,14 +36,20 @@ class Store(ABC):
     def describe(self, path: str) -> str:
         return f"{self.location.rstrip('/')}/{path}" if path else self.location
 
-    def put(self, path: str, data: bytes) -> None:
+    @contextmanager
+    def writing(self, path: str) -> Iterator[Sink]:
+        """A new file, which is durable once the block has ended well."""
         sink = self.create(path)
         try:
-            sink.write(memoryview(data))
+            yield sink
             sink.finish()
         except BaseException:
             sink.abandon()
             raise
+
+    def put(self, path: str, data: bytes) -> None:
+        with self.writing(path) as sink:
+            sink.write(memoryview(data))
 
     def get(self, path: str, size: int) -> bytes:
         """The first `size` bytes of a file, or all of a shorter one."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -94,22 +93,16 @@ def diff(first: Folder, second: Folder) -> Iterator[str]:
         for key in sorted({*left, *right}):
             if key not in left or key not in right:
                 yield f"{part} {key}: only in {first if key in left else second}"
-            elif difference := _compare(_Side(readers[0], left[key]), _Side(readers[1], right[key])):
+            elif difference := _compare(left[key], right[key], readers):
                 yield f"{part} {key}: {difference}"
 
 
-@dataclass
-class _Side:
-    reader: CheckedReader
-    tensor: StoredTensor
-
-
-def _compare(left: _Side, right: _Side) -> str | None:
-    if left.tensor.shape != right.tensor.shape:
-        return f"shapes {list(left.tensor.shape)} and {list(right.tensor.shape)}"
-    same, largest, error, size = left.tensor.dtype == right.tensor.dtype, 0.0, 0.0, 0.0
-    dtype = torch.complex128 if "C64" in (left.tensor.dtype, right.tensor.dtype) else torch.float64
-    for a, b in zip(read_segments(left.reader, left.tensor), read_segments(right.reader, right.tensor), strict=True):
+def _compare(left: StoredTensor, right: StoredTensor, readers: tuple[CheckedReader, CheckedReader]) -> str | None:
+    if left.shape != right.shape:
+        return f"shapes {list(left.shape)} and {list(right.shape)}"
+    same, largest, error, size = left.dtype == right.dtype, 0.0, 0.0, 0.0
+    dtype = torch.complex128 if "C64" in (left.dtype, right.dtype) else torch.float64
+    for a, b in zip(read_segments(readers[0], left), read_segments(readers[1], right), strict=True):
         same = same and bytes(bytes_of(a)) == bytes(bytes_of(b))
         size += float(torch.linalg.vector_norm(a.to(dtype))) ** 2
         if not same:
@@ -117,6 +110,6 @@ def _compare(left: _Side, right: _Side) -> str | None:
             largest, error = max(float(gaps.max()), largest), error + float(gaps.square().sum())
     if same:
         return None
-    dtypes = "" if left.tensor.dtype == right.tensor.dtype else f"{left.tensor.dtype} and {right.tensor.dtype}, "
+    dtypes = "" if left.dtype == right.dtype else f"{left.dtype} and {right.dtype}, "
     relative = math.sqrt(error / size) if size else math.inf if error else 0.0
     return f"{dtypes}largest difference {largest:.3g}, relative {relative:.3g}"

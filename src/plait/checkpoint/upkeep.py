@@ -1,7 +1,6 @@
 """Making room around a save. Keepers pool what they see first: one machine alone cannot tell what is committed."""
 
 from collections.abc import Callable, Collection
-from contextlib import suppress
 
 from plait.checkpoint.catalog import UNFINISHED, Catalog, Folder
 from plait.checkpoint.faults import Damage
@@ -106,6 +105,7 @@ def _removable(catalog: Catalog, up_to: int) -> list[tuple[int, Folder]]:
 
 
 def _is_committed(folder: Folder) -> bool:
-    with suppress(PlaitError):  # A newer Plait's is not ours to remove.
+    try:
         return folder.problem is None
-    return False
+    except PlaitError:  # A newer Plait's is not ours to remove.
+        return False

@@ -139,8 +139,10 @@ class _Output:
         self._failure: OSError | None = None
 
     def write(self, segments: list[tuple[Segment, Tensor]]) -> None:
+        if self._failure:
+            return
         try:
-            for segment, values in [] if self._failure else segments:
+            for segment, values in segments:
                 encoding = segment.item.entry.encoding
                 data = bytes_of(compress.encode(values, encoding) if encoding and len(values) else values)
                 self._open(segment.file).write(data)

@@ -36,9 +36,10 @@ def _list(args: argparse.Namespace) -> int:
     rows = [_describe(area) for area in areas if area.exists()]
     if args.json:
         print(json.dumps(rows, indent=2))
-    elif not rows:
+        return 0
+    if not rows:
         print("no snapshots are in RAM")
-    for row in () if args.json else rows:
+    for row in rows:
         step = "no whole step" if row["step"] is None else f"step {row['step']}"
         print(f"{row['run'] or row['path']}: {step}, {row['bytes'] / 2**30:.2f} GiB, {row['state']}")
     return 0

@@ -14,7 +14,7 @@ import torch
 from plait.checkpoint.checkpointer import Checkpointer
 from plait.checkpoint.flash import copier, link, room, saver, vault
 from plait.checkpoint.flash.area import Area
-from plait.checkpoint.flash.failure import SaverFailed
+from plait.checkpoint.flash.link import SaverFailed
 from plait.checkpoint.flash.settings import FlashSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout

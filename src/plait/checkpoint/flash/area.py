@@ -60,6 +60,7 @@ class Area:
         return [cls(path) for path in sorted(RAM.glob(f"plait-{os.getuid()}-*")) if _is_private(path)]
 
     def exists(self) -> bool:
+        # The second look is for an area that another job removed just now.
         if os.path.lexists(self.path) and not _is_private(self.path) and os.path.lexists(self.path):
             raise PlaitError(f"{self.path} is not a private folder of yours, so it cannot hold snapshots; remove it")
         return self.path.exists()

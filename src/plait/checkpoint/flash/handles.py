@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait.checkpoint.tensor_file import torch_name
+
 Handle = dict[str, Any]  # Plain JSON.
 
 
@@ -29,7 +31,7 @@ class Exporter:
 
     def export(self, buffer: Tensor) -> Handle:
         """A handle is good for one opening, because torch counts the users of a CUDA buffer by its handles."""
-        handle: Handle = {"shape": list(buffer.shape), "dtype": str(buffer.dtype).removeprefix("torch.")}
+        handle: Handle = {"shape": list(buffer.shape), "dtype": torch_name(buffer.dtype)}
         if buffer.numel() == 0:
             return handle
         if not buffer.is_cuda:

@@ -14,18 +14,22 @@ from functools import partial
 
 import torch
 
-from plait.checkpoint.flash.channel import Channel, Message
+from plait.checkpoint.flash.channel import Channel, Message, first_line
 from plait.checkpoint.flash.copier import Copier
-from plait.checkpoint.flash.failure import SaverFailed, first_line
 from plait.checkpoint.flash.handles import Exporter, sample
 from plait.checkpoint.flash.process import start_saver
 from plait.checkpoint.flash.saver import HEARTBEAT_SECONDS, Duty
 from plait.checkpoint.flash.slots import Label, Slots
-from plait.errors import Notify, PlaitError
+from plait.errors import Notify, PlaitError, ProcessFailed
 from plait.optim.buffers import FlatBuffers
 from plait.parallel.mesh import Mesh
 
 SILENCE_SECONDS = 30.0
+
+
+class SaverFailed(ProcessFailed):
+    def __init__(self, rank: int, what: str) -> None:
+        super().__init__(f"the saver of rank {rank} {what}; the same command resumes from the newest whole step")
 
 
 class SaverLink:
@@ -83,12 +87,11 @@ class SaverLink:
             if write:
                 self._write_began = time.monotonic()
         order = {"slot": slot, "label": label.model_dump(mode="json"), "ema_weight": ema_weight, "write": write}
+        updated = None
         if self._device.type == "cuda":
             updated = torch.cuda.Event(blocking=True)
             updated.record(torch.cuda.current_stream(self._device))
-            self._courier.submit(self._deliver, order, updated)
-        else:
-            self._courier.submit(self._deliver, order, None)
+        self._courier.submit(self._deliver, order, updated)
 
     def write(self, slot: int, label: Label) -> None:
         """Write a snapshot whose copy has ended."""

@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 from plait.checkpoint.flash.area import name_of
 from plait.checkpoint.flash.channel import Channel
 from plait.checkpoint.flash.handles import Exporter
-from plait.checkpoint.flash.recovery import dtype_name
+from plait.checkpoint.tensor_file import torch_name
 from plait.errors import Notify
 from plait.layout.degrees import overlap, shifted
 from plait.layout.shard_plan import ShardPlan
@@ -143,7 +143,7 @@ def table(buffers: FlatBuffers) -> Iterator[Entry]:
         spans[span.parameter].append(span)
     for placement in buffers.map.placements:
         for tensor, tp_index, flat in placement.pieces:
-            shape, dtype = tensor.local_shape(tp_index), dtype_name(buffers.parameters.dtype)
+            shape, dtype = tensor.local_shape(tp_index), torch_name(buffers.parameters.dtype)
             yield Entry(tensor.name, "parameters", shape, dtype, flat.start, flat.stop)
             parts = [shifted(overlap(s.flat, flat), s.state.start - s.flat.start) for s in spans[placement.spec.name]]
             if parts := [part for part in parts if part]:  # They follow each other in the state.

@@ -12,6 +12,7 @@ from plait.checkpoint.flash.slots import Label, Slots
 from plait.checkpoint.save import save_checkpoint
 from plait.checkpoint.settings import SaveSettings
 from plait.checkpoint.store import open_store
+from plait.checkpoint.tensor_file import torch_name
 from plait.errors import Notify
 from plait.optim.buffers import FlatBuffers
 from plait.parallel.group import Group
@@ -29,7 +30,7 @@ class Snapshot:
 
     def fits(self, buffers: FlatBuffers) -> bool:
         """Whether each rank can take its own slot back as it is."""
-        alike = self.origin.plan == buffers.plan and self.origin.dtype == dtype_name(buffers.parameters.dtype)
+        alike = self.origin.plan == buffers.plan and self.origin.dtype == torch_name(buffers.parameters.dtype)
         return alike and all(rank in holders for rank, holders in enumerate(self.holders))
 
     def load(self, buffers: FlatBuffers) -> int:
@@ -92,10 +93,6 @@ def newest_fragment(area: Area, peers: Group) -> tuple[int, list[int]]:
     newest, ranks = zip(*peers.gather_json([mine, area.ranks()]), strict=True)
     step, world_size = max(newest)
     return step, sorted(set(range(world_size)).difference(*ranks))
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _whole_slots(area: Area) -> dict[tuple[int, str, int, int], tuple[Origin, Label, Slots, int]]:

@@ -21,9 +21,8 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from plait.checkpoint.flash.area import Area, Origin
-from plait.checkpoint.flash.channel import Channel, Message
+from plait.checkpoint.flash.channel import Channel, Message, first_line
 from plait.checkpoint.flash.copier import Copier
-from plait.checkpoint.flash.failure import first_line
 from plait.checkpoint.flash.handles import Handle, open_handle, sample
 from plait.checkpoint.flash.peers import Meeting, SaverGroup
 from plait.checkpoint.flash.recovery import newest_snapshot

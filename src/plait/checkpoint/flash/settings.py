@@ -1,12 +1,11 @@
 """How often to take a snapshot in RAM, and what to average."""
 
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.settings import SaveSettings, absolute
 from plait.settings import flag_of
 
 
@@ -62,8 +61,8 @@ class FlashSettings(SaveSettings):
     def for_any_process(self) -> SaveSettings:
         """The settings of a checkpoint alone, in a form that does not depend on the working folder."""
         values = {name: getattr(self, name) for name in SaveSettings.model_fields}
-        if self.checkpoint_dir and "://" not in self.checkpoint_dir:
-            values["checkpoint_dir"] = os.path.abspath(os.path.expanduser(self.checkpoint_dir))
+        if self.checkpoint_dir:
+            values["checkpoint_dir"] = absolute(self.checkpoint_dir)
         return SaveSettings(**values)
 
 

@@ -19,7 +19,7 @@ from plait.checkpoint.flash.handles import Exporter
 from plait.checkpoint.flash.link import SaverLink
 from plait.checkpoint.flash.peers import Meeting, open_meeting
 from plait.checkpoint.flash.publisher import Publisher
-from plait.checkpoint.flash.recovery import Snapshot, dtype_name, newest_fragment, newest_snapshot
+from plait.checkpoint.flash.recovery import Snapshot, newest_fragment, newest_snapshot
 from plait.checkpoint.flash.rescue import record_failure
 from plait.checkpoint.flash.room import Machines, host_bytes, saver_threads
 from plait.checkpoint.flash.saver import Duty
@@ -28,6 +28,7 @@ from plait.checkpoint.flash.slots import EMA_ROW, MOST_SLOTS, Label, Slots
 from plait.checkpoint.progress import Progress
 from plait.checkpoint.resume import newest_step
 from plait.checkpoint.team import together
+from plait.checkpoint.tensor_file import torch_name
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.optim.buffers import FlatBuffers
@@ -220,7 +221,7 @@ class Vault:
             run_id=read_run_id(self._folder) if self._loaded else self._job,
             identity=self._identity,
             plan=self.buffers.plan,
-            dtype=dtype_name(self.buffers.parameters.dtype),
+            dtype=torch_name(self.buffers.parameters.dtype),
             settings=settings.for_any_process(),
         )
         together(self._peers, lambda: self._slots.set_up(origin, {} if rank else self._checkpointer.model_files))
