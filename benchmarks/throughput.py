@@ -40,7 +40,7 @@ GPU_RIVALS = ["transformers, compiled", PACKED, "--precision fp8", "--determinis
 WARM_UP_STEPS = 2
 KINDS = {
     "attention": ("attention", "flash", "sdpa", "fmha"),
-    "matmuls": ("gemm", "nvjet", "cutlass", "aten::mm", "aten::addmm", "numpy.matmul"),
+    "matmuls": ("gemm", "nvjet", "cutlass", "aten::mm", "aten::addmm"),
     "optimizer": ("adam", "multi_tensor", "foreach", "vector_norm"),
     "collectives": ("nccl", "gloo", "c10d"),
 }
@@ -104,7 +104,6 @@ def profile_a_step() -> None:
     def profiled(loop: Loop, *args: Any) -> Any:
         if loop.step != WARM_UP_STEPS or dist.get_rank():
             return train_step(loop, *args)
-        np.matmul = torch.profiler.record_function("numpy.matmul")(np.matmul)
         with torch.profiler.profile() as profile:
             outcome = train_step(loop, *args)
         on_gpu, spent = loop.core.mesh.device.type == "cuda", Counter[str]()

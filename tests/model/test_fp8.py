@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from plait.model import fp8
+from plait.model.matmuls import Kept
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SIZES = [(37, 53, 21), (64, 32, 48)]
@@ -15,10 +16,10 @@ def operands(tokens, inputs, outputs, device, sizes=(3.0, 0.02, 1e-6)):
 
 def products(x, weight, gradient):
     matmuls, total = fp8.Fp8Matmuls(), torch.zeros_like(weight, dtype=torch.float32)
-    prepared = matmuls.prepare(gradient)
-    for _ in range(2):
-        matmuls.add_weight_gradient(total, prepared, x)
-    return matmuls.forward(x, weight), matmuls.input_gradient(prepared, weight), total / 2
+    (output, kept), prepared = matmuls.forward(x, weight), matmuls.prepare(gradient)
+    for inputs in (kept, Kept(x)):
+        matmuls.add_weight_gradient(total, prepared, inputs)
+    return output, matmuls.input_gradient(prepared, weight), total / 2
 
 
 def assert_near(got, x, weight, gradient, tolerance):
@@ -43,10 +44,10 @@ def test_a_value_rounds_alike_whatever_shares_its_scale(device, dtype):
     values = (1 + 7 * torch.rand(16, 16, device=device)).bfloat16()
 
     def rounded(largest):
-        scaled = fp8.Scaled.of(torch.cat((values, torch.full_like(values, largest))), dtype)
-        assert torch.equal(fp8.cast(*scaled).float(), fp8.cast_transposed(*scaled).float().T)
-        assert (fp8.cast(*scaled).float()[-1, 0] * scaled.unit).item() == pytest.approx(largest, rel=0.13)
-        return fp8.cast(*scaled).float()[:16] * scaled.unit
+        codes, transposed, unit, _ = fp8.Cast.of(torch.cat((values, torch.full_like(values, largest))), dtype)
+        assert torch.equal(codes.float(), transposed.float().T)
+        assert (codes.float()[-1, 0] * unit).item() == pytest.approx(largest, rel=0.13)
+        return codes.float()[:16] * unit
 
     assert all(torch.equal(rounded(0), rounded(largest)) for largest in (9, 448, 450, -1000))
 

@@ -75,9 +75,7 @@ def test_cross_entropy(draw, device):
     assert_rounded_once(logits, *torch.autograd.grad(expected, wide, weights.double()))
 
 
-@pytest.mark.parametrize("through_numpy", [False, True])
-def test_products_and_a_weight_gradient_that_is_not_rounded(draw, monkeypatch, through_numpy):
-    monkeypatch.setattr(matmuls, "_prefers_numpy", lambda left, right: left.is_cpu and through_numpy)
+def test_products_and_a_weight_gradient_that_is_not_rounded(draw):
     gradient, inputs, total = draw(7, 1100), draw(7, 1001), draw(1100, 1001).float()
     product = gradient.double().T @ inputs.double()
     assert_rounded_once(matmuls.matmul(gradient.T, inputs), product)

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from plait import compat
-from plait.model import attention, batch, matmuls
+from plait.model import attention, batch
 from plait.pipeline import replay
 from tests.train.reference import Reference
-from tests.train.runs import BATCH, SEQ_LEN, Run, make_model, random_rows, write_rows
+from tests.train.runs import BATCH, SEQ_LEN, Run, assert_bit_equal, make_model, random_rows, write_rows
 
 
 class Operations(TorchDispatchMode):
@@ -67,7 +67,7 @@ def masked_attention(query, key, value, boundaries, longest, window):
 def replay_on_the_cpu():
     replay.has_flash = attention.has_flash = lambda *_: True
     replay.Recorder, compat.causal_varlen_attention = CpuRecorder, masked_attention
-    matmuls._prefers_numpy, batch._FEWEST_FIXED_TOKENS = lambda *_: False, 32
+    batch._FEWEST_FIXED_TOKENS = 32
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +94,11 @@ def test_packed_batches_and_evaluation_give_what_they_give_without_replays(model
         assert [r.get(key, 0) for r in replayed.metrics] == pytest.approx(
             [r.get(key, 0) for r in plain.metrics], rel=2e-5
         )
+
+
+def test_an_fp8_graph_casts_each_steps_own_weights(model, tmp_path, capfd):
+    data, flags = write_rows(tmp_path / "rows.jsonl", random_rows(3 * BATCH)), "--max-steps 3 --precision fp8"
+    whole = Run(tmp_path / "whole", model, data, flags).train(hooks=[replay_on_the_cpu])
+    assert "recorded" in capfd.readouterr().out
+    resumed = Run(tmp_path / "resumed", model, data, flags).train("--stop-at-step 2", hooks=[replay_on_the_cpu])
+    assert_bit_equal(whole, resumed.train(hooks=[replay_on_the_cpu]))

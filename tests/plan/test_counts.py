@@ -93,7 +93,8 @@ def kept_by_a_forward_pass(described):
     work, _, decoder, batch = build(described)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
-        output = decoder.forward(0, None, batch)
+        with decoder.fixed_weights():
+            output = decoder.forward(0, None, batch)
     storages = [tensor.untyped_storage() for tensor in (*kept, output, decoder.loss(output, batch, 1.0)[1])]
     angles = 4 * work.tokens * work.model.head_dim  # Autograd is not told of these.
     return angles + sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

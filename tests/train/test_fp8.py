@@ -1,7 +1,10 @@
+from collections import Counter
+
 import pytest
 import torch
 
 from plait.model import fp8
+from plait.model.source import read_config
 from tests.train.reference import relative_error
 from tests.train.runs import assert_bit_equal, make_model, read_tensors
 
@@ -37,6 +40,28 @@ def cast_to_16_bits():
 def test_all_but_the_rounding_is_as_exact_as_bf16(new_run, reference):
     run = new_run("--max-steps 1 --precision fp8 --tp 2").train(hooks=[cast_to_16_bits])
     assert_tracks(run, reference(1), 2**-6)
+
+
+def test_each_weight_is_cast_once_a_step(new_run, model, monkeypatch):
+    casts, cast = Counter(), fp8.Cast.of
+
+    def counting(values, dtype):
+        if values.storage_offset():  # Only a view of the flat buffer is a weight.
+            casts[values.data_ptr()] += 1
+        return cast(values, dtype)
+
+    monkeypatch.setattr(fp8.Cast, "of", counting)
+    new_run("--max-steps 2 --precision fp8 --micro-batch-size 2").train_here()
+    assert list(casts.values()) == [2] * 4 * read_config(model)["num_hidden_layers"]
+
+
+def test_the_last_blocks_forward_pass_is_that_of_bf16(new_run, tmp_path):
+    model = make_model(tmp_path / "model", num_hidden_layers=1)
+    narrow, plain = (
+        new_run(f"--max-steps 1 --precision {it}", model).train_here().metrics[0] for it in ("fp8", "bf16")
+    )
+    assert narrow["loss"] == pytest.approx(plain["loss"], rel=1e-6)
+    assert narrow["grad_norm"] != pytest.approx(plain["grad_norm"], rel=1e-4)
 
 
 def test_the_split_of_the_batch_hardly_changes_how_fp8_rounds(new_run):

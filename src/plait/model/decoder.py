@@ -1,6 +1,7 @@
 """One decoder for the Llama, Mistral, Qwen2 and Qwen3 families, on every axis."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from plait.layout.heads import Heads
 from plait.model.attention import attend, attend_with_dropout
 from plait.model.batch import MicroBatch
 from plait.model.families import Architecture
-from plait.model.fp8 import Fp8Matmuls
+from plait.model.fp8 import Fp8Gradients, Fp8Matmuls
 from plait.model.layers import (
     AddAndNorm,
     AddBias,
@@ -49,7 +50,8 @@ class Decoder:
         fp8: bool = False,
     ) -> None:
         self.model, self.chunk_layers, self.weights, self.mesh = model, chunk_layers, weights, mesh
-        self.seed, self.recompute, self._matmuls = seed, recompute, Fp8Matmuls() if fp8 else Matmuls()
+        self.seed, self.recompute, self._fp8 = seed, recompute, fp8
+        self._matmuls: Sequence[Matmuls] = ()  # Each layer's, while the weights are fixed.
         tp, sep, device = mesh.tp, mesh.sep, mesh.device
         divide = partial(Heads.of, model.num_attention_heads, model.num_key_value_heads)
         shares = divide(tp.size * sep.size)[tp.index * sep.size :][: sep.size]
@@ -60,18 +62,29 @@ class Decoder:
         self._rotary = rotary_table(model.rope, model.head_dim, max(seq_len, self.multiple)).to(device)
         self._lane = Lane(device)
 
+    @contextmanager
+    def fixed_weights(self) -> Iterator[None]:
+        """Forward passes run within this, and share the weights' fp8 casts."""
+        layers = self.model.num_hidden_layers
+        # Evaluation is of the weights as they are saved, so never in fp8.
+        in_fp8 = self._fp8 and torch.is_grad_enabled()
+        self._matmuls = [Fp8Matmuls()] * (layers - 1) + [Fp8Gradients()] if in_fp8 else [Matmuls()] * layers
+        try:
+            yield
+        finally:
+            self._matmuls = ()
+
     def forward(
         self, chunk: int, hidden: Tensor | None, batch: MicroBatch, deferred: list[Callable[[], None]] | None = None
     ) -> Tensor:
         """[this rank's tokens, hidden] in and out. The first chunk takes no input; the last ends before the head."""
-        model, training = self.model, torch.is_grad_enabled()
-        # Evaluation is of the weights as they are saved, so never in fp8.
-        this = Pass(self.mesh.tp, self._lane, self._matmuls if training else Matmuls(), deferred, training)
+        model, tp = self.model, self.mesh.tp
         if hidden is None:
-            embedding = Embedding(self.weights[EMBEDDING], this.tp, model.vocab_size, model.pad_token_id)
+            embedding = Embedding(self.weights[EMBEDDING], tp, model.vocab_size, model.pad_token_id)
             hidden = embedding(batch.input_ids[batch.segment])
         rotary, update = self._rotary[batch.positions], None
         for layer in self.chunk_layers[chunk]:
+            this = Pass(tp, self._lane, self._matmuls[layer], deferred, training=torch.is_grad_enabled())
             if self.recompute:
                 hidden = Recomputed.apply(hidden, partial(self._whole_block, layer, rotary, batch), this)
             else:

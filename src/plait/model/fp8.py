@@ -1,4 +1,4 @@
-"""The blocks' matmuls in 8 bits. Weights and activations stay in bf16, and are cast for each product.
+"""The blocks' matmuls in 8 bits. Each operand is in two products, once each way round, and is cast once for both.
 
 Every operand has one scale, found from its own largest element, so there is no state to save. Scales are powers of
 two, so an element that does not underflow rounds alike whichever others share its micro-batch or its rank.
@@ -11,69 +11,70 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.model.kernels import Fused
-from plait.model.matmuls import Matmuls, matmul
+from plait.model.matmuls import Kept, Matmuls, matmul
 from plait.model.shapes import FP8_ALIGNMENT
 
 PRECISE, WIDE = torch.float8_e4m3fn, torch.float8_e5m2  # Gradients need the range more than the digits.
 
 
-class Scaled(NamedTuple):
-    """A padded matrix, the type that it is to be cast to, and what 1 in that type will stand for."""
+class Cast(NamedTuple):
+    """A padded matrix in 8 bits, both ways round in memory."""
 
-    values: Tensor
-    dtype: torch.dtype
-    unit: Tensor
-
-    @classmethod
-    def of(cls, values: Tensor, dtype: torch.dtype) -> "Scaled":
-        rows, columns = (-size % FP8_ALIGNMENT for size in values.shape)
-        values = F.pad(values, (0, columns, 0, rows)) if rows or columns else values.contiguous()
-        return cls(values, dtype, find_unit(values, dtype))
-
-
-class Gradient(NamedTuple):
     codes: Tensor
     transposed: Tensor
-    unit: Tensor
-    tokens: int  # Before padding.
+    unit: Tensor  # What a code of 1 stands for.
+    rows: int  # Before padding.
+
+    @classmethod
+    def of(cls, values: Tensor, dtype: torch.dtype) -> "Cast":
+        rows, columns = (-size % FP8_ALIGNMENT for size in values.shape)
+        padded = F.pad(values, (0, columns, 0, rows)) if rows or columns else values.contiguous()
+        unit = find_unit(padded, dtype)
+        codes, transposed = cast_both_ways(padded, dtype, unit)
+        return cls(codes, transposed, unit, len(values))
 
 
 class Fp8Matmuls(Matmuls):
-    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        left, right = Scaled.of(x, PRECISE), Scaled.of(weight, PRECISE)
-        product = _product(cast(*left), cast(*right), left.unit, right.unit, fast=True)
-        return product[: len(x), : len(weight)].contiguous()
+    """It remembers each weight's cast, so it must not outlive the step."""
 
-    def prepare(self, gradient: Tensor) -> Gradient:
-        scaled = Scaled.of(gradient, WIDE)
-        codes, transposed = cast_both_ways(*scaled)
-        return Gradient(codes, transposed, scaled.unit, len(gradient))
+    def __init__(self) -> None:
+        self._weights: dict[Tensor, Cast] = {}
 
-    def input_gradient(self, gradient: Gradient, weight: Tensor) -> Tensor:
-        right = Scaled.of(weight, PRECISE)
-        product = _product(gradient.codes, cast_transposed(*right), gradient.unit, right.unit)
-        return product[: gradient.tokens, : weight.shape[1]].contiguous()
+    def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Kept]:
+        left, right = Cast.of(x, PRECISE), self._cast(weight)
+        product = _product(left.codes, right.codes, left.unit, right.unit, fast=True)
+        return product[: len(x), : len(weight)].contiguous(), Kept(left.transposed, left.unit)
 
-    def add_weight_gradient(self, total: Tensor, gradient: Gradient, x: Tensor) -> None:
-        right = Scaled.of(x, PRECISE)
-        product = _product(gradient.transposed, cast_transposed(*right), gradient.unit, right.unit)
-        total += product[: len(total), : total.shape[1]]
+    def prepare(self, gradient: Tensor) -> Cast:
+        return Cast.of(gradient, WIDE)
+
+    def input_gradient(self, gradient: Cast, weight: Tensor) -> Tensor:
+        right = self._cast(weight)
+        product = _product(gradient.codes, right.transposed, gradient.unit, right.unit)
+        return product[: gradient.rows, : weight.shape[1]].contiguous()
+
+    def add_weight_gradient(self, total: Tensor, gradient: Cast, x: Kept) -> None:
+        transposed, unit = x
+        if unit is None:
+            _, transposed, unit, _ = Cast.of(x.values, PRECISE)
+        total += _product(gradient.transposed, transposed, gradient.unit, unit)[: len(total), : total.shape[1]]
+
+    def _cast(self, weight: Tensor) -> Cast:
+        if weight not in self._weights:
+            self._weights[weight] = Cast.of(weight, PRECISE)
+        return self._weights[weight]
+
+
+class Fp8Gradients(Fp8Matmuls):
+    """With the forward product in bf16, for the last block: its rounding costs the loss far more than any other's."""
+
+    forward = Matmuls.forward
 
 
 @Fused
 def find_unit(values: Tensor, dtype: torch.dtype) -> Tensor:
     """It is not finite if any value is not, and then neither is the product: the step is skipped as in bf16."""
     return (values.abs().amax().float() / torch.finfo(dtype).max).log2().ceil().clamp_min(-60).exp2()
-
-
-@Fused
-def cast(values: Tensor, dtype: torch.dtype, unit: Tensor) -> Tensor:
-    return (values.float() * unit.reciprocal()).to(dtype)
-
-
-@Fused
-def cast_transposed(values: Tensor, dtype: torch.dtype, unit: Tensor) -> Tensor:
-    return (values.float() * unit.reciprocal()).to(dtype).T.contiguous()
 
 
 @Fused

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from plait.model import kernels
-from plait.model.matmuls import Matmuls
+from plait.model.matmuls import Kept, Matmuls
 from plait.optim.overlap import Weight
 from plait.parallel.group import Group
 from plait.parallel.lane import Lane, Wait
@@ -22,7 +22,7 @@ Gradients = tuple[Tensor | None, ...]
 
 @dataclass(frozen=True)
 class Pass:
-    """What the layers share while one micro-batch goes through one chunk and back."""
+    """What a block's layers share while one micro-batch goes through it and back."""
 
     tp: Group
     lane: Lane
@@ -31,7 +31,7 @@ class Pass:
     training: bool
     replaying: bool = False  # The forward pass runs again only for what the backward pass needs.
 
-    def weight_gradient(self, weight: Weight, output_gradient: Any, inputs: Tensor) -> None:
+    def weight_gradient(self, weight: Weight, output_gradient: Any, inputs: Kept) -> None:
         def accumulate() -> None:
             self.matmuls.add_weight_gradient(weight.gradient, output_gradient, inputs)
             weight.landed()
@@ -50,19 +50,21 @@ class ColumnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, this: Pass) -> Tensor:
         ctx.weight, ctx.this = weight, this
-        ctx.save_for_backward(x)  # Only this rank's tokens: the rest are gathered again.
-        return this.matmuls.forward(this.tp.concatenate(x), weight.value)
+        product, kept = this.matmuls.forward(this.tp.concatenate(x), weight.value)
+        ctx.save_for_backward(*(kept if this.tp.size == 1 else Kept(x)))  # The other ranks' tokens are gathered again.
+        return product
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         weight, this, tp = ctx.weight, ctx.this, ctx.this.tp
-        inputs = tp.widen(ctx.saved_tensors[0].detach())
+        kept = _kept(ctx)
+        inputs = tp.widen(kept.values)
         gathered = this.beside(tp.all_gather, inputs)
         prepared = this.matmuls.prepare(gradient)
         partial = this.matmuls.input_gradient(prepared, weight.value)
         gathered()
         summed = this.beside(tp.reduce_scatter, partial)
-        this.weight_gradient(weight, prepared, inputs)
+        this.weight_gradient(weight, prepared, Kept(inputs, kept.unit))
         summed()
         return tp.cut(partial), None, None
 
@@ -71,14 +73,15 @@ class RowLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, this: Pass) -> Tensor:
         ctx.weight, ctx.this = weight, this
-        ctx.save_for_backward(x)
-        return this.tp.reduce_scatter(this.matmuls.forward(x, weight.value))
+        product, kept = this.matmuls.forward(x, weight.value)
+        ctx.save_for_backward(*kept)
+        return this.tp.reduce_scatter(product)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         weight, this = ctx.weight, ctx.this
         prepared = this.matmuls.prepare(this.tp.concatenate(gradient))
-        this.weight_gradient(weight, prepared, ctx.saved_tensors[0].detach())
+        this.weight_gradient(weight, prepared, _kept(ctx))
         return this.matmuls.input_gradient(prepared, weight.value), None, None
 
 
@@ -88,8 +91,13 @@ class UnreadRowLinear(RowLinear):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, this: Pass) -> Tensor:
         ctx.weight, ctx.this = weight, this
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(*Kept(x))
         return x.new_zeros(()).expand(len(x) // this.tp.size, len(weight.value))
+
+
+def _kept(ctx: Any) -> Kept:
+    values, unit = ctx.saved_tensors
+    return Kept(values.detach(), unit)
 
 
 class Recomputed(torch.autograd.Function):

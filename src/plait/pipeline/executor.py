@@ -43,7 +43,7 @@ class Executor:
         defer = any(action.op is Op.WEIGHT_GRAD for action in actions)
         last_use = {action[1:]: place for place, action in enumerate(actions)}
         flights = {key: _Flight() for key in last_use}
-        with torch.set_grad_enabled(self._scale is not None):
+        with torch.set_grad_enabled(self._scale is not None), self._decoder.fixed_weights():
             for place, action in enumerate(actions):
                 self._do(action, flights[action[1:]], defer)
                 if last_use[action[1:]] == place:

@@ -103,7 +103,8 @@ class Replayer:
         unfinished: list[tuple[Tensor, Tensor | None]] = []
 
         def forward() -> None:
-            hidden = self._decoder.forward(0, None, batch)
+            with self._decoder.fixed_weights():  # Afresh, so that each graph casts the weights as it finds them.
+                hidden = self._decoder.forward(0, None, batch)
             loss, gradient = self._decoder.loss(hidden, batch, self._scale)
             self._loss += loss
             unfinished.append((hidden, gradient))
