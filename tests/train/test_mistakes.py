@@ -35,6 +35,7 @@ def refusal(capfd):
         ("--lerning-rate 1", "did you mean --learning-rate?"),
         ("--sharding 0", "--sharding '0': Input should be greater than 0"),
         ("--precision int4", "'bf16', 'fp16', 'fp32' or 'fp8'"),
+        ("--report-to mlflow", "'tensorboard' or 'wandb'"),
         ("--model ./nowhere", "no such folder"),
         ("--data ./nowhere.jsonl", "nowhere.jsonl"),
         ("--output-dir s3://bucket/run", "give the URL as --checkpoint-dir"),
@@ -62,6 +63,8 @@ def test_more_than_the_gpus_can_do(new_run, refusal, monkeypatch):
     assert "takes 4 ranks, but this machine has 2 GPUs" in refusal(new_run(), "--device cuda --sharding 4")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
     assert "has no bf16" in refusal(new_run(), "--device cuda --precision bf16")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
+    assert "has no fp8" in refusal(new_run(), "--device cuda --precision fp8")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert "sees no GPU" in refusal(new_run(), "--device cuda")
 

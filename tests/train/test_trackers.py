@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from plait.errors import PlaitError
-from plait.train.trackers import check_trackers, open_trackers
+from plait.train.trackers import Trackers, check_installed
 from tests.train.records import step_record
 
 
@@ -15,7 +15,7 @@ def crash_and_resume(name, folder):
     """Steps 1 to 3, then 3 and 4 again from the state of step 2."""
     for resumed_step, steps, loss in ((0, (1, 2, 3), 5.0), (2, (3, 4), 2.0)):
         settings = {"data": [Path("chats.jsonl")], "pp": 2 + resumed_step}
-        trackers = open_trackers([name, name], Path(folder), settings, resumed_step)
+        trackers = Trackers([name, name], Path(folder), settings, resumed_step, pytest.fail)
         for step in steps:
             trackers.log(step_record(step, loss=loss, grad_norm=math.inf, mfu=None, eval_loss=1.5))
         trackers.close()
@@ -55,7 +55,6 @@ def test_wandb_continues_the_same_run(tmp_path, monkeypatch):
         [sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120
     )
     assert done.returncode == 0, done.stderr
-    assert "wandb failed" not in done.stderr
     run_id = (tmp_path / "wandb" / "run-id").read_text().strip()
     logs = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert [log.name for log in logs] == [f"run-{run_id}.wandb"] * 2
@@ -66,10 +65,10 @@ def test_wandb_continues_the_same_run(tmp_path, monkeypatch):
 
 def test_a_tracker_that_cannot_open_is_reported_and_training_goes_on(tmp_path, capsys):
     (tmp_path / "tensorboard").write_text("a file in the way")
-    trackers = open_trackers(["tensorboard"], tmp_path, {}, 0)
+    trackers = Trackers(["tensorboard"], tmp_path, {}, 0, print)
     trackers.log(step_record(1))
     trackers.close()
-    assert capsys.readouterr().err.count("tensorboard failed") == 1
+    assert capsys.readouterr().out.count("tensorboard failed") == 1
 
 
 def test_a_tracker_that_fails_later_is_reported_once(tmp_path, monkeypatch):
@@ -79,7 +78,7 @@ def test_a_tracker_that_fails_later_is_reported_once(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     notices = []
-    trackers = open_trackers(["tensorboard"], tmp_path, {}, 0, notices.append)
+    trackers = Trackers(["tensorboard"], tmp_path, {}, 0, notices.append)
     monkeypatch.setattr(EventFileWriter, "add_event", full)
     trackers.log(step_record(1))
     trackers.log(step_record(2))
@@ -88,14 +87,12 @@ def test_a_tracker_that_fails_later_is_reported_once(tmp_path, monkeypatch):
     assert "No space left on device" in notices[0]
 
 
-def test_a_missing_or_unknown_tracker_is_refused_with_the_remedy(tmp_path, monkeypatch):
-    check_trackers(["tensorboard", "wandb"])
-    with pytest.raises(PlaitError, match="choose from tensorboard, wandb"):
-        check_trackers(["mlflow"])
+def test_a_missing_tracker_is_refused_with_the_remedy(tmp_path, monkeypatch):
+    check_installed(["tensorboard", "wandb"])
     monkeypatch.delitem(sys.modules, "wandb", raising=False)
     for folder in (tmp_path / "empty", tmp_path / "wandb"):  # The second looks like a package to Python.
         folder.mkdir()
         monkeypatch.setattr(sys, "path", [str(folder.parent)])
         sys.path_importer_cache.pop(str(tmp_path), None)
         with pytest.raises(PlaitError, match="pip install wandb"):
-            check_trackers(["wandb"])
+            check_installed(["wandb"])

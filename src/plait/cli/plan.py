@@ -1,20 +1,18 @@
 """`plait plan`: rank the layouts for a model and a cluster, or check one."""
 
 import argparse
-import json
 
 from plait.cli.flags import add_flags, read_settings
+from plait.devices import check_fp8
 from plait.errors import PlaitError
 from plait.layout.degrees import AXES, Layout
 from plait.model.families import FAMILIES
 from plait.model.shapes import check_layout
 from plait.model.source import find_config
-from plait.plan import table
 from plait.plan.advice import remedy, shortfall, shrunk_to_fit
-from plait.plan.cluster import Cluster
-from plait.plan.search import Estimate, estimate, search
+from plait.plan.search import estimate, search
 from plait.plan.settings import MOST_GPUS, PlanSettings, describe_workload, planned_architecture
-from plait.plan.workload import Workload
+from plait.plan.table import as_json, as_text
 from plait.train.config import TrainConfig
 
 
@@ -36,8 +34,8 @@ def run(args: argparse.Namespace) -> int:
     if given and gpus % given.world_size:
         raise PlaitError(f"the degrees take {given.world_size} ranks, which does not divide --gpus {gpus}")
     cluster, model = settings.cluster(gpus), planned_architecture(find_config(settings.model))
-    if settings.precision == "fp8" and not cluster.gpu.has_fp8:
-        raise PlaitError(f"--gpu {settings.gpu} is older than Ada and Hopper, and has no fp8; leave --precision out")
+    if settings.precision == "fp8":
+        check_fp8(f"--gpu {settings.gpu}", cluster.gpu.capability)
     if model is None:
         raise PlaitError(
             f"plait plan knows the {', '.join(FAMILIES)} families. Other models train on dp and sharding alone: "
@@ -49,9 +47,10 @@ def run(args: argparse.Namespace) -> int:
     checking = given is not None and given.world_size == gpus
     if checking:
         work = shrunk_to_fit(settings, work, cluster) or work
-    found = [estimate(work, cluster)] if checking else search(work, batch, cluster, settings.chosen(), settings.top)
-    text = json.dumps(table.as_json(found, cluster), indent=2) if args.json else _text(settings, work, cluster, found)
-    print(text, flush=True)
+        found = [estimate(work, cluster)]
+    else:
+        found = search(work, batch, cluster, settings.chosen(), settings.top)
+    print(as_json(found, cluster) if args.json else as_text(found, settings, work, cluster), flush=True)
     if not found:
         cause = "no layout fits with the settings given" if settings.chosen() else "the model will not fit"
         raise PlaitError(f"{cause}. {remedy(work, batch, cluster)}")
@@ -60,13 +59,3 @@ def run(args: argparse.Namespace) -> int:
     if not args.json:
         print("\nIt fits." if checking else f"\nAdd to `plait train`: {found[0].work.flags()}")
     return 0
-
-
-def _text(settings: PlanSettings, work: Workload, cluster: Cluster, found: list[Estimate]) -> str:
-    parts = [table.heading(settings, work, cluster)]
-    if found:
-        parts.append(table.table(found, settings.global_batch_size))
-        order = " Near-ties go to the simpler one." if len(found) > 1 else ""
-        parts.append(f"~ marks an estimate. Times rest on makers' figures, and serve to compare layouts.{order}")
-        parts.append(("The first layout:\n" if len(found) > 1 else "") + table.details(found[0], cluster))
-    return "\n\n".join(parts)

@@ -35,35 +35,43 @@ class Layout:
     def size(self, *axes: Axis) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
 
+    def stride(self, axis: Axis) -> int:
+        """How many ranks apart neighbours along `axis` are."""
+        return self.size(*AXES[: AXES.index(axis)])
+
     def index(self, rank: int, *axes: Axis) -> int:
         """The place of `rank` in its group along `axes`."""
         place = 0
         for axis in reversed(AXES):
             if axis in axes:
-                place = place * self.size(axis) + rank // self._stride(axis) % self.size(axis)
+                place = place * self.size(axis) + rank // self.stride(axis) % self.size(axis)
         return place
 
     def group(self, rank: int, *axes: Axis) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `axes`, in rising order."""
         first = self.move(rank, **{str(axis): 0 for axis in axes})
-        steps = [range(0, self.size(axis) * self._stride(axis), self._stride(axis)) for axis in axes]
+        steps = [range(0, self.size(axis) * self.stride(axis), self.stride(axis)) for axis in axes]
         return tuple(sorted(first + sum(offsets) for offsets in product(*steps)))
 
     def move(self, rank: int, **places: int) -> int:
         """The rank that stands at `places` on the named axes, and with `rank` on the others."""
         moved = (axis for axis in AXES if axis in places)
-        return rank + sum((places[axis] - self.index(rank, axis)) * self._stride(axis) for axis in moved)
+        return rank + sum((places[axis] - self.index(rank, axis)) * self.stride(axis) for axis in moved)
 
     def flags(self) -> str:
         return " ".join(f"--{name} {degree}" for name, degree in vars(self).items() if degree > 1)
-
-    def _stride(self, axis: Axis) -> int:
-        return self.size(*AXES[: AXES.index(axis)])
 
 
 def split(total: int, parts: int) -> list[range]:
     """Cut `range(total)` as evenly as it goes. A cut into a * b parts refines the cut into a."""
     return [range(start, stop) for start, stop in pairwise(total * part // parts for part in range(parts + 1))]
+
+
+def deal(global_batch_size: int, data_ranks: int, micro_batch_size: int) -> tuple[int, int]:
+    """The largest micro-batch that the busiest data rank really gets, and how many it runs."""
+    sequences = math.ceil(global_batch_size / data_ranks)
+    count = math.ceil(sequences / micro_batch_size)
+    return math.ceil(sequences / count), count
 
 
 def overlap(first: range, second: range) -> range:

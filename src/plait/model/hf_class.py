@@ -19,7 +19,7 @@ _PADDING_MATTERS = ("cpmant", "prophetnet")
 def load_config(folder: Path) -> Any:
     stored = read_config(folder)
     family = stored["model_type"]
-    if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
+    if family not in transformers.CONFIG_MAPPING:
         raise PlaitError(
             f"transformers {transformers.__version__} has no model of type {family}, and Plait never runs the code "
             "that comes with a model; a newer transformers may have it"

@@ -190,10 +190,11 @@ class BoundModule:
 
     def _unlike_masters(self) -> list[str]:
         buffers = self.overlap.buffers
-        pairs = {
-            span: (part(buffers.parameters, span.flat), part(buffers.master, span.state)) for span in buffers.map.spans
-        }
-        return [span.parameter for span, (weight, master) in pairs.items() if not _same_bits(weight, master)]
+        return [
+            span.parameter
+            for span in buffers.map.spans
+            if not _same_bits(part(buffers.parameters, span.flat), part(buffers.master, span.state))
+        ]
 
 
 def _same_bits(weight: Tensor, master: Tensor) -> bool:

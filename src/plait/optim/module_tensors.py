@@ -17,7 +17,11 @@ def plain_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
-    return {name: getattr(owner, key) for name, owner, key in buffer_places(module) if _is_saved(owner, key)}
+    return {
+        name: getattr(owner, key)
+        for name, owner, key in buffer_places(module)
+        if key not in getattr(owner, "_non_persistent_buffers_set", ())
+    }
 
 
 def buffer_places(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
@@ -50,10 +54,6 @@ def check_bindable(module: nn.Module) -> None:
             raise PlaitError(
                 f"{name} and {other} are two parameters in one memory; tie them with `a.weight = b.weight`"
             )
-
-
-def _is_saved(owner: nn.Module, key: str) -> bool:
-    return key not in getattr(owner, "_non_persistent_buffers_set", ())
 
 
 def _plain(name: str) -> str:

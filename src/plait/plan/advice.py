@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 # Of CUDA and its allocator, of cuBLAS and cuDNN, and of the CPU's allocator.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
-_ANY_CPU = Gpu(flops=1e11, memory=0, memory_speed=1e10, link_speed=2e9)  # Good enough to put layouts in order.
-_ANY_MODEL = "Lower --micro-batch-size or --seq-len, add --recompute, or give --sharding more GPUs"
+# Good enough to put layouts in order.
+_ANY_CPU = Gpu(flops=1e11, memory=0, memory_speed=1e10, link_speed=2e9, capability=(0, 0))
 
 
 def fit_to_memory(config: TrainConfig, layout: Layout, device: str, folder: Path, notify: Notify) -> TrainConfig:
@@ -32,22 +32,22 @@ def fit_to_memory(config: TrainConfig, layout: Layout, device: str, folder: Path
     if (model := planned_architecture(folder)) is None:
         return config
     work, cluster = describe_workload(config, model, layout, device), _this_cluster(device, layout.world_size)
-    if fullest(work).peak <= cluster.room:
-        return config
-    if smaller := shrunk_to_fit(config, work, cluster):
-        notify(f"using --micro-batch-size {smaller.micro_batch_size}, since more would not fit in memory")
-        return config.model_copy(update={"micro_batch_size": smaller.micro_batch_size})
-    notify(f"warning: {shortfall(work, cluster)}. {remedy(work, config.global_batch_size, cluster)}")
+    if (fitting := shrunk_to_fit(config, work, cluster)) is None:
+        notify(f"warning: {shortfall(work, cluster)}. {remedy(work, config.global_batch_size, cluster)}")
+    elif fitting != work:
+        notify(f"using --micro-batch-size {fitting.micro_batch_size}, since more would not fit in memory")
+        return config.model_copy(update={"micro_batch_size": fitting.micro_batch_size})
     return config
 
 
 def shrunk_to_fit(settings: PlanSettings | TrainConfig, work: Workload, cluster: Cluster) -> Workload | None:
-    """With the largest micro-batch that fits, if the user left its size open."""
-    for size in range(0 if settings.micro_batch_size else work.micro_batch_size, 0, -1):
-        chosen = settings.model_copy(update={"micro_batch_size": size})
-        if fullest(smaller := describe_workload(chosen, work.model, work.layout, work.device)).peak <= cluster.room:
-            return smaller
-    return None
+    """`work` if it fits; or else with the largest micro-batch that does, if the user left its size open."""
+    while fullest(work).peak > cluster.room:
+        if settings.micro_batch_size or work.micro_batch_size == 1:
+            return None
+        smaller = settings.model_copy(update={"micro_batch_size": work.micro_batch_size - 1})
+        work = describe_workload(smaller, work.model, work.layout, work.device)
+    return work
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def explaining_out_of_memory(job: "Job") -> Iterator[None]:
         if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
             raise
         said = str(error).partition("\n")[0].partition(" Of the allocated memory")[0] or type(error).__name__
-        advice = _after_running_out(job.config, job.layout, job.device, job.model_folder)
+        advice = _after_running_out(job)
         raise PlaitError(f"rank {os.environ.get('RANK', 0)} ran out of memory ({said}).\n{advice}") from None
 
 
@@ -76,18 +76,19 @@ def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
     return "No layout fits; shorten --seq-len, or use more memory or a smaller model"
 
 
-def _after_running_out(config: TrainConfig, layout: Layout, device: str, folder: Path) -> str:
-    if (model := planned_architecture(folder)) is None:
-        return _ANY_MODEL
-    work, cluster = describe_workload(config, model, layout, device), _this_cluster(device, layout.world_size)
+def _after_running_out(job: "Job") -> str:
+    if (model := planned_architecture(job.model_folder)) is None:
+        return "Lower --micro-batch-size or --seq-len, add --recompute, or give --sharding more GPUs"
+    work, batch = describe_workload(job.config, model, job.layout, job.device), job.config.global_batch_size
+    cluster = _this_cluster(job.device, job.layout.world_size)
     if (peak := fullest(work).peak) > cluster.room:
-        return remedy(work, config.global_batch_size, cluster)
+        return remedy(work, batch, cluster)
     # There is less room than there seemed to be, and we cannot tell how much less.
     tighter, frugal = replace(cluster, room=int(0.95 * peak)), {"micro_batch_size": 1, "recompute": True}
-    found = search(replace(work, pp_split=()), config.global_batch_size, tighter, frugal, 8)
+    found = search(replace(work, pp_split=()), batch, tighter, frugal, 8)
     doubt = f"A rank should need about {gib(peak)} of {gib(cluster.room)} GiB, so see if something else holds memory."
     if not found:
-        return f"{doubt} {remedy(work, config.global_batch_size, tighter)}"
+        return f"{doubt} {remedy(work, batch, tighter)}"
     return f"{doubt} The leanest layout is {_offer(min(found, key=lambda found: found.memory.peak))}"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from plait.devices import GIB, Gpu
-from plait.layout.degrees import AXES, Axis, Layout
+from plait.layout.degrees import Axis, Layout
 
 # Assumed, not measured.
 _LINK_EFFICIENCY = 0.7
@@ -57,7 +57,7 @@ class Cluster:
         return Link(min(self.gpu.link_speed, self.network_speed), _HOP_BETWEEN)
 
     def _group(self, layout: Layout, axes: tuple[Axis, ...]) -> "_Group":
-        stride, size = layout.size(*AXES[: AXES.index(axes[0])]), layout.size(*axes)
+        stride, size = layout.stride(axes[0]), layout.size(*axes)
         crosses = size > 1 and self.gpus > self.per_machine and self.per_machine % (stride * size) > 0
         return _Group(size, math.gcd(size, max(1, self.per_machine // stride)), crosses)
 

@@ -58,7 +58,7 @@ def fullest_rank(work: Workload) -> int:
 
 
 def rough_buffers(work: Workload, stage: int) -> float:
-    per_parameter = work.itemsize + 4 + 12 / (work.layout.sep * work.layout.sharding)
+    per_parameter = work.itemsize + 4 + 12 / work.layout.size(*SHARD_AXES)
     return per_parameter * sum(work.chunk_parameters[stage :: work.layout.pp])
 
 
@@ -106,8 +106,8 @@ class Activations:
         work, layers = self.work, self.work.chunk_layers[chunk]
         size = self.residual + 4 * work.tokens * work.model.head_dim  # The output, and the tokens' rotary angles.
         size += len(layers) * (self.residual if work.recompute else self._layer)
-        if not work.recompute:
-            size += sum(map(self._mask, work.model.windows[layers.start : layers.stop])) if self.on_cpu else 0
+        if self.on_cpu and not work.recompute:
+            size += sum(map(self._mask, work.model.windows[layers.start : layers.stop]))
         if chunk == 0:  # Like the head's gradient, the embedding's output is a view of all tp ranks' tokens.
             size += self.gathered - self.residual
         if chunk == len(work.chunk_layers) - 1:

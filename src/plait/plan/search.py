@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from plait.layout.degrees import AXES, DATA_AXES, Layout
+from plait.layout.degrees import AXES, DATA_AXES, Layout, deal
 from plait.model.shapes import fits
 from plait.plan.cluster import Cluster
 from plait.plan.memory import Activations, Memory, fullest_rank, memory, rough_buffers, rough_peak
 from plait.plan.timing import Prices, Timing
 from plait.plan.traffic import Traffic, traffic
-from plait.plan.workload import Workload, deal
+from plait.plan.workload import Workload
 
 _VPP = (1, 2, 3, 4, 5)
 _MICRO_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -61,7 +61,8 @@ def search(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any
     for work in sorted(scores, key=scores.__getitem__):
         if len(best) < count and _family(work) not in best:
             found = estimate(work, cluster)
-            best |= {_family(work): found} if found.memory.peak <= cluster.room else {}
+            if found.memory.peak <= cluster.room:
+                best[_family(work)] = found
     return list(best.values())
 
 

@@ -7,11 +7,11 @@ from pydantic import Field, PositiveInt
 
 from plait.devices import GIB, GPUS, find_gpu
 from plait.errors import PlaitError
-from plait.layout.degrees import AXES, DATA_AXES, Layout
+from plait.layout.degrees import AXES, DATA_AXES, Layout, deal
 from plait.model.families import FAMILIES, Architecture, read_architecture
 from plait.model.source import read_config
 from plait.plan.cluster import Cluster, usable
-from plait.plan.workload import Workload, deal
+from plait.plan.workload import Workload
 from plait.settings import Settings
 from plait.train.config import LayoutSettings, TrainConfig, default_bucket_size, default_micro_batch_size
 

@@ -1,5 +1,6 @@
 """Estimates as text and as JSON."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -26,7 +27,22 @@ def gib(size: float) -> str:
     return f"{size / GIB:.{1 if size >= GIB else 3}f}"
 
 
-def heading(settings: PlanSettings, work: Workload, cluster: Cluster) -> str:
+def as_text(estimates: Sequence[Estimate], settings: PlanSettings, work: Workload, cluster: Cluster) -> str:
+    parts = [_heading(settings, work, cluster)]
+    if estimates:
+        parts.append(_table(estimates, settings.global_batch_size))
+        order = " Near-ties go to the simpler one." if len(estimates) > 1 else ""
+        parts.append(f"~ marks an estimate. Times rest on makers' figures, and serve to compare layouts.{order}")
+        parts.append(("The first layout:\n" if len(estimates) > 1 else "") + _details(estimates[0], cluster))
+    return "\n\n".join(parts)
+
+
+def as_json(estimates: Sequence[Estimate], cluster: Cluster) -> str:
+    layouts = [_layout_as_json(found, cluster) for found in estimates]
+    return json.dumps({"version": 1, "gpus": cluster.gpus, "room_bytes": cluster.room, "layouts": layouts}, indent=2)
+
+
+def _heading(settings: PlanSettings, work: Workload, cluster: Cluster) -> str:
     specs = parameter_specs(work.model, 1, [range(work.model.num_hidden_layers)])
     parameters = sum(tensor.numel for spec in specs for tensor in spec.tensors)
     size = f"{parameters / 1e9:.3g}B" if parameters >= 999.5e6 else f"{parameters / 1e6:.3g}M"
@@ -39,7 +55,7 @@ def heading(settings: PlanSettings, work: Workload, cluster: Cluster) -> str:
     )
 
 
-def table(estimates: Sequence[Estimate], batch: int) -> str:
+def _table(estimates: Sequence[Estimate], batch: int) -> str:
     rows: list[tuple[str, ...]] = [("~step", "~tokens/s", "~bubble", "buffers", "~peak", "sent")]
     rows.append(("s", "per GPU", "", "GiB", "GiB", "GiB"))
     decimals = max(2, 3 - math.floor(math.log10(estimates[0].timing.seconds)))  # Four digits tell near-ties apart.
@@ -53,7 +69,7 @@ def table(estimates: Sequence[Estimate], batch: int) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def details(found: Estimate, cluster: Cluster) -> str:
+def _details(found: Estimate, cluster: Cluster) -> str:
     memory, work = found.memory, found.work
     lines = [
         f"GiB on rank {found.rank}, the fullest: parameters {gib(memory.parameters)} + "
@@ -67,19 +83,11 @@ def details(found: Estimate, cluster: Cluster) -> str:
     ]
     if found.traffic.world >= GIB / 1000:
         sent.append(f"gradients of shared weights {gib(found.traffic.world)}")
-    lines += [f"GiB that it sends a step: {', '.join(sent)}"] if sent else []
+    if sent:
+        lines.append(f"GiB that it sends a step: {', '.join(sent)}")
     if work.layout.pp > 1:
         lines.append(f"layers by chunk: {' '.join(str(len(layers)) for layers in work.chunk_layers)}")
     return "\n".join(lines)
-
-
-def as_json(estimates: Sequence[Estimate], cluster: Cluster) -> dict[str, Any]:
-    return {
-        "version": 1,
-        "gpus": cluster.gpus,
-        "room_bytes": cluster.room,
-        "layouts": [_layout_as_json(found, cluster) for found in estimates],
-    }
 
 
 def _layout_as_json(found: Estimate, cluster: Cluster) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class Prices:
 
     def _between(self, *chunks: int) -> Link:
         layout = self.work.layout
-        return self.cluster.between(*(chunk % layout.pp * layout.size("tp", *SHARD_AXES) for chunk in chunks))
+        return self.cluster.between(*(chunk % layout.pp * layout.stride("pp") for chunk in chunks))
 
     def _gathering(self) -> float:
         """What the first forward pass waits for its parameters. Later chunks' arrive while the pipeline fills."""

@@ -124,13 +124,6 @@ class Share(NamedTuple):
     layer_parameters: int
 
 
-def deal(global_batch_size: int, data_ranks: int, micro_batch_size: int) -> tuple[int, int]:
-    """The largest micro-batch that the busiest data rank really gets, and how many it runs."""
-    sequences = math.ceil(global_batch_size / data_ranks)
-    count = math.ceil(sequences / micro_batch_size)
-    return math.ceil(sequences / count), count
-
-
 # A search meets the same few of each again and again.
 _build_schedule = lru_cache(64)(build_schedule)
 

@@ -1,12 +1,11 @@
 """Dealing a step's samples out to the data ranks and their micro-batches."""
 
-import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from plait.data.documents import IGNORED
 from plait.data.samples import Sample, Samples
-from plait.layout.degrees import DATA_AXES, Layout, split
+from plait.layout.degrees import DATA_AXES, Layout, deal, split
 from plait.model.batch import shifted_labels
 
 
@@ -37,7 +36,7 @@ class Feed:
         share = split(len(numbers), self._ranks)[self._index]
         mine = numbers[share.start : share.stop]
         # A rank with fewer samples still runs as many micro-batches, so that all replicas follow one schedule.
-        count = math.ceil(math.ceil(len(numbers) / self._ranks) / self._micro_batch_size)
+        _, count = deal(len(numbers), self._ranks, self._micro_batch_size)
         return Batch(
             [{mine[place]: samples[mine[place]] for place in part} for part in split(len(mine), count)],
             tokens=sum(len(sample.input_ids) for sample in samples.values()),

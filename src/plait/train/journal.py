@@ -9,7 +9,7 @@ from plait.train import run_folder
 from plait.train.display import Display
 from plait.train.job import Job
 from plait.train.metrics import MetricsLog, Record, log_event, read_events
-from plait.train.trackers import open_trackers
+from plait.train.trackers import Trackers
 
 
 class Journal(ExitStack):
@@ -37,7 +37,7 @@ class Journal(ExitStack):
         self.event("start", layout=job.layout.flags(), step=step, settings=settings)
         if resumed:
             self.event("resume", step=step)
-        self._trackers = open_trackers(job.config.report_to, self._folder, settings, step, self.notice)
+        self._trackers = Trackers(job.config.report_to, self._folder, settings, step, self.notice)
         self.callback(self._trackers.close)
         self._display = self.enter_context(Display(total_steps))
 

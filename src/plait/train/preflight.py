@@ -8,6 +8,7 @@ import torch
 
 from plait.checkpoint.peek import peek
 from plait.data.prepare import prepare
+from plait.devices import check_fp8
 from plait.errors import Notify, PlaitError
 from plait.layout.degrees import Layout
 from plait.model.identity import fingerprint
@@ -17,21 +18,16 @@ from plait.train import run_folder
 from plait.train.config import TrainConfig
 from plait.train.job import Job, ModelIdentity
 from plait.train.rendezvous import ranks_share_a_gpu
-from plait.train.trackers import check_trackers
+from plait.train.trackers import check_installed
 from plait.train.trainee import trainee_for
 
 
 def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Job:
     """`world_size` is that of the job that this process is part of, or None if it is to start one."""
-    check_trackers(config.report_to)
+    check_installed(config.report_to)
     device = _choose_device(config)
     layout = _choose_layout(config, device, world_size, notify)
-    if config.precision == "fp8":
-        _check_fp8(device, notify)
-    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
-        if config.precision == "bf16":
-            raise PlaitError("this GPU is older than Ampere and has no bf16; use --precision fp16 or fp32")
-        config = config.model_copy(update={"precision": config.precision or "fp16"})
+    config = _settle_precision(config, device, notify)
     peeked = peek(config, config.output_dir)
     saved = ModelIdentity.model_validate(peeked.trainer["model"]) if peeked and "model" in peeked.trainer else None
     source = _find_source(config, saved, notify)
@@ -56,11 +52,19 @@ def _choose_device(config: TrainConfig) -> Literal["cuda", "cpu"]:
     return "cpu"
 
 
-def _check_fp8(device: str, notify: Notify) -> None:
+def _settle_precision(config: TrainConfig, device: str, notify: Notify) -> TrainConfig:
     if device == "cpu":
-        notify("warning: a CPU only imitates fp8: it rounds as a GPU would, and is slower than bf16")
-    elif torch.cuda.get_device_capability() < (8, 9):
-        raise PlaitError("this GPU is older than Ada and Hopper, and has no fp8; leave --precision out")
+        if config.precision == "fp8":
+            notify("warning: a CPU only imitates fp8: it rounds as a GPU would, and is slower than bf16")
+        return config
+    capability = torch.cuda.get_device_capability()
+    if config.precision == "fp8":
+        check_fp8("this GPU", capability)
+    if capability >= (8, 0):
+        return config
+    if config.precision == "bf16":
+        raise PlaitError("this GPU is older than Ampere and has no bf16; use --precision fp16 or fp32")
+    return config.model_copy(update={"precision": config.precision or "fp16"})
 
 
 def _choose_layout(config: TrainConfig, device: str, world_size: int | None, notify: Notify) -> Layout:

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from plait.errors import PlaitError
 from plait.train.job import ModelIdentity
 from plait.train.metrics import METRICS_FILE
@@ -49,7 +47,7 @@ def recorded_model(folder: Path) -> ModelIdentity | None:
         return None
     try:
         return ModelIdentity.model_validate(json.loads((folder / _RUN_FILE).read_bytes())["model"])
-    except (OSError, ValueError, ValidationError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError):
         raise PlaitError(
             f"{folder} holds a {METRICS_FILE} but no readable {_RUN_FILE}, so it is another program's run; "
             "choose another --output-dir"

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import secrets
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -80,15 +79,16 @@ _TRACKERS: dict[str, Callable[[Path, dict[str, Any], int], _Tracker]] = {"tensor
 
 
 class Trackers:
-    """The open trackers. One that fails is reported once, and dropped."""
+    """Each goes on with the run that it began in this folder. One that fails is reported once, and dropped."""
 
-    def __init__(self, notify: Notify) -> None:
+    def __init__(
+        self, names: Sequence[str], run_folder: Path, settings: dict[str, Any], resumed_step: int, notify: Notify
+    ) -> None:
         self._notify = notify
         self._open: dict[str, _Tracker] = {}
-
-    def open(self, name: str, run_folder: Path, settings: dict[str, Any], resumed_step: int) -> None:
-        with self._surviving(name):
-            self._open[name] = _TRACKERS[name](run_folder, settings, resumed_step)
+        for name in dict.fromkeys(names):
+            with self._surviving(name):
+                self._open[name] = _TRACKERS[name](run_folder, settings, resumed_step)
 
     def log(self, record: Record) -> None:
         for name, tracker in list(self._open.items()):
@@ -111,33 +111,13 @@ class Trackers:
                     tracker.close()
 
 
-def check_trackers(names: Sequence[str]) -> None:
+def check_installed(names: Sequence[str]) -> None:
     """Refuse, before any work is done, a tracker that cannot be opened."""
     for name in names:
-        if name not in _TRACKERS:
-            raise PlaitError(f"--report-to {name}: no such tracker; choose from {', '.join(_TRACKERS)}")
         spec = importlib.util.find_spec(name)
         # A folder of logs named `wandb` or `tensorboard` in the working directory is found too, with no origin.
         if spec is None or spec.origin is None:
             raise PlaitError(f"--report-to {name} needs a package that is not installed; run `pip install {name}`")
-
-
-def _warn(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def open_trackers(
-    names: Sequence[str],
-    run_folder: Path,
-    settings: dict[str, Any],
-    resumed_step: int,
-    notify: Notify = _warn,
-) -> Trackers:
-    """Open the named trackers, each on the run that it began in this folder, if it began one."""
-    trackers = Trackers(notify)
-    for name in dict.fromkeys(names):
-        trackers.open(name, run_folder, settings, resumed_step)
-    return trackers
 
 
 def _scalars(record: Record) -> dict[str, float]:
