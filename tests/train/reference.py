@@ -67,9 +67,10 @@ class Reference:
         state = run.state()
         assert state.keys() == self.state.keys()
         for name, expected in self.state.items():
-            start = self.initial.get(name, 0)
-            kind = name.partition("/")[2] or "update"
-            found[kind].append((relative_error(state[name] - start, expected - start), name))
+            if (start := self.initial.get(name)) is None:
+                found[name.partition("/")[2]].append((relative_error(state[name], expected), name))
+            else:
+                found["update"].append((relative_error(state[name] - start, expected - start), name))
         return {kind: max(errors) for kind, errors in found.items()}
 
     def assert_matches(self, run, tolerance=FP32):
@@ -77,6 +78,10 @@ class Reference:
 
 
 def relative_error(got, expected):
-    got, expected = torch.as_tensor(got).double(), torch.as_tensor(expected).double()
+    got, expected = torch.as_tensor(got), torch.as_tensor(expected)
     assert got.shape == expected.shape
-    return ((got - expected).norm() / (expected.norm() + 1e-30)).nan_to_num(float("inf")).item()
+    # In pieces: whole fp64 copies of a real model's tensors take longer than training it.
+    pieces = zip(got.flatten().split(1 << 16), expected.flatten().split(1 << 16), strict=True)
+    norms = [torch.stack([(ours.double() - theirs).norm(), theirs.double().norm()]) for ours, theirs in pieces]
+    error, size = torch.stack(norms).norm(dim=0)
+    return (error / (size + 1e-30)).nan_to_num(float("inf")).item()

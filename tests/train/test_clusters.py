@@ -1,7 +1,6 @@
 """Jobs that torchrun or Slurm starts, through the scripts in examples/clusters/."""
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -15,7 +14,9 @@ from typing import NamedTuple
 import pytest
 import torch.distributed as dist
 
+from plait.cli.main import main
 from plait.train.rendezvous import unused_part
+from tests.ranks import run_on_ranks
 from tests.train.runs import Run, assert_bit_equal, make_model, random_rows, write_rows
 
 RECIPES = Path(__file__).parents[2] / "examples" / "clusters"
@@ -38,9 +39,7 @@ def local(tmp_path_factory):
     """The same job under Plait's own launcher."""
     folder = tmp_path_factory.mktemp("local")
     inputs = make_model(folder / "model", num_hidden_layers=1), write_rows(folder / "rows.jsonl", random_rows(20))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        return Run(folder / "run", *inputs, FLAGS).train()
+    return Run(folder / "run", *inputs, FLAGS).train()
 
 
 @pytest.fixture
@@ -86,8 +85,8 @@ def start(tmp_path):
     started = []
 
     def start(command, **variables):
-        path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-        environment = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in variables.items()}
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        environment = os.environ | {"PATH": path} | {k: str(v) for k, v in variables.items()}
         with (tmp_path / "log").open("a") as log:
             started.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
         return started[-1]
@@ -158,13 +157,23 @@ def test_a_restart_reads_nothing_that_dead_ranks_left_in_torchruns_store():
     assert [part.get("address") for part in others] == [b"new", b"new"]
 
 
-def test_tasks_with_slurms_variables_find_each_other(start, run, local, tmp_path):
+def main_as_a_slurm_task(words, variables):
+    """In a rank of our own launcher, which has imported torch already, and first forgets the job that it is in."""
+    number = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    os.environ.update(variables, SLURM_PROCID=str(number), SLURM_LOCALID="0")
+    return main(words)
+
+
+def test_tasks_with_slurms_variables_find_each_other(run, local, tmp_path):
     scontrol = tmp_path / "scontrol"
     scontrol.write_text('#!/bin/sh\n[ "$*" = "show hostnames node[1-2]" ] && printf "127.0.0.1\\n127.0.0.2\\n"\n')
     scontrol.chmod(0o755)
-    step = {"NUM_TASKS": 2, "TASKS_PER_NODE": "1(x2)", "NODELIST": "node[1-2]"}
-    common = {f"SLURM_STEP_{name}": value for name, value in step.items()} | {"SLURM_JOB_ID": os.getpid()}
-    command = [shutil.which("plait", path=Path(sys.executable).parent), *run.words]
-    tasks = [start(command, **common, SLURM_PROCID=n, SLURM_LOCALID=0, GLOO_SOCKET_IFNAME="lo") for n in range(2)]
-    assert [task.wait(DEADLINE) for task in tasks] == [0, 0]
+    step = {"NUM_TASKS": "2", "TASKS_PER_NODE": "1(x2)", "NODELIST": "node[1-2]"}
+    variables = {f"SLURM_STEP_{name}": value for name, value in step.items()}
+    variables |= {"SLURM_JOB_ID": str(os.getpid()), "PATH": str(tmp_path)}
+    assert run_on_ranks(main_as_a_slurm_task, 2, run.words, variables) == [0, 0]
     assert_bit_equal(run, local)

@@ -51,7 +51,8 @@ def test_recompute_and_layout_leave_dropout_alone(new_run, tmp_path):
     split = "--max-steps 2 --tp 2 --sep 2"
     alone, kept = new_run("--max-steps 2 --micro-batch-size 4", model).train(), new_run(split, model).train()
     assert_bit_equal(kept, new_run(split, model).train("--recompute"))
-    assert max(relative_error(kept.state()[name], value) for name, value in alone.state().items()) < 1e-4
+    state = kept.state()
+    assert max(relative_error(state[name], value) for name, value in alone.state().items()) < 1e-4
     without = new_run("--max-steps 1", make_model(tmp_path / "plain", num_hidden_layers=2)).train()
     assert abs(without.metrics[0]["loss"] - alone.metrics[0]["loss"]) > 1e-3
 

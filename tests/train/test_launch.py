@@ -9,13 +9,17 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 
 from plait.train import preflight
+from plait.train.metrics import read_events
 from tests.train import hooks
 from tests.train.runs import assert_bit_equal
+
+ENDLESS = ("--max-steps", "100000", "--flash-steps", "1")
 
 
 def until(condition, seconds=120):
@@ -26,18 +30,22 @@ def until(condition, seconds=120):
 
 
 @contextmanager
-def started(run, flags):
-    """The run as a command in a session of its own, once it has finished a step."""
-    command = [sys.executable, "-m", "plait", *run.words, *flags.split()]
-    job = subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+def started(run, *words):
+    """A Python command in a session of its own, once it has finished a step of the run."""
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    job = subprocess.Popen([sys.executable, *words, *run.words, *ENDLESS], start_new_session=True, **pipes)
     try:
-        until(lambda: run.metrics or job.poll() is not None)
-        assert job.poll() is None, job.stderr.read()
+        await_step(run, job, 1)
         yield job
     finally:
         with suppress(ProcessLookupError):
             os.killpg(job.pid, signal.SIGKILL)
         job.communicate(timeout=60)
+
+
+def await_step(run, job, step):
+    until(lambda: len(run.metrics) >= step or job.poll() is not None)
+    assert job.poll() is None, job.stderr.read()
 
 
 def gone(process):
@@ -84,20 +92,32 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step(new_run, name):
     assert_bit_equal(new_run(flags).train(), run.train())
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
-def test_a_signal_to_the_whole_job_saves_and_the_resume_is_exact(new_run, name):
+def test_each_signal_to_the_whole_job_saves_and_the_resumes_are_exact(new_run):
+    def steps_at(kind):
+        return [event["step"] for event in read_events(run.folder) if event["kind"] == kind]
+
+    def stop_leg(leg, number):
+        until(lambda: len(steps_at("start")) > leg or job.poll() is not None)
+        await_step(run, job, steps_at("start")[-1] + 1)
+        os.killpg(job.pid, number)
+
+    # One process runs the command three times over, since importing torch takes longer than the rest.
+    thrice = "import sys; from plait.cli.main import main; sys.exit(main() or main() or main())"
     run = new_run("--sharding 2")
-    with started(run, "--max-steps 100000 --flash-steps 1") as job:
-        os.killpg(job.pid, signal.Signals[name])
+    with started(run, "-c", thrice) as job:
+        for leg, number in enumerate((signal.SIGTERM, signal.SIGINT, signal.SIGHUP)):
+            stop_leg(leg, number)
         assert job.wait(120) == 0
-    assert run.checkpoint.is_dir()
+    stops = steps_at("stop")
+    assert [0, *stops] == [*steps_at("start"), len(run.metrics)]
+    assert all((run.folder / f"checkpoint-{step}").is_dir() for step in stops)
     flags = f"--max-steps {len(run.metrics) + 1}"
     assert_bit_equal(new_run("--sharding 2").train(flags), run.train(flags))
 
 
 def test_a_running_job_keeps_to_loopback_and_its_folder_and_dies_with_its_launcher(new_run, capfd):
     run = new_run("--sharding 2")
-    with started(run, "--max-steps 100000 --flash-steps 1") as job:
+    with started(run, "-m", "plait") as job:
         family = psutil.Process(job.pid).children(recursive=True)
         sockets = [one for process in family for one in process.net_connections() if one.status == "LISTEN"]
         assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
@@ -156,7 +176,7 @@ def test_one_ranks_refusal_ends_all_the_ranks_of_an_outside_job_with_one_message
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", "plait", *new_run(flags).words],
+            [Path(sys.executable).with_name("plait"), *new_run(flags).words],
             env=os.environ | meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"},
             stderr=subprocess.PIPE,
             text=True,

@@ -234,7 +234,9 @@ def test_another_axis_is_refused_with_the_families_that_have_it(tmp_path, data, 
 def test_distilgpt2_trains_as_in_transformers(tmp_path):
     from plait.model.source import find_model
 
-    model = shutil.copytree(find_model("distilbert/distilgpt2", weights=True), tmp_path / "model")
+    source = find_model("distilbert/distilgpt2", weights=True)
+    model = shutil.copytree(source, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (model / "model.safetensors").symlink_to(source / "model.safetensors")
     rows, data = random_rows(2), write_rows(tmp_path / "rows.jsonl", random_rows(2))
     run = train(
         Run(tmp_path / "run", edit_config(model, **NO_DROPOUT), data, "--global-batch-size 2 --bucket-size 4000000")
