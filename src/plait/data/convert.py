@@ -18,14 +18,6 @@ Convert = Callable[[list[Any]], Block]
 _EMPTY = Tokens(np.empty(0, np.int64))
 
 
-class BatchError(Exception):
-    """The first fault in a batch."""
-
-    def __init__(self, index: int, cause: str) -> None:
-        super().__init__(cause)
-        self.index = index
-
-
 class Converter:
     """Threads may share one: while the tokenizer works on a batch, Python renders the next."""
 
@@ -36,33 +28,22 @@ class Converter:
         self._rendering = threading.Lock()
 
     def __call__(self, rows: list[Any]) -> Block:
-        documents: list[Rendered | Tokens] = []
-        try:
-            with self._rendering:
-                for row in rows:
-                    document = self.columns.document(parsed(row)) or _EMPTY
-                    documents.append(document if isinstance(document, Tokens) else self._encoder.render(document))
-        except RowError as error:
-            self._encode(documents)  # An earlier row may have a fault too.
-            raise BatchError(len(documents), str(error)) from None
-        return Block.of(self._encode(documents))
-
-    def _encode(self, documents: list[Rendered | Tokens]) -> list[Tokens]:
+        with self._rendering:
+            documents = [self._render(row) for row in rows]
         tokenized = iter(self._encoder.encode([it for it in documents if isinstance(it, Rendered)]))
         encoded = [it if isinstance(it, Tokens) else next(tokenized) for it in documents]
-        if self._stray(encoded):  # One look at a whole batch costs far less than one at each row.
-            for index, document in enumerate(encoded):
-                if stray := self._stray([document]):
-                    raise BatchError(
-                        index,
-                        f"{stray} is outside the model's vocabulary of {self._vocab_size} "
-                        f"(0 to {self._vocab_size - 1}); the data must be tokenized with this model's own tokenizer",
-                    )
-        return encoded
+        self._check_vocabulary(encoded)
+        return Block.of(encoded)
 
-    def _stray(self, documents: list[Tokens]) -> str | None:
+    def _render(self, row: Any) -> Rendered | Tokens:
+        document = self.columns.document(parsed(row)) or _EMPTY
+        return document if isinstance(document, Tokens) else self._encoder.render(document)
+
+    def _check_vocabulary(self, documents: list[Tokens]) -> None:
         ids, labels = flattened(documents, np.int64)
         for name, values in (("token id", ids), ("label", labels[labels != IGNORED])):
             if len(outside := values[(values < 0) | (values >= self._vocab_size)]):
-                return f"{name} {outside[0]}"
-        return None
+                raise RowError(
+                    f"{name} {outside[0]} is outside the model's vocabulary of {self._vocab_size} "
+                    f"(0 to {self._vocab_size - 1}); the data must be tokenized with this model's own tokenizer"
+                )

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from plait.data.cache import digest_of, digest_of_file
-from plait.data.convert import BatchError, Convert, Converter
+from plait.data.convert import Convert, Converter
 from plait.data.corpus import Block, Corpus, CorpusWriter
 from plait.data.documents import Columns
 from plait.data.progress import Progress
 from plait.data.readers import read_rows
-from plait.data.rows import Row, Tally
+from plait.data.rows import Row, RowError, Tally
 from plait.data.workers import in_workers
 from plait.errors import PlaitError
 
@@ -87,8 +87,9 @@ def _in_order(
     def work(batch: list[Row], error: PlaitError | None) -> tuple[list[Row], Block]:
         try:
             block = convert([row for _, row in batch])
-        except BatchError as fault:
-            raise batch[fault.index][0].error(fault) from None
+        except RowError:
+            _raise_first_fault(convert, batch)
+            raise
         if error:
             raise error
         return batch, block
@@ -104,3 +105,12 @@ def _in_order(
             yield pending.popleft().result()
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+def _raise_first_fault(convert: Convert, batch: list[Row]) -> None:
+    """Rows are checked a batch at a time, which costs far less, so a fault's row has to be looked for."""
+    for place, row in batch:
+        try:
+            convert([row])
+        except RowError as error:
+            raise place.error(error) from None

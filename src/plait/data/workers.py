@@ -16,8 +16,9 @@ from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
 
-from plait.data.convert import BatchError, Convert, Converter
+from plait.data.convert import Convert, Converter
 from plait.data.corpus import Block
+from plait.data.rows import RowError
 from plait.errors import PlaitError
 
 
@@ -83,7 +84,7 @@ def _serve(pipe: Connection, converter: Converter) -> None:
             rows = marshal.loads(pipe.recv_bytes())
             try:
                 reply = tuple(converter(rows))
-            except (BatchError, PlaitError):
+            except (RowError, PlaitError):
                 reply = None
             pipe.send_bytes(marshal.dumps(reply))
 
