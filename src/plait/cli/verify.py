@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
             f"{len(wrong)} of {len(differences)} figures differ from transformers'. Do not train with this layout, "
             f"and please report it with this output and the model's config.json.{listed}"
         )
-    asked = settings.asked_layout
+    asked = settings.layout(2)
     if dropped := [f"--{axis}" for axis in DATA_AXES if checked.size(axis) == 1 < asked.size(axis)]:
         needed = asked.size("tp", "sep", "pp") * math.prod(min(2, asked.size(axis)) for axis in DATA_AXES)
         print(

@@ -19,7 +19,6 @@ from torch import Tensor
 from plait.data.documents import IGNORED
 from plait.errors import Notify
 from plait.layout.degrees import DATA_AXES, Layout, deal
-from plait.model.families import Architecture
 from plait.model.shapes import assign_layers
 from plait.model.source import find_config, read_config
 from plait.plan.settings import planned_architecture
@@ -60,15 +59,15 @@ def verify(settings: VerifySettings, notify: Notify) -> tuple[Layout, list[Diffe
     """The layout that was run, and how far each of its figures is from the reference's."""
     from plait.verify import reference  # Ranks import this module too, and transformers would slow each one's start.
 
-    folder = find_config(settings.model)
-    trainee_for(folder).check(settings, settings.asked_layout, folder, False, notify)
+    folder, layout = find_config(settings.model), settings.layout(2)
+    trainee_for(folder).check(settings, layout, folder, False, notify)
     with _scratch() as scratch:
-        config = _small_run(settings, planned_architecture(folder), scratch)
+        config = _small_run(settings, folder, layout, scratch)
         model = reference.make_model(_small_model(settings, folder, config), scratch / "model", settings.seed)
         _write_rows(config, model.config.get_text_config().vocab_size)
         with redirect_stderr(io.StringIO()):
             job = preflight(config, None, lambda _: None)
-        _describe(settings, job, model.num_parameters(), notify)
+        _describe(settings, layout, job, model.num_parameters(), notify)
         run_ranks(train_quietly, job.layout.world_size, job.model_dump(mode="json"), timeout=config.ddp_timeout)
         if len(read_metrics(config.output_dir)) < _STEPS:  # The ranks took a signal as a request to save and exit.
             raise KeyboardInterrupt
@@ -95,14 +94,14 @@ def _scratch() -> Iterator[Path]:
             os.environ.update({} if before is None else {"PLAIT_CACHE": before})
 
 
-def _small_run(settings: VerifySettings, model: Architecture | None, scratch: Path) -> TrainConfig:
-    layout = settings.asked_layout
+def _small_run(settings: VerifySettings, folder: Path, layout: Layout, scratch: Path) -> TrainConfig:
     small, data_ranks = shrink_layout(layout, settings.max_ranks), layout.size(*DATA_AXES)
     asked = settings.micro_batch_size or default_micro_batch_size(settings.device or "cuda", layout, settings.seq_len)
     size, count = deal(settings.global_batch_size, data_ranks, asked)
     # Two rounds of the pipeline and the same remainder; and a batch that divides evenly only if the user's does.
     size, count = min(size, 2), min(count, 2 * layout.pp + count % layout.pp)
     uneven = settings.global_batch_size % data_ranks > 0
+    model = planned_architecture(folder)
     # The split is made for the full model, whose head weighs differently.
     layers = assign_layers(model, layout, settings.seq_len, settings.pp_split) if model else []
     return TrainConfig.parse(
@@ -144,8 +143,8 @@ def _write_rows(config: TrainConfig, vocab_size: int) -> None:
     config.output_dir.mkdir()
 
 
-def _describe(settings: VerifySettings, job: Job, parameters: int, notify: Notify) -> None:
-    config, layout, small = job.config, settings.asked_layout, job.layout
+def _describe(settings: VerifySettings, layout: Layout, job: Job, parameters: int, notify: Notify) -> None:
+    config, small = job.config, job.layout
     depth = f" in {sum(config.pp_split)} layers" if config.pp_split else ""
     notify(f"{settings.model}, shrunk to {parameters:,} random parameters{depth}, in fp32 and without dropout")
     if settings.precision not in (None, "fp32"):

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from plait.layout.degrees import Layout
 from plait.train.config import TrainConfig
 
 
@@ -19,8 +18,3 @@ class VerifySettings(TrainConfig):
     """Not read: the check makes its own. It is here so that any command of `plait train` will do."""
     output_dir: Path = Path()
     """Not touched, likewise."""
-
-    @property
-    def asked_layout(self) -> Layout:
-        """With no degree given, two ranks shard."""
-        return self.layout(2)
