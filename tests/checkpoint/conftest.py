@@ -2,6 +2,10 @@ import os
 
 import pytest
 
+from plait.train import launch
+
+launch.PRELOADED.append("hypothesis")  # Or every rank of these tests imports it, with `tests.layout.plans`.
+
 
 @pytest.fixture(scope="session")
 def s3_port(tmp_path_factory):

@@ -3,12 +3,15 @@
 import os
 import random
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from plait.checkpoint import resume as resuming
+from plait.checkpoint import save as saving
 from plait.checkpoint import tools
 from plait.checkpoint.faults import StoreError
 from plait.checkpoint.store import LocalStore
@@ -29,18 +32,30 @@ def _no_real_syncs(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
+@pytest.fixture(autouse=True)
+def _no_dates(monkeypatch):
+    """So that power cuts which leave the same files leave the same bytes."""
+    monkeypatch.setattr(saving, "time", SimpleNamespace(time=lambda: 0.0, monotonic=time.monotonic))
+
+
 def fresh_copy(source, target):
     shutil.rmtree(target, ignore_errors=True)
     return shutil.copytree(source, target)
 
 
-def after_power_cut(store, folder, seed):
-    """Yield `folder` with none of the unsynced changes, with all (a mere kill), and with random ones."""
+def after_power_cut(store, folder, seed, seen):
+    """Yield `folder` with none of the unsynced changes, with all (a mere kill), and with random ones.
+
+    Many cuts leave the very same disk, so those that are in `seen` already are passed over.
+    """
     chance = random.Random(seed)
     for survives in (lambda: False, lambda: True, *[lambda: chance.random() < 0.5] * 2):
         shutil.rmtree(folder, ignore_errors=True)
         store.disk.write_out(folder, survives)
-        yield folder
+        disk = frozenset((path, path.read_bytes() if path.is_file() else None) for path in folder.rglob("*"))
+        if disk not in seen:
+            seen.add(disk)
+            yield folder
 
 
 def assert_recovers(folder, steps):
@@ -59,14 +74,14 @@ def test_a_save_that_fails_anywhere_leaves_the_old_or_the_new(tmp_path, fault):
     healthy = FailingStore(fresh_copy(before, folder))
     save(healthy, 2, PLAN, save_total_limit=1)
     assert {"create", "write", "finish", "rename", "remove", "sync_folder"} <= {name for name, _ in healthy.log}
-    outcomes = set()
+    outcomes, seen = set(), {True: set(), False: set()}
     for at in range(len(healthy.log) + 1):
         store, messages = FailingStore(fresh_copy(before, folder), fault, at), []
         with suppress(PowerCut, StoreError):
             messages = save(store, 2, PLAN, save_total_limit=1)
         saved = any(message.startswith("saved") for message in messages)
         outcomes.add(saved)
-        for left in after_power_cut(store, tmp_path / "left", at) if fault == "cut" else [folder]:
+        for left in after_power_cut(store, tmp_path / "left", at, seen[saved]) if fault == "cut" else [folder]:
             assert_recovers(left, {2} if saved else {1, 2})
     assert outcomes == {True, False}
     print(f"\n{fault}: {len(healthy.log) + 1} points")
@@ -95,11 +110,12 @@ def test_a_step_is_saved_again_into_the_folder_that_a_users_file_kept(tmp_path):
     healthy = FailingStore(fresh_copy(before, folder))
     save(healthy, 2, PLAN)
     assert resumed_step(folder, PLAN) == 2
+    seen = set()
     for at in range(len(healthy.log)):
         store = FailingStore(fresh_copy(before, folder), "cut", at)
         with pytest.raises(PowerCut):
             save(store, 2, PLAN)
-        for left in after_power_cut(store, tmp_path / "left", at):
+        for left in after_power_cut(store, tmp_path / "left", at, seen):
             assert resumed_step(left, PLAN) in {1, 2}
             assert (left / "checkpoint-2/notes.txt").read_text() == "mine"
     save(before, 2, PLAN)
@@ -120,10 +136,10 @@ def test_a_fallback_that_fails_anywhere_loses_nothing(tmp_path, fault, monkeypat
             assert resumed_step(folder, PLAN) == 1
         return store
 
-    points = len(attempt(FailingStore(fresh_copy(before, folder))).log)
+    points, seen = len(attempt(FailingStore(fresh_copy(before, folder))).log), set()
     for at in range(points):
         store = attempt(FailingStore(fresh_copy(before, folder), fault, at))
-        for left in after_power_cut(store, tmp_path / "left", at) if fault == "cut" else [folder]:
+        for left in after_power_cut(store, tmp_path / "left", at, seen) if fault == "cut" else [folder]:
             assert resumed_step(left, PLAN) == 1
             assert contents(left / "damaged-checkpoint-2") == contents(before / "checkpoint-2")
     print(f"\nfallback, {fault}: {points} points")
@@ -134,7 +150,7 @@ def test_the_power_cut_catches_a_missing_sync(tmp_path):
     store = FailingStore(tmp_path / "run")
     store.sync_folder = lambda folder: None
     save(store, 2, PLAN)
-    assert resumed_step(next(after_power_cut(store, tmp_path / "left", 0)), PLAN) == 1
+    assert resumed_step(next(after_power_cut(store, tmp_path / "left", 0, set())), PLAN) == 1
 
 
 def test_the_local_store_really_syncs(tmp_path, monkeypatch):

@@ -51,11 +51,17 @@ HARMS = {
 }
 
 
-@pytest.fixture
-def run(tmp_path):
+@pytest.fixture(scope="module")
+def two_steps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-steps")
     for step in (1, 2):
-        save(tmp_path / "run", step)
-    return tmp_path / "run"
+        save(folder, step)
+    return folder
+
+
+@pytest.fixture
+def run(two_steps, tmp_path):
+    return shutil.copytree(two_steps, tmp_path / "run")
 
 
 def edit_manifest(checkpoint, change):

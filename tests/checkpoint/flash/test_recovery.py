@@ -15,8 +15,8 @@ from plait.checkpoint.flash.area import Area
 from plait.checkpoint.flash.settings import FlashSettings
 from plait.cli.main import main
 from plait.errors import PlaitError
-from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk, stored, toy_plan, until, whole
-from tests.checkpoint.states import flip
+from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk, toy_plan, until, whole
+from tests.checkpoint.states import flip, read_part
 from tests.ranks import run_on_ranks
 
 TWO = {"sharding": 2}
@@ -378,7 +378,7 @@ def train_with_ema(folder, layout, losses, ending):
 
 
 def assert_average(run, step, averaged, start=0):
-    plan, average = toy_plan(), stored(run / f"checkpoint-{step}", "ema")
+    plan, average = toy_plan(), read_part(run / f"checkpoint-{step}", "ema")
     for name in set(plan.tensors) - plan.frozen:
         expected = whole(plan, name, 0, start).double()
         for counted in averaged:

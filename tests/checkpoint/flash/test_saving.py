@@ -21,7 +21,8 @@ from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
 from tests.checkpoint.flash import toy as toys
-from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk, stored, until
+from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk, until
+from tests.checkpoint.states import read_part
 from tests.ranks import run_on_ranks
 
 
@@ -318,7 +319,7 @@ def test_memory_and_open_files_stay_flat_over_50_saves(run):
         assert maps_now <= maps
         assert kib_now < kib + 4096  # One leaked slot for each save would be 15 MiB.
     assert steps_on_disk(run) == [60]
-    assert "embed" in stored(run / "checkpoint-60", "ema")
+    assert "embed" in read_part(run / "checkpoint-60", "ema")
 
 
 def test_a_finished_job_leaves_its_process_as_it_found_it(run):

@@ -1,6 +1,5 @@
 """A stand-in for a trainer. Each element of its state is a known function of the step, so any mix of steps shows."""
 
-import json
 import os
 import signal
 import time
@@ -8,7 +7,6 @@ import zlib
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 from plait.checkpoint.flash.area import Area
 from plait.checkpoint.flash.settings import FlashSettings
@@ -17,6 +15,7 @@ from plait.checkpoint.owned import held
 from plait.checkpoint.progress import Progress
 from plait.layout.degrees import Layout
 from plait.parallel.mesh import Mesh
+from tests.checkpoint.states import read_part
 from tests.layout.plans import indices, make_plan
 
 
@@ -124,15 +123,10 @@ class Toy:
             assert torch.equal(part.float().cpu(), expected)
 
 
-def stored(checkpoint, part):
-    index = json.loads((checkpoint / f"{part}.safetensors.index.json").read_text())
-    return {k: v for file in set(index["weight_map"].values()) for k, v in load_file(checkpoint / file).items()}
-
-
 def assert_holds(folder, step):
     """The checkpoint has exactly that step's state, in every element."""
     checkpoint, plan = Path(folder, f"checkpoint-{step}"), toy_plan()
-    model, optimizer = stored(checkpoint, "model"), stored(checkpoint, "optimizer")
+    model, optimizer = read_part(checkpoint, "model"), read_part(checkpoint, "optimizer")
     assert model["count"].item() == step
     for name in plan.tensors:
         assert torch.equal(model[name], whole(plan, name, 0, step)), name
