@@ -1,10 +1,11 @@
-"""The same work on transformers' Llama with PyTorch's own tools: fp32 masters, fused AdamW and clipping.
+"""The same work by other trainers: fp32 masters, fused AdamW and clipping.
 
 Each peer is built inside a rank, and returns a function that takes one step on a batch of token ids.
 """
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,17 +24,57 @@ def next_token_loss(logits: Tensor, ids: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), F.pad(ids[:, 1:], (0, 1), value=-100).flatten())
 
 
-def compiled_transformers(model: Any, work: Work) -> Step:
-    """Each block, and the head with its loss, under torch.compile; bf16 autocast."""
+def hugging_face_llama(work: Work, device: torch.device) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with device:
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**work.config, use_cache=False))
+
+
+def compiled_transformers(work: Work, device: torch.device) -> Step:
+    """Each block, and the head with its loss, under torch.compile."""
+    model = hugging_face_llama(work, device)
     for block in model.model.layers:
         block.compile()
     head_loss = torch.compile(lambda hidden, ids: next_token_loss(model.lm_head(hidden), ids))
+    return under_autocast(model, lambda ids: head_loss(model.model(ids).last_hidden_state, ids), work)
+
+
+def torchtitan(work: Work, device: torch.device) -> Step:
+    """Its Llama as version 0.2.2 trains it on one GPU, with each block and the loss compiled; but tied if ours is."""
+    from torchtitan.models.llama3 import Transformer, TransformerModelArgs
+
+    config = work.config
+    sizes = TransformerModelArgs(
+        dim=config["hidden_size"],
+        n_layers=config["num_hidden_layers"],
+        n_heads=config["num_attention_heads"],
+        n_kv_heads=config["num_key_value_heads"],
+        vocab_size=config["vocab_size"],
+        max_seq_len=work.seq_len,
+        # It takes no width for the MLP, but rounds a multiple of the model's up.
+        ffn_dim_multiplier=0.1,
+        multiple_of=config["intermediate_size"],
+    )
+    with device:
+        model = Transformer(sizes)
+    with torch.no_grad():
+        model.init_weights()
+    if config["tie_word_embeddings"]:
+        model.tok_embeddings.weight = model.output.weight
+    for block in model.layers.values():
+        block.compile(fullgraph=True)
+    loss = torch.compile(next_token_loss)
+    return under_autocast(model, lambda ids: loss(model(ids), ids), work)
+
+
+def under_autocast(model: nn.Module, loss_of: Callable[[Tensor], Tensor], work: Work) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
 
     def step(batch: Tensor) -> None:
         for ids in batch.split(work.micro_batch):
             with torch.autocast(ids.device.type, torch.bfloat16):
-                loss = head_loss(model.model(ids).last_hidden_state, ids)
+                loss = loss_of(ids)
             (loss * len(ids) / len(batch)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -42,9 +83,10 @@ def compiled_transformers(model: Any, work: Work) -> Step:
     return step
 
 
-def ddp_with_zero(model: Any, work: Work) -> Step:
+def ddp_with_zero(work: Work, device: torch.device) -> Step:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
+    model = hugging_face_llama(work, device)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW)
 
@@ -77,12 +119,12 @@ class Stage(nn.Module):
         return self.head(x)
 
 
-def torch_pipelining(model: Any, work: Work, chunks_per_rank: int) -> Step:
+def torch_pipelining(work: Work, device: torch.device, chunks_per_rank: int) -> Step:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    model, rank, ranks = hugging_face_llama(work, device), dist.get_rank(), dist.get_world_size()
     count, micro_batches = ranks * chunks_per_rank, work.batch // work.micro_batch
-    stages = [PipelineStage(Stage(model, n, count), n, count, model.device) for n in range(rank, count, ranks)]
+    stages = [PipelineStage(Stage(model, n, count), n, count, device) for n in range(rank, count, ranks)]
     if chunks_per_rank == 1:
         schedule: Any = Schedule1F1B(stages[0], micro_batches, loss_fn=next_token_loss)
     else:
@@ -101,16 +143,17 @@ def torch_pipelining(model: Any, work: Work, chunks_per_rank: int) -> Step:
     return step
 
 
-def dtensor(model: Any, work: Work) -> Step:
+def dtensor(work: Work, device: torch.device) -> Step:
     """Column- and row-wise blocks, and a vocabulary-parallel head and loss."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 
+    model = hugging_face_llama(work, device)
     plan: dict[str, Any] = {"lm_head": ColwiseParallel(use_local_output=False)}
     for name in ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up", "self_attn.o", "mlp.down"):
         plan[f"model.layers.*.{name}_proj"] = RowwiseParallel() if name.endswith(("o", "down")) else ColwiseParallel()
-    parallelize_module(model, init_device_mesh(model.device.type, (dist.get_world_size(),)), plan)
+    parallelize_module(model, init_device_mesh(device.type, (dist.get_world_size(),)), plan)
     cut, whole = ([p for p in model.parameters() if isinstance(p, DTensor) == kind] for kind in (True, False))
     optimizer = torch.optim.AdamW([{"params": cut}, {"params": whole}], **ADAMW)
 
@@ -128,23 +171,20 @@ def dtensor(model: Any, work: Work) -> Step:
     return step
 
 
-PEERS: dict[str, Callable[[Any, Work], Step]] = {
+PEERS: dict[str, Callable[[Work, torch.device], Step]] = {
     "transformers, compiled": compiled_transformers,
+    "torchtitan": torchtitan,
     "DDP + ZeroRedundancyOptimizer": ddp_with_zero,
-    "torch pipelining, 1F1B": lambda model, work: torch_pipelining(model, work, 1),
-    "torch pipelining, interleaved": lambda model, work: torch_pipelining(model, work, 2),
+    "torch pipelining, 1F1B": partial(torch_pipelining, chunks_per_rank=1),
+    "torch pipelining, interleaved": partial(torch_pipelining, chunks_per_rank=2),
     "DTensor": dtensor,
 }
 
 
 def steps_of(peer: str, work: Work, steps: int, device: torch.device) -> Iterator[dict[str, float]]:
     """Run a peer in this rank, a step at a time. Yields the fields of Plait's metrics that the benchmark reads."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     torch.manual_seed(0)
-    with device:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**work.config, use_cache=False))
-    step = PEERS[peer](model, work)
+    step = PEERS[peer](work, device)
     for batch in torch.tensor(list(work.rows(steps)), device=device).split(work.batch):
         dist.barrier()
         began = time.perf_counter()

@@ -10,6 +10,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ CPU_RIVALS = {
 }
 PACKED = "packed documents"
 # A peer, Plait on other data, or Plait with a flag.
-GPU_RIVALS = ["transformers, compiled", PACKED, "--precision fp8", "--deterministic", "--no-cuda-graphs"]
+GPU_RIVALS = ["transformers, compiled", "torchtitan", PACKED, "--precision fp8", "--deterministic", "--no-cuda-graphs"]
 WARM_UP_STEPS = 2
 KINDS = {
     "attention": ("attention", "flash", "sdpa", "fmha"),
@@ -73,6 +74,9 @@ def contest_on_cpus(work: Work, rivals: list[str], steps: int) -> None:
 
 def contest_on_a_gpu(work: Work, rivals: list[str], steps: int, rounds: int) -> None:
     records: dict[str, list[Record]] = defaultdict(list)
+    if "torchtitan" in rivals and not find_spec("torchtitan"):
+        print("torchtitan is left out; `pip install torchtitan==0.2.2` adds it", file=sys.stderr)
+        rivals.remove("torchtitan")
     for rival in ["", *rivals] * rounds:
         if rival in peers.PEERS:
             request = {"peer": rival, "work": dataclasses.asdict(work), "steps": steps}
