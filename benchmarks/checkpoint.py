@@ -72,6 +72,8 @@ class Rank:
         act()
         dist.barrier()
         self.results[name].append((time.perf_counter() - began, resident("VmHWM") - before))
+        if self.peers.index == 0:
+            print(f"{name}: {self.results[name][-1][0]:.2f} s", flush=True)
 
     def owned(self, plan: ShardPlan) -> Owned:
         extents = plan.map(self.peers.index).owned
@@ -129,7 +131,7 @@ def measure_storage(options: dict[str, Any]) -> dict[str, list[tuple[float, int]
     ours, theirs, peers = rank.folder / "plait", rank.folder / "dcp", rank.peers
     source, target = {peers.index: rank.owned(rank.saved)}, rank.owned(rank.loaded)
     saving = (open_store(ours), settings, rank.saved, torch.bfloat16, Progress(1, {}), {}, peers, source, len)
-    for _ in range(options["repeats"]):
+    for _ in range(options["saves"] or options["repeats"]):
         rank.renew("plait")
         rank.renew("plain")
         rank.measure("plain write and sync", rank.write_plainly)
@@ -153,10 +155,10 @@ def measure_storage(options: dict[str, Any]) -> dict[str, list[tuple[float, int]
 
 def storage(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        options = {"folder": folder} | {name: getattr(args, name) for name in ("copies", "repeats", "cached")}
+        options = {"folder": folder} | {name: getattr(args, name) for name in ("copies", "repeats", "saves", "cached")}
         ranks = run_ranks(measure_storage, 2, options)
     numel = sum(tensor.numel for tensor in plan_for(SAVED_ON, args.copies).tensors.values())
-    print(f"{14 * numel / 1e9:.2f} GB written, {12 * numel / 1e9:.2f} GB loaded, {args.repeats} runs\n")
+    print(f"\n{14 * numel / 1e9:.2f} GB written, {12 * numel / 1e9:.2f} GB loaded\n")
     print("| | Median s | Range s | Extra MiB per rank |\n|---|---|---|---|")
     for name in sorted(ranks[0], key=lambda name: name.partition(",")[2]):
         seconds = [elapsed for elapsed, _ in ranks[0][name]]
@@ -172,6 +174,7 @@ def main() -> None:
     )
     command.add_argument("--copies", type=int, default=1, help="of SmolLM2-135M's state, 1.9 GB each")
     command.add_argument("--repeats", type=int, default=5)
+    command.add_argument("--saves", type=int, help="repeat the writes only this often")
     command.add_argument("--cached", action=argparse.BooleanOptionalAction, default=True, help="also load when cached")
     command.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
     command.set_defaults(run=storage)
