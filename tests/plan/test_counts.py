@@ -11,6 +11,7 @@ from plait.model import shapes, vocabulary
 from plait.model.batch import MicroBatch
 from plait.model.decoder import Decoder
 from plait.model.families import read_architecture
+from plait.model.fp8 import Fp8Matmuls
 from plait.optim.adamw import Hyperparameters
 from plait.optim.buffers import DTYPES
 from plait.parallel.mesh import Mesh
@@ -33,6 +34,8 @@ AWKWARD = {
     "head_dim": 8,
     "tie_word_embeddings": True,
 }
+# The planner leaves out the padding of fp8's casts, which real widths do not need.
+UNPADDED = AWKWARD | {"hidden_size": 96, "intermediate_size": 256, "head_dim": 16, "num_hidden_layers": 3}
 
 
 def workload(layout, config=AWKWARD, **changes):
@@ -92,9 +95,8 @@ def test_buffers_and_traffic_are_exact_on_every_rank(work):
 def kept_by_a_forward_pass(described):
     work, _, decoder, batch = build(described)
     kept = []
-    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
-        with decoder.fixed_weights():
-            output = decoder.forward(0, None, batch)
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None), decoder.fixed_weights():
+        output = decoder.forward(0, None, batch)
     storages = [tensor.untyped_storage() for tensor in (*kept, output, decoder.loss(output, batch, 1.0)[1])]
     angles = 4 * work.tokens * work.model.head_dim  # Autograd is not told of these.
     return angles + sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
@@ -108,13 +110,36 @@ def kept_by_a_forward_pass(described):
         workload(Layout(tp=2), recompute=True),
         workload(Layout(), AWKWARD | {"model_type": "mistral", "sliding_window": 9}, seq_len=60),
         workload(Layout(), AWKWARD | {"attention_dropout": 0.1}, seq_len=60),
+        workload(Layout(), UNPADDED, seq_len=64, precision="fp8"),
+        workload(Layout(tp=2), UNPADDED, seq_len=64, precision="fp8"),
     ],
-    ids=["plain", "split", "recompute", "window", "dropout"],
+    ids=["plain", "split", "recompute", "window", "dropout", "fp8", "fp8-split"],
 )
 def test_activations_are_what_autograd_keeps(work):
     real = on_ranks(kept_by_a_forward_pass, work)
     estimated = [memory.Activations(work, work.share(rank)).kept(0) for rank in range(len(real))]
     assert estimated == pytest.approx(real, rel=0.05)
+
+
+def weight_casts_of_a_step(described):
+    _, core, decoder, batch = build(described)
+    sizes, cast = {}, Fp8Matmuls._cast
+
+    def noting(matmuls, weight):
+        codes, transposed, *_ = found = cast(matmuls, weight)
+        sizes[weight] = codes.nbytes + transposed.nbytes
+        return found
+
+    Fp8Matmuls._cast = noting
+    core.overlap.expect(1)
+    executor.Executor(decoder, core.overlap, [batch], 1.0).run(build_schedule("1f1b", 2, 1, 1)[core.mesh.pp.index])
+    return sum(sizes.values())
+
+
+def test_each_stage_counts_the_fp8_casts_of_its_weights():
+    work = workload(Layout(pp=2), UNPADDED, seq_len=64, precision="fp8")
+    estimated = [memory.Activations(work, work.share(0)).weight_casts(stage) for stage in range(2)]
+    assert estimated == pytest.approx(on_ranks(weight_casts_of_a_step, work), rel=0.01)
 
 
 def test_the_constants_are_those_of_the_code_that_runs():

@@ -79,12 +79,15 @@ class Activations:
         self.gathered = work.residual_bytes * work.layout.tp
         self.inner = work.segment * self.share.inner * work.itemsize
         self.projected_head = work.segment * work.model.head_dim * work.itemsize
+        self.attended = len(share.projected.query) * self.projected_head  # The input of o_proj.
+        # Otherwise o_proj keeps the very output that attention does.
+        self.copies_attended = work.layout.sep > 1 or (self.on_cpu and self.widens)
 
     def play(self, stage: int) -> tuple[int, int]:
         """The most that the stage holds between the actions of a step, and the most during them."""
         work, chunks = self.work, self.work.chunks_of(stage)
         kept, owed = ({chunk: size(chunk) for chunk in chunks} for size in (self.kept, self.owed))
-        last, held, most, peak, sends = work.layout.chunks - 1, 0, 0, 0, 0
+        last, held, most, peak, sends = work.layout.chunks - 1, self.weight_casts(stage), 0, 0, 0
         for op, chunk, _ in work.actions()[stage]:
             if op is Op.FORWARD:
                 held += kept[chunk]
@@ -105,9 +108,12 @@ class Activations:
         """From a chunk's forward pass to its backward pass."""
         work, layers = self.work, self.work.chunk_layers[chunk]
         size = self.residual + 4 * work.tokens * work.model.head_dim  # The output, and the tokens' rotary angles.
-        size += len(layers) * (self.residual if work.recompute else self._layer)
-        if self.on_cpu and not work.recompute:
-            size += sum(map(self._mask, work.model.windows[layers.start : layers.stop]))
+        if work.recompute:
+            size += len(layers) * self.residual
+        else:
+            spared = self._spared_by_casts - (0 if self.copies_attended else self.attended)
+            size += len(layers) * self._layer - self._casting(layers) * spared
+            size += sum(map(self._mask, work.model.windows[layers.start : layers.stop])) if self.on_cpu else 0
         if chunk == 0:  # Like the head's gradient, the embedding's output is a view of all tp ranks' tokens.
             size += self.gathered - self.residual
         if chunk == len(work.chunk_layers) - 1:
@@ -116,14 +122,30 @@ class Activations:
 
     def owed(self, chunk: int) -> int:
         """From a chunk's backward pass to its weight gradients, if the schedule puts those off."""
-        return len(self.work.chunk_layers[chunk]) * self._owed_by_layer
+        if self.work.schedule != "zero-bubble":
+            return 0
+        layers = self.work.chunk_layers[chunk]
+        return len(layers) * self._owed_by_layer - self._casting(layers) * self._spared_by_casts
+
+    def weight_casts(self, stage: int) -> int:
+        """fp8 holds each of the blocks' matrices in 8 bits, both ways round, until the step's last backward pass."""
+        layers = sum(map(len, self.work.chunk_layers[stage :: self.work.layout.pp]))
+        return 2 * layers * self.share.layer_parameters if self.work.precision == "fp8" else 0
+
+    def _casting(self, layers: range) -> int:
+        """How many of them keep their linears' inputs in 8 bits. The model's last layer runs forward in bf16."""
+        return len(layers) - (self.work.model.num_hidden_layers - 1 in layers) if self.work.precision == "fp8" else 0
+
+    @cached_property
+    def _spared_by_casts(self) -> int:
+        """Half of a layer's four inputs. Under tp the norms' outputs stay in bf16, to be gathered again."""
+        normed = 2 * self.residual if self.work.layout.tp == 1 else 0
+        return (normed + self.attended + self.inner) // 2
 
     @cached_property
     def _owed_by_layer(self) -> int:
         """Each matrix's input and its output's gradient, for the tokens of all tp ranks."""
-        heads = self.share.projected
-        size = 4 * self.gathered + 3 * self.inner + (heads.fused + len(heads.query)) * self.projected_head
-        return size if self.work.schedule == "zero-bubble" else 0
+        return 4 * self.gathered + 3 * self.inner + self.share.projected.fused * self.projected_head + self.attended
 
     @cached_property
     def _layer(self) -> int:
@@ -134,8 +156,8 @@ class Activations:
         keys = len(heads.kv) if heads.regular and (self.on_cpu or self.widens) else queries
         # Queries, keys, values and the output, which the CPU has in fp32; and each query's log-sum-exp.
         attention = 2 * (queries + keys) * head * (4 if self.on_cpu else work.itemsize) + 4 * work.tokens * queries
-        if work.layout.sep > 1 or (self.on_cpu and self.widens):  # Otherwise o_proj keeps that very output.
-            attention += len(self.share.projected.query) * self.projected_head
+        if self.copies_attended:
+            attention += self.attended
         if work.model.qk_norm:
             attention += heads.fused * head * work.itemsize + 4 * work.tokens * (queries + len(heads.kv))
         if self.on_cpu and work.model.attention_dropout:  # With no flash kernel for that, torch keeps every score.
@@ -153,8 +175,8 @@ class Activations:
         matmul = 2 * self.gathered - self.inner
         if self.on_cpu and self.widens:  # Both operands of gate_up's matmul, and its result, in fp32.
             matmul += 8 * self.share.inner * work.model.hidden_size + 8 * elements + 2 * self.gathered
-        if work.precision == "fp8":  # Its weight gradient comes in bf16, from 8-bit copies of both operands.
-            matmul += 4 * self.share.inner * work.model.hidden_size + self.inner + self.gathered // 2
+        if work.precision == "fp8":  # Its weight gradient comes in bf16, from operands cast both ways round.
+            matmul += 4 * self.share.inner * work.model.hidden_size + 2 * self.inner + self.gathered
         again = self._layer + self._mask(min(filter(None, work.model.windows), default=None)) * self.on_cpu
         return self.residual + max(swiglu, matmul) + (again if work.recompute else 0)
 

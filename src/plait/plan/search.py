@@ -127,4 +127,6 @@ def _choices(fixed: Mapping[str, Any], name: str, otherwise: Any) -> Any:
 def _least_memory(work: Workload) -> float:
     """A floor that needs no schedule: the first stage holds pp micro-batches in each of its chunks."""
     sizes, flying = Activations(work, work.busiest_share), min(work.layout.pp, work.micro_batches)
-    return rough_buffers(work, 0) + flying * sum(sizes.kept(chunk) for chunk in work.chunks_of(0))
+    return (
+        rough_buffers(work, 0) + sizes.weight_casts(0) + flying * sum(sizes.kept(chunk) for chunk in work.chunks_of(0))
+    )
