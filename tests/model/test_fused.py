@@ -9,7 +9,7 @@ from plait.model import kernels
 def test_each_width_compiles_at_most_twice_however_the_tokens_vary(monkeypatch):
     graphs = []
     monkeypatch.setattr(
-        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+        torch, "compile", partial(torch.compile, backend=lambda graph, _, options: graphs.append(graph) or graph)
     )
     norm = kernels.Fused(kernels.add_and_norm.plain)
     for tokens in (5, 9, 14, 33):
@@ -22,7 +22,7 @@ def test_each_width_compiles_at_most_twice_however_the_tokens_vary(monkeypatch):
 def test_an_odd_size_does_not_replace_the_twin_of_the_usual_one(monkeypatch):
     ran = []
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options):
         is_static = all(isinstance(given, torch.Tensor) for given in inputs)
         return lambda *args: ran.append(is_static) or graph(*args)
 
@@ -34,10 +34,10 @@ def test_an_odd_size_does_not_replace_the_twin_of_the_usual_one(monkeypatch):
 
 
 def test_without_a_compiler_the_plain_kernel_runs_after_a_warning(monkeypatch):
-    def no_compiler(graph, inputs):
+    def no_compiler(graph, inputs, options):
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
     x = torch.randn(5, 8)
-    with pytest.warns(UserWarning, match="plain kernels"):
+    with pytest.warns(UserWarning, match="plain kernels.*Failed to find C compiler"):
         assert torch.equal(kernels.Fused(kernels.swiglu.plain).compiled(x), kernels.swiglu.plain(x))

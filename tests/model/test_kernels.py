@@ -65,8 +65,13 @@ def test_rotation(draw):
     assert_rounded_once(got, *torch.autograd.grad(expected, wide, gradient.double()))
 
 
-def test_cross_entropy(draw, device):
-    logits, targets, weights = 5 * draw(37, 101), torch.randint(101, (37,), device=device), draw(37).float()
+@pytest.mark.parametrize("vocabulary", [101, 384])
+def test_cross_entropy(draw, device, vocabulary):
+    logits, targets, weights = (
+        5 * draw(37, vocabulary),
+        torch.randint(vocabulary, (37,), device=device),
+        draw(37).float(),
+    )
     wide = exact(logits)
     expected = F.cross_entropy(wide, targets, reduction="none")
     log_total, target_logit = kernels.logit_statistics(logits, targets)

@@ -30,7 +30,7 @@ class Cast(NamedTuple):
         rows, columns = (-size % FP8_ALIGNMENT for size in values.shape)
         padded = F.pad(values, (0, columns, 0, rows)) if rows or columns else values.contiguous()
         unit = find_unit(padded, dtype)
-        codes, transposed = cast_both_ways(padded, dtype, unit)
+        codes, transposed = cast_both_ways(padded.unflatten(0, (-1, FP8_ALIGNMENT)), dtype, unit)
         return cls(codes, transposed, unit, len(values))
 
 
@@ -74,12 +74,14 @@ class Fp8Gradients(Fp8Matmuls):
 @Fused
 def find_unit(values: Tensor, dtype: torch.dtype) -> Tensor:
     """It is not finite if any value is not, and then neither is the product: the step is skipped as in bf16."""
-    return (values.abs().amax().float() / torch.finfo(dtype).max).log2().ceil().clamp_min(-60).exp2()
+    largest = values.abs().amax(-1).amax()  # Row by row, the loads are wide however many rows there are.
+    return (largest.float() / torch.finfo(dtype).max).log2().ceil().clamp_min(-60).exp2()
 
 
 @Fused
-def cast_both_ways(values: Tensor, dtype: torch.dtype, unit: Tensor) -> tuple[Tensor, Tensor]:
-    codes = (values.float() * unit.reciprocal()).to(dtype)
+def cast_both_ways(groups: Tensor, dtype: torch.dtype, unit: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows come in groups, which shows the compiler that it can store the transpose many bytes at a time."""
+    codes = (groups.flatten(0, 1).float() * unit.reciprocal()).to(dtype)
     return codes, codes.T.contiguous()
 
 

@@ -13,7 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plait import compat
+
 _ROUND = 1024
+_LOGIT_BLOCK = 128
 
 
 class Fused:
@@ -38,12 +41,14 @@ class Fused:
         if kind not in self._twins:
             # torch keeps what it has compiled by code object, and the shapes that it has seen by name.
             code = self.plain.__code__.replace(co_name=f"{self.plain.__name__}_{len(self._twins)}")
-            self._twins[kind] = torch.compile(FunctionType(code, self.plain.__globals__))
+            self._twins[kind] = torch.compile(
+                FunctionType(code, self.plain.__globals__), options=compat.kernel_options()
+            )
         try:
             # Detached, because whether an input requires a gradient is one more cause to recompile.
             return self._twins[kind](*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
         except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
             warnings.warn(f"running slower, plain kernels; compiling needs Triton and gcc ({cause})", stacklevel=1)
             self._twins[kind] = self.plain
             return self.plain(*args)
@@ -78,10 +83,11 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 @Fused
 def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float().chunk(2, -1)
-    wide = gradient.float()
-    halves = torch.ops.aten.silu_backward(wide * up, gate), F.silu(gate).mul_(wide)
-    return torch.cat([half.to(gate_up.dtype) for half in halves], -1)
+    gate, up = gate_up.float()[:, None].chunk(2, -1)
+    sigmoid = gate.sigmoid()
+    # A compiled cat works out both halves for every element, so the factor that they share stays outside it.
+    slopes = torch.cat((torch.addcmul(up, up, gate - gate * sigmoid), gate), 1)
+    return slopes.mul_(sigmoid.mul_(gradient[:, None])).to(gate_up.dtype).flatten(1)
 
 
 @Fused
@@ -107,11 +113,12 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @Fused
 def logit_statistics(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's log-sum-exp, and its logit in the given column."""
-    # The compiler knows this spelling, unlike logsumexp, and reads each row once for it.
-    wide = logits.float()
-    largest = wide.amax(-1, keepdim=True)
-    total = (wide - largest).exp_().sum(-1, keepdim=True)
-    return (total.log() + largest)[:, 0], logits.gather(1, columns[:, None])[:, 0].float()
+    # The compiler knows this spelling, unlike logsumexp, and reads each row once for it. Short blocks stay in
+    # registers, which saves it a second exponential for each logit.
+    blocks = logits.float().unflatten(1, (1, -1) if logits.shape[1] % _LOGIT_BLOCK else (-1, _LOGIT_BLOCK))
+    largest = blocks.amax(-1, keepdim=True)
+    totals = (blocks - largest).exp_().sum(-1, keepdim=True)
+    return (totals.log() + largest)[..., 0].logsumexp(-1), logits.gather(1, columns[:, None])[:, 0].float()
 
 
 @Fused

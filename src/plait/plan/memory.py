@@ -171,7 +171,7 @@ class Activations:
     def _backward(self) -> int:
         """The most that a backward pass adds to what was kept. That is in the MLP of the first layer that it meets."""
         work, elements = self.work, self.inner // self.work.itemsize
-        swiglu = 2 * self.inner if self.fused else elements * (28 if self.widens else 16)
+        swiglu = 2 * self.inner if self.fused else elements * (24 if self.widens else 16)
         matmul = 2 * self.gathered - self.inner
         if self.on_cpu and self.widens:  # Both operands of gate_up's matmul, and its result, in fp32.
             matmul += 8 * self.share.inner * work.model.hidden_size + 8 * elements + 2 * self.gathered
