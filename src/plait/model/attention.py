@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plait import compat
 from plait.model.batch import MicroBatch
+from plait.model.shapes import suits_flash
 
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -77,6 +78,6 @@ def _equal_documents(
 
 
 def has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    if device.type != "cuda" or dtype == torch.float32 or head_dim % 8 or head_dim > 192:
+    if device.type != "cuda" or dtype == torch.float32 or not suits_flash(head_dim):
         return False
     return torch.cuda.get_device_capability(device) >= (8, 0)
