@@ -11,3 +11,8 @@ class PlaitError(Exception):
 
 class ProcessFailed(PlaitError):
     """One of the job's processes crashed, died or froze. That may not happen again, so a restart is worth trying."""
+
+
+def first_line(error: BaseException) -> str:
+    """As much of an error as a message tells."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

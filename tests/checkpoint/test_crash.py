@@ -35,7 +35,7 @@ def _no_real_syncs(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_dates(monkeypatch):
     """So that power cuts which leave the same files leave the same bytes."""
-    monkeypatch.setattr(saving, "time", SimpleNamespace(time=lambda: 0.0, monotonic=time.monotonic))
+    monkeypatch.setattr(saving, "time", SimpleNamespace(**vars(time) | {"time": lambda: 0.0}))
 
 
 def fresh_copy(source, target):

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
@@ -41,13 +41,14 @@ class StoredFile(_Record):
     checksums: str  # Of each block in turn, back to back.
 
 
-class TensorSize:
+class StoredTensor(_Record):
     """`dtype` and `shape` are the tensor's own; with an `encoding`, the file holds it as rows of bytes."""
 
-    if TYPE_CHECKING:  # Or pydantic would take them for the first fields, and reorder the manifest's keys.
-        dtype: str
-        shape: tuple[int, ...]
-        encoding: Encoding | None
+    file: str
+    offset: NonNegativeInt
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    encoding: Encoding | None = None
 
     @property
     def numel(self) -> int:
@@ -55,17 +56,7 @@ class TensorSize:
 
     @property
     def nbytes(self) -> int:
-        if self.encoding:
-            return -(-self.numel // GROUP) * row_bytes(self.encoding)
-        return self.numel * ITEM_SIZES[self.dtype]
-
-
-class StoredTensor(_Record, TensorSize):
-    file: str
-    offset: NonNegativeInt
-    dtype: str
-    shape: tuple[NonNegativeInt, ...]
-    encoding: Encoding | None = None
+        return stored_bytes(self.numel, self.dtype, self.encoding)
 
 
 class Manifest(_Record):
@@ -163,3 +154,7 @@ def is_inside(path: str) -> bool:
 def row_bytes(encoding: Encoding) -> int:
     """The size of a quantized group: its bf16 scales, then its codes."""
     return (4 if encoding.startswith("log") else 2) + GROUP * int(encoding[-1]) // 8
+
+
+def stored_bytes(numel: int, dtype: str, encoding: Encoding | None) -> int:
+    return -(-numel // GROUP) * row_bytes(encoding) if encoding else numel * ITEM_SIZES[dtype]

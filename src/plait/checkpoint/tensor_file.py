@@ -1,8 +1,9 @@
 """The safetensors container. Its library reads and writes whole tensors; we stream ranges, so we make the headers."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from plait.checkpoint.blocks import FileReader
 from plait.checkpoint.faults import Damage
-from plait.checkpoint.manifest import GROUP, ITEM_SIZES, Encoding, StoredTensor, TensorSize, row_bytes
+from plait.checkpoint.manifest import GROUP, ITEM_SIZES, Encoding, StoredTensor, row_bytes, stored_bytes
 from plait.errors import PlaitError
 
 DTYPES = {
@@ -35,14 +36,21 @@ LARGEST_FILE = 4 << 30  # A larger tensor has a file to itself.
 _LARGEST_HEADER = 100_000_000  # The limit that safetensors sets.
 
 
-@dataclass(frozen=True)
-class Entry(TensorSize):
+class Entry(NamedTuple):
     """A tensor to be written."""
 
     key: str
     dtype: str
     shape: tuple[int, ...]
     encoding: Encoding | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return stored_bytes(self.numel, self.dtype, self.encoding)
 
 
 def torch_name(dtype: torch.dtype) -> str:
@@ -108,8 +116,8 @@ def make_header(file: str, entries: list[Entry], mark: Mapping[str, str]) -> tup
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     return header, {
-        it.key: StoredTensor(file=file, offset=len(header) + at, dtype=it.dtype, shape=it.shape, encoding=it.encoding)
-        for it, at in zip(entries, starts, strict=True)
+        key: StoredTensor(file=file, offset=len(header) + start, dtype=dtype, shape=shape, encoding=encoding)
+        for (key, dtype, shape, encoding), start in zip(entries, starts, strict=True)
     }
 
 

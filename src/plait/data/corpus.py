@@ -48,6 +48,9 @@ class Block(NamedTuple):
     def table_columns(self) -> np.ndarray:
         return np.frombuffer(self.table, DOCUMENT.base).reshape(-1, 3).T
 
+    def empty_rows(self) -> np.ndarray:
+        return np.flatnonzero(self.table_columns()[0] == 0)
+
 
 class Corpus:
     FILES = ("ids.bin", "labels.bin", "documents.bin")

@@ -8,8 +8,6 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from plait.data.cache import digest_of, digest_of_file
 from plait.data.convert import Convert, Converter
 from plait.data.corpus import Block, Corpus, CorpusWriter
@@ -43,8 +41,7 @@ def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path
     ):
         for batch, block in results:
             writer.append(block)
-            lengths, _, _ = block.table_columns()
-            for index in np.flatnonzero(lengths == 0):
+            for index in block.empty_rows():
                 tally.add("empty rows, which train nothing", batch[index][0])
     return {
         "digest": digest_of([digest_of_file(folder / name) for name in Corpus.FILES]),
@@ -87,8 +84,12 @@ def _in_order(
     def work(batch: list[Row], error: PlaitError | None) -> tuple[list[Row], Block]:
         try:
             block = convert([row for _, row in batch])
-        except RowError:
-            _raise_first_fault(convert, batch)
+        except RowError:  # Rows are checked a batch at a time, which costs far less, so the faulty one is looked for.
+            for place, row in batch:
+                try:
+                    convert([row])
+                except RowError as fault:
+                    raise place.error(fault) from None
             raise
         if error:
             raise error
@@ -105,12 +106,3 @@ def _in_order(
             yield pending.popleft().result()
     finally:
         threads.shutdown(cancel_futures=True)
-
-
-def _raise_first_fault(convert: Convert, batch: list[Row]) -> None:
-    """Rows are checked a batch at a time, which costs far less, so a fault's row has to be looked for."""
-    for place, row in batch:
-        try:
-            convert([row])
-        except RowError as error:
-            raise place.error(error) from None

@@ -20,8 +20,8 @@ from plait.data.template import with_template
 from plait.data.tokenizer import tokenizer_identity
 from plait.errors import Notify, PlaitError
 
-# Raise it when the same files would give other tokens. Runs whose tokens stay as they were still resume exactly.
-_READING_VERSION = 1
+# Raise it when the same files would give other tokens or notices. Runs whose tokens stay the same resume exactly.
+_READING_VERSION = 2
 
 
 class Source(BaseModel, frozen=True):

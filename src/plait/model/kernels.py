@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait import compat
+from plait.errors import first_line
 
 _ROUND = 1024
 _LOGIT_BLOCK = 128
@@ -48,7 +49,7 @@ class Fused:
             # Detached, because whether an input requires a gradient is one more cause to recompile.
             return self._twins[kind](*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
         except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            cause = first_line(getattr(error, "inner_exception", error))
             warnings.warn(f"running slower, plain kernels; compiling needs Triton and gcc ({cause})", stacklevel=1)
             self._twins[kind] = self.plain
             return self.plain(*args)

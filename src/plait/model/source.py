@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from plait.errors import PlaitError
+from plait.errors import PlaitError, first_line
 
 # What describes a model and its tokenizer, as opposed to its weights.
 DESCRIPTION_FILES = (
@@ -89,7 +89,7 @@ def _download(name: str, patterns: Sequence[str], progress: bool) -> Path:
             str(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=None if progress else Hidden))
         )
     except Exception as error:  # The Hub client raises its own errors, its HTTP library's and the system's.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise PlaitError(
             f"--model {name} is not a folder, and the Hugging Face Hub did not supply it ({cause}). "
             "Check the name; a gated model also needs `hf auth login`."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from plait.devices import GPUS, Gpu, find_gpu
-from plait.errors import Notify, PlaitError
+from plait.errors import Notify, PlaitError, first_line
 from plait.layout.degrees import Layout
 from plait.plan.cluster import Cluster, usable
 from plait.plan.memory import fullest
@@ -57,7 +57,7 @@ def explaining_out_of_memory(job: "Job") -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
             raise
-        said = str(error).partition("\n")[0].partition(" Of the allocated memory")[0] or type(error).__name__
+        said = first_line(error).partition(" Of the allocated memory")[0]
         advice = _after_running_out(job)
         raise PlaitError(f"rank {os.environ.get('RANK', 0)} ran out of memory ({said}).\n{advice}") from None
 

@@ -51,8 +51,3 @@ class Channel:
     def close(self) -> None:
         self.hang_up()
         self._socket.close()
-
-
-def first_line(error: BaseException) -> str:
-    """As much of an error as a message tells."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__

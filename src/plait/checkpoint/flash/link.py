@@ -14,13 +14,13 @@ from functools import partial
 
 import torch
 
-from plait.checkpoint.flash.channel import Channel, Message, first_line
+from plait.checkpoint.flash.channel import Channel, Message
 from plait.checkpoint.flash.copier import Copier
 from plait.checkpoint.flash.handles import Exporter, sample
 from plait.checkpoint.flash.process import start_saver
 from plait.checkpoint.flash.saver import HEARTBEAT_SECONDS, Duty
 from plait.checkpoint.flash.slots import Label, Slots
-from plait.errors import Notify, PlaitError, ProcessFailed
+from plait.errors import Notify, PlaitError, ProcessFailed, first_line
 from plait.optim.buffers import FlatBuffers
 from plait.parallel.mesh import Mesh
 

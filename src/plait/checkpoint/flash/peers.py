@@ -9,7 +9,7 @@ import torch.distributed as dist
 from pydantic import BaseModel
 from torch import Tensor
 
-from plait.checkpoint.flash.channel import first_line
+from plait.errors import first_line
 from plait.parallel.group import Group
 
 REACH_SECONDS = 30.0  # The meeting is open before any saver hears of it.

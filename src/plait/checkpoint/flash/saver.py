@@ -21,7 +21,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from plait.checkpoint.flash.area import Area, Origin
-from plait.checkpoint.flash.channel import Channel, Message, first_line
+from plait.checkpoint.flash.channel import Channel, Message
 from plait.checkpoint.flash.copier import Copier
 from plait.checkpoint.flash.handles import Handle, open_handle, sample
 from plait.checkpoint.flash.peers import Meeting, SaverGroup
@@ -30,7 +30,7 @@ from plait.checkpoint.flash.rescue import record_failure, sign_in
 from plait.checkpoint.flash.slots import EMA_ROW, Label, Slots
 from plait.checkpoint.save import save_checkpoint
 from plait.checkpoint.store import open_store
-from plait.errors import PlaitError
+from plait.errors import PlaitError, first_line
 from plait.parallel.group import Group
 
 HEARTBEAT_SECONDS = 0.25
