@@ -24,7 +24,8 @@ def kernel_options() -> dict[str, Any]:
     """
     from torch._inductor import list_options
 
-    return dict.fromkeys({"triton.mix_order_reduction_non_strict_mode"}.intersection(list_options()), True)
+    option = "triton.mix_order_reduction_non_strict_mode"
+    return {option: True} if option in list_options() else {}
 
 
 def causal_varlen_attention(

@@ -11,7 +11,7 @@ from plait.model import shapes, vocabulary
 from plait.model.batch import MicroBatch
 from plait.model.decoder import Decoder
 from plait.model.families import read_architecture
-from plait.model.fp8 import Fp8Matmuls
+from plait.model.fp8 import Fp8Gradients
 from plait.optim.adamw import Hyperparameters
 from plait.optim.buffers import DTYPES
 from plait.parallel.mesh import Mesh
@@ -123,14 +123,14 @@ def test_activations_are_what_autograd_keeps(work):
 
 def weight_casts_of_a_step(described):
     _, core, decoder, batch = build(described)
-    sizes, cast = {}, Fp8Matmuls._cast
+    sizes, cast = {}, Fp8Gradients._cast
 
     def noting(matmuls, weight):
         codes, transposed, *_ = found = cast(matmuls, weight)
         sizes[weight] = codes.nbytes + transposed.nbytes
         return found
 
-    Fp8Matmuls._cast = noting
+    Fp8Gradients._cast = noting
     core.overlap.expect(1)
     executor.Executor(decoder, core.overlap, [batch], 1.0).run(build_schedule("1f1b", 2, 1, 1)[core.mesh.pp.index])
     return sum(sizes.values())

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from plait.model import fp8
+from plait.model.layers import ColumnLinear
 from plait.model.source import read_config
 from tests.train.reference import relative_error
 from tests.train.runs import assert_bit_equal, make_model, read_tensors
 
 EVERY_CUT = "--pp 2 --tp 2 --sep 2 --schedule zero-bubble"
+KEEPING_CASTS = "--pp 2 --schedule zero-bubble"  # Under tp, half of the linear layers cast their inputs again.
 
 
 def first_gradient(state):
@@ -37,8 +39,9 @@ def cast_to_16_bits():
     fp8.PRECISE = fp8.WIDE = torch.float16
 
 
-def test_all_but_the_rounding_is_as_exact_as_bf16(new_run, reference):
-    run = new_run("--max-steps 1 --precision fp8 --tp 2").train(hooks=[cast_to_16_bits])
+@pytest.mark.parametrize("layout", ["--tp 2", KEEPING_CASTS])
+def test_all_but_the_rounding_is_as_exact_as_bf16(new_run, reference, layout):
+    run = new_run(f"--max-steps 1 --precision fp8 {layout}").train(hooks=[cast_to_16_bits])
     assert_tracks(run, reference(1), 2**-6)
 
 
@@ -64,13 +67,28 @@ def test_the_last_blocks_forward_pass_is_that_of_bf16(new_run, tmp_path):
     assert narrow["grad_norm"] != pytest.approx(plain["grad_norm"], rel=1e-4)
 
 
+def test_every_block_but_the_last_runs_forward_in_fp8(new_run, model, monkeypatch):
+    kinds, forward = [], ColumnLinear.forward
+
+    def recording(ctx, x, weight, this):
+        product = forward(ctx, x, weight, this)
+        kinds.append((int(weight.name.split(".")[2]), ctx.to_save[0].dtype == fp8.PRECISE))
+        return product
+
+    monkeypatch.setattr(ColumnLinear, "forward", recording)
+    new_run("--max-steps 1 --precision fp8").train_here()
+    last = read_config(model)["num_hidden_layers"] - 1
+    assert set(kinds) == {(layer, layer != last) for layer in range(last + 1)}
+
+
 def test_the_split_of_the_batch_hardly_changes_how_fp8_rounds(new_run):
     runs = (new_run(f"--max-steps 1 --precision fp8 --micro-batch-size {size}").train_here() for size in (1, 6))
     assert relative_error(*(first_gradient(run.state()) for run in runs)) < 2**-7
 
 
-def test_resume_overlap_and_recompute_change_no_bit_in_fp8(new_run):
-    flags = f"--max-steps 2 --precision fp8 {EVERY_CUT}"
+@pytest.mark.parametrize("layout", [EVERY_CUT, KEEPING_CASTS])
+def test_resume_overlap_and_recompute_change_no_bit_in_fp8(new_run, layout):
+    flags = f"--max-steps 2 --precision fp8 {layout}"
     plain = new_run(flags).train("--no-overlap")
     assert_bit_equal(plain, new_run(flags).train("--stop-at-step 1").train("--recompute"))
 

@@ -68,6 +68,7 @@ class Decoder:
         layers = self.model.num_hidden_layers
         # Evaluation is of the weights as they are saved, so never in fp8.
         in_fp8 = self._fp8 and torch.is_grad_enabled()
+        # The last block's forward pass stays in bf16: its rounding costs the loss far more than any other's.
         self._matmuls = [Fp8Matmuls()] * (layers - 1) + [Fp8Gradients()] if in_fp8 else [Matmuls()] * layers
         try:
             yield

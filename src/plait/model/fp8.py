@@ -4,6 +4,7 @@ Every operand has one scale, found from its own largest element, so there is no 
 two, so an element that does not underflow rounds alike whichever others share its micro-batch or its rank.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -30,20 +31,19 @@ class Cast(NamedTuple):
         rows, columns = (-size % FP8_ALIGNMENT for size in values.shape)
         padded = F.pad(values, (0, columns, 0, rows)) if rows or columns else values.contiguous()
         unit = find_unit(padded, dtype)
-        codes, transposed = cast_both_ways(padded.unflatten(0, (-1, FP8_ALIGNMENT)), dtype, unit)
-        return cls(codes, transposed, unit, len(values))
+        codes = encode(padded, dtype, unit)
+        return cls(codes, transpose(codes.unflatten(0, (-1, FP8_ALIGNMENT))), unit, len(values))
+
+    @property
+    def kept(self) -> Kept:
+        return Kept(self.transposed, self.unit)
 
 
-class Fp8Matmuls(Matmuls):
-    """It remembers each weight's cast, so it must not outlive the step."""
+class Fp8Gradients(Matmuls):
+    """The two backward products in 8 bits. It remembers each weight's cast, so it must not outlive the step."""
 
     def __init__(self) -> None:
         self._weights: dict[Tensor, Cast] = {}
-
-    def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Kept]:
-        left, right = Cast.of(x, PRECISE), self._cast(weight)
-        product = _product(left.codes, right.codes, left.unit, right.unit, fast=True)
-        return product[: len(x), : len(weight)].contiguous(), Kept(left.transposed, left.unit)
 
     def prepare(self, gradient: Tensor) -> Cast:
         return Cast.of(gradient, WIDE)
@@ -54,9 +54,8 @@ class Fp8Matmuls(Matmuls):
         return product[: gradient.rows, : weight.shape[1]].contiguous()
 
     def add_weight_gradient(self, total: Tensor, gradient: Cast, x: Kept) -> None:
-        transposed, unit = x
-        if unit is None:
-            _, transposed, unit, _ = Cast.of(x.values, PRECISE)
+        transposed, unit = Cast.of(x.values, PRECISE).kept if x.unit is None else x
+        assert unit is not None
         total += _product(gradient.transposed, transposed, gradient.unit, unit)[: len(total), : total.shape[1]]
 
     def _cast(self, weight: Tensor) -> Cast:
@@ -65,10 +64,13 @@ class Fp8Matmuls(Matmuls):
         return self._weights[weight]
 
 
-class Fp8Gradients(Fp8Matmuls):
-    """With the forward product in bf16, for the last block: its rounding costs the loss far more than any other's."""
+class Fp8Matmuls(Fp8Gradients):
+    """The forward product too."""
 
-    forward = Matmuls.forward
+    def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Kept]:
+        left, right = Cast.of(x, PRECISE), self._cast(weight)
+        product = _product(left.codes, right.codes, left.unit, right.unit, fast=True)
+        return product[: len(x), : len(weight)].contiguous(), left.kept
 
 
 @Fused
@@ -79,10 +81,15 @@ def find_unit(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @Fused
-def cast_both_ways(groups: Tensor, dtype: torch.dtype, unit: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows come in groups, which shows the compiler that it can store the transpose many bytes at a time."""
-    codes = (groups.flatten(0, 1).float() * unit.reciprocal()).to(dtype)
-    return codes, codes.T.contiguous()
+def encode(values: Tensor, dtype: torch.dtype, unit: Tensor) -> Tensor:
+    """Apart from `transpose`: on Hopper, a kernel that stores fp8 both ways can corrupt it (Triton's issue 11111)."""
+    return (values.float() * unit.reciprocal()).to(dtype)
+
+
+@partial(Fused, rows_per_group=FP8_ALIGNMENT)
+def transpose(groups: Tensor) -> Tensor:
+    """The rows come in groups, which shows the compiler that it can store many bytes at a time."""
+    return groups.flatten(0, 1).T.contiguous()
 
 
 def _product(left: Tensor, right: Tensor, left_unit: Tensor, right_unit: Tensor, fast: bool = False) -> Tensor:

@@ -23,8 +23,8 @@ _LOGIT_BLOCK = 128
 class Fused:
     """A function with a compiled twin. Compiled kernels are chosen by timing, so deterministic runs do without."""
 
-    def __init__(self, plain: Callable[..., Any]) -> None:
-        self.plain = plain
+    def __init__(self, plain: Callable[..., Any], rows_per_group: int = 1) -> None:
+        self.plain, self._rows_per_group = plain, rows_per_group
         self._twins: dict[tuple[object, ...], Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -37,7 +37,7 @@ class Fused:
 
         So do round numbers of rows, and small ones: a twin is tuned for the sizes that made it compile.
         """
-        rows = len(args[0])
+        rows = len(args[0]) * self._rows_per_group
         kind = args[0].dtype, args[0].shape[1:], rows if rows % _ROUND == 0 else rows > _ROUND
         if kind not in self._twins:
             # torch keeps what it has compiled by code object, and the shapes that it has seen by name.
@@ -70,7 +70,7 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the input, plus that which came by the `residual` path, and in fp32 of the weight."""
     unit, wide, gain = x.float() * scale, gradient.float(), weight.float()
-    product = wide * unit
+    product = wide * unit  # It must be 0 where both are: the compiled sum takes in padding rows (torch's issue 195845).
     along = (product * gain).mean(-1, keepdim=True)
     through = (wide * gain).addcmul_(unit, -along).mul_(scale)
     return (through if residual is None else through.add_(residual)).to(x.dtype), product.flatten(0, -2).sum(0)
@@ -116,7 +116,8 @@ def logit_statistics(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's log-sum-exp, and its logit in the given column."""
     # The compiler knows this spelling, unlike logsumexp, and reads each row once for it. Short blocks stay in
     # registers, which saves it a second exponential for each logit.
-    blocks = logits.float().unflatten(1, (1, -1) if logits.shape[1] % _LOGIT_BLOCK else (-1, _LOGIT_BLOCK))
+    width = logits.shape[1]
+    blocks = logits.float().unflatten(1, (-1, width if width % _LOGIT_BLOCK else _LOGIT_BLOCK))
     largest = blocks.amax(-1, keepdim=True)
     totals = (blocks - largest).exp_().sum(-1, keepdim=True)
     return (totals.log() + largest)[..., 0].logsumexp(-1), logits.gather(1, columns[:, None])[:, 0].float()
