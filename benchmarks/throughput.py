@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from works import Work, llama
 
+from plait.model import matmuls
 from plait.train.launch import PRELOADED, run_ranks
 from plait.train.loop import Loop
 from plait.train.metrics import Record
@@ -41,7 +42,7 @@ GPU_RIVALS = ["transformers, compiled", "torchtitan", PACKED, "--precision fp8",
 WARM_UP_STEPS = 2
 KINDS = {
     "attention": ("attention", "flash", "sdpa", "fmha"),
-    "matmuls": ("gemm", "nvjet", "cutlass", "aten::mm", "aten::addmm"),
+    "matmuls": ("gemm", "nvjet", "cutlass", "aten::mm", "aten::addmm", "mkldnn"),
     "optimizer": ("adam", "multi_tensor", "foreach", "vector_norm"),
     "collectives": ("nccl", "gloo", "c10d"),
 }
@@ -63,11 +64,16 @@ def take_turns(peer: str, work: Work, steps: int) -> None:
     Loop._train_step, Loop._record = after_the_peer, with_the_peers_time
 
 
-def contest_on_cpus(work: Work, rivals: list[str], steps: int) -> None:
+def use_the_peers_matmuls() -> None:
+    matmuls._onednn_is_faster = lambda: False
+
+
+def contest_on_cpus(work: Work, rivals: list[str], steps: int, same_matmuls: bool) -> None:
     print("| Plait | s a step | Peer | s a step | Plait's speed over it |\n" + "|---" * 5 + "|")
     for peer in rivals:
         flags = CPU_RIVALS[peer]
-        records = work.train(steps, f"{flags} --device cpu", [partial(take_turns, peer, work, steps)])[WARM_UP_STEPS:]
+        hooks = [partial(take_turns, peer, work, steps)] + [use_the_peers_matmuls] * same_matmuls
+        records = work.train(steps, f"{flags} --device cpu", hooks)[WARM_UP_STEPS:]
         ours, theirs = (np.array([record[key] for record in records]) for key in ("step_time", "peer_time"))
         print(f"| `{flags}` | {spread(ours)} | {peer} | {spread(theirs)} | {spread(theirs / ours)} |", flush=True)
 
@@ -131,6 +137,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12, help="timed steps in each run")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each rival on a GPU, or warm starts")
     parser.add_argument("--against", nargs="*", default=[""], help="only rivals whose names hold one of these words")
+    parser.add_argument("--same-matmuls", action="store_true", help="on a CPU, Plait too takes torch's default library")
     parser.add_argument("--profile", nargs="?", const="", metavar="FLAGS", help="instead, break one step down")
     parser.add_argument("--start", action="store_true", help="instead, time from the command to its first step's end")
     args = parser.parse_args()
@@ -144,7 +151,7 @@ def main() -> None:
         cold, *warm = work.seconds_to_first_step(flags, 1 + args.rounds)
         print(f"{cold:.1f} s at first, and {spread(warm, '.1f')} with warm caches")
     elif on_cpu:
-        contest_on_cpus(work, rivals, steps)
+        contest_on_cpus(work, rivals, steps, args.same_matmuls)
     else:
         contest_on_a_gpu(work, rivals, steps, args.rounds)
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from plait.model import matmuls
 from plait.optim.overlap import Overlap
 from plait.parallel.lane import Lane
 from plait.train import loop
@@ -55,6 +56,17 @@ def lazy_collectives():
 def instant_collectives():
     """A collective acts as it is started, so one that starts too early misses gradients."""
     Lane.submit = lambda lane, job: (job(), lambda: None)[1]
+
+
+def onednn_alone():
+    """On any processor. A product that it does not take is an error."""
+    suits = matmuls._suits_onednn
+
+    def must_suit(left, right):
+        assert suits(left, right), (left.shape, right.shape)
+        return True
+
+    matmuls._onednn_is_faster, matmuls._suits_onednn = lambda: True, must_suit
 
 
 def check_that_copies_are_bit_equal():

@@ -1,9 +1,13 @@
 """Matrix products, each by the fastest route on its device."""
 
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+_SUMMED_AT_ONCE = 1 << 22  # Elements. oneDNN cannot add into a tensor, so this bounds the temporary.
 
 
 class Kept(NamedTuple):
@@ -31,13 +35,40 @@ class Matmuls:
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Most CPUs multiply 16-bit floats many times more slowly than fp32."""
-    return left @ right if left.is_cuda else (left.float() @ right.float()).to(left.dtype)
+    if left.is_cuda:
+        return left @ right
+    # Most CPUs multiply 16-bit floats many times more slowly than fp32.
+    multiply = _by_onednn if _suits_onednn(left, right) else torch.mm
+    return multiply(left.float(), right.float()).to(left.dtype)
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add a product into an fp32 tensor, with no rounding to 16 bits."""
     if left.is_cuda and left.dtype != torch.float32:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    elif _suits_onednn(left, right):
+        rows, right = 64 * max(1, _SUMMED_AT_ONCE // total.shape[1] // 64), right.float()
+        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+            part += _by_onednn(factor.float(), right)
     else:
         total.addmm_(left.float(), right.float())
+
+
+def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """It builds and keeps a kernel for each shape, so it gets only round ones. It is slow on gaps between rows."""
+    if not (left.is_cpu and _onednn_is_faster()):
+        return False
+    is_round = all(size >= 128 and size % 64 == 0 for size in (len(left), *right.shape))
+    return is_round and (right.is_contiguous() or right.T.is_contiguous())
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    """On AMD's processors with AVX-512 torch's default, MKL, reaches half its speed."""
+    processors = Path("/proc/cpuinfo")
+    is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
+    return is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -1,0 +1,50 @@
+"""The CPU's two libraries for products, against float64."""
+
+import pytest
+import torch
+
+from plait.model import matmuls
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": lambda x: x.T.contiguous().T,
+    "with gaps": lambda x: torch.cat((x, x), 1)[:, : x.shape[1]],
+}
+
+
+@pytest.fixture
+def by_onednn(monkeypatch):
+    """Offers oneDNN on any processor, and lists the rows of each product that it takes."""
+    rows, multiply = [], matmuls._by_onednn
+    monkeypatch.setattr(matmuls, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(matmuls, "_SUMMED_AT_ONCE", 128 * 192)
+    monkeypatch.setattr(matmuls, "_by_onednn", lambda left, right: rows.append(len(left)) or multiply(left, right))
+    return rows
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("left_layout", LAYOUTS)
+@pytest.mark.parametrize("right_layout", LAYOUTS)
+@pytest.mark.parametrize("inner", [128, 129])
+def test_products_are_exact_by_either_library(by_onednn, dtype, left_layout, right_layout, inner):
+    torch.manual_seed(0)
+    # Small whole numbers add up exactly in fp32, in any order. The total is too fine for 16 bits.
+    left, right = (torch.randint(-40, 40, shape).to(dtype) for shape in ((320, inner), (inner, 192)))
+    total, product = torch.randint(1 << 20, (320, 192)).float(), left.double() @ right.double()
+    expected, left, right = total + product, LAYOUTS[left_layout](left), LAYOUTS[right_layout](right)
+    assert torch.equal(matmuls.matmul(left, right), product.to(dtype))
+    matmuls.add_matmul(total, left, right)
+    assert torch.equal(total.double(), expected)
+    assert by_onednn == ([320, 128, 128, 64] if inner == 128 and right_layout != "with gaps" else [])
+
+
+def test_onednn_rounds_as_fp32_does_wherever_its_operands_lie(by_onednn):
+    torch.manual_seed(0)
+    left, right = torch.randn(128, 256), torch.randn(256, 192)
+    product = matmuls.matmul(left, right)
+    torch.testing.assert_close(product.double(), left.double() @ right.double(), rtol=0, atol=1e-4)
+    shifted = (torch.empty(x.numel() + 3)[3:].view_as(x).copy_(x) for x in (left, right))
+    assert torch.equal(matmuls.matmul(*shifted), product)
+    assert by_onednn == [128, 128]
