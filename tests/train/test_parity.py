@@ -10,7 +10,7 @@ from plait.data.settings import DataSettings
 from plait.layout.degrees import AXES
 from tests.train.hooks import onednn_alone
 from tests.train.reference import Reference, load, mean_loss
-from tests.train.runs import BATCH, SEQ_LEN, VOCAB, make_model, random_rows, write_rows
+from tests.train.runs import BATCH, OPTIMIZER, SEQ_LEN, VOCAB, make_model, random_rows, write_rows
 
 
 def train_in_legs(run, legs, steps_each=1):
@@ -137,12 +137,16 @@ def test_a_packed_document_gives_what_it_gives_alone(new_run, tmp_path, equal_le
     Reference(model, steps, batch=None).assert_matches(train_in_legs(run, ["", "--sep 3", "--sep 2 --tp 2"]))
 
 
-@pytest.mark.parametrize(("precision", "error"), [("bf16", 2**-8), ("fp16", 2**-11)])
-def test_half_precision_tracks_fp32_in_masters_and_moments(new_run, reference, precision, error):
+# With a small epsilon Adam's first updates are signs, so one gradient near zero spoils a short tensor's update by the
+# same amount in any format. That fits within bf16's units, but not fp16's. An epsilon of the gradients' size has no
+# such flips, and allows a tight limit.
+@pytest.mark.parametrize(("precision", "eps", "update"), [("bf16", 1e-6, 100), ("bf16", 1e-3, 20), ("fp16", 1e-3, 20)])
+def test_half_precision_tracks_fp32_in_masters_and_moments(new_run, model, rows, monkeypatch, precision, eps, update):
+    monkeypatch.setitem(OPTIMIZER, "eps", eps)
     run = train_in_legs(new_run(f"--precision {precision}"), ["--sharding 2", "--tp 2 --pp 2"], steps_each=2)
-    # In units of the format's rounding error. Adam's first updates are signs, which flip where gradients are small.
-    tolerance = {"loss": 1, "grad_norm": 5, "exp_avg": 20, "exp_avg_sq": 20, "update": 100}
-    reference(4).assert_matches(run, {kind: units * error for kind, units in tolerance.items()})
+    rounding = {"bf16": 2**-8, "fp16": 2**-11}[precision]
+    units = {"loss": 1, "grad_norm": 5, "exp_avg": 20, "exp_avg_sq": 20, "update": update}
+    Reference(model, rows[: 4 * BATCH]).assert_matches(run, {kind: count * rounding for kind, count in units.items()})
 
 
 @pytest.mark.hub
