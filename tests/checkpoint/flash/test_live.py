@@ -125,6 +125,26 @@ def test_handles_pass_only_between_processes_of_one_user(run, monkeypatch, side)
         LiveBuffers(run)
 
 
+def test_a_reader_is_told_that_the_system_cannot_share_memory(run, monkeypatch):
+    monkeypatch.setattr("plait.checkpoint.flash.handles._anonymous_file", lambda: -1)
+    toy = Toy(run)
+    with pytest.raises(PlaitError, match=r"rank 0 .* cannot share anonymous memory"):
+        LiveBuffers(run)
+    toy.vault.abandon()
+
+
+def test_a_reader_that_connects_as_the_job_ends_is_told_so(run, monkeypatch):
+    toy, introduce = Toy(run), publisher.Publisher._introduce
+
+    def end_first(self, reader):
+        toy.vault.abandon()
+        introduce(self, reader)
+
+    monkeypatch.setattr(publisher.Publisher, "_introduce", end_first)
+    with pytest.raises(PlaitError, match=r"rank 0 .* it has ended"):
+        LiveBuffers(run)
+
+
 @pytest.mark.parametrize("size", [0, 5])
 def test_a_handle_is_plain_data(size):
     exporter = Exporter()

@@ -100,8 +100,8 @@ class Publisher:
             while not self._closed:
                 if request := reader.receive(0.25):
                     reader.send("answer", step=self._answer(reader, request["kind"], request.get("step")))
-        except RuntimeError as error:
-            reader.send("failed", text=str(error))
+        except (OSError, RuntimeError) as error:
+            reader.send("failed", text="it has ended" if self._closed else str(error))
         except (EOFError, ValueError, KeyError, TypeError):
             pass  # The reader has left, or makes no sense.
         finally:
