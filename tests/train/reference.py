@@ -57,7 +57,7 @@ class Reference:
             if parameter.requires_grad
         }
 
-    def errors(self, run):
+    def errors(self, run, vector_updates=True):
         """The worst relative error of each kind, and where it is."""
         found = {kind: [] for kind in FP32}
         assert [record["step"] for record in run.metrics] == list(range(1, len(self.metrics) + 1))
@@ -69,12 +69,13 @@ class Reference:
         for name, expected in self.state.items():
             if (start := self.initial.get(name)) is None:
                 found[name.partition("/")[2]].append((relative_error(state[name], expected), name))
-            else:
+            elif vector_updates or start.ndim > 1:
                 found["update"].append((relative_error(state[name] - start, expected - start), name))
         return {kind: max(errors) for kind, errors in found.items()}
 
-    def assert_matches(self, run, tolerance=FP32):
-        assert {kind: worst for kind, worst in self.errors(run).items() if not worst[0] <= tolerance[kind]} == {}
+    def assert_matches(self, run, tolerance=FP32, vector_updates=True):
+        errors = self.errors(run, vector_updates)
+        assert {kind: worst for kind, worst in errors.items() if not worst[0] <= tolerance[kind]} == {}
 
 
 def relative_error(got, expected):

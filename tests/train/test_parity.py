@@ -138,15 +138,18 @@ def test_a_packed_document_gives_what_it_gives_alone(new_run, tmp_path, equal_le
 
 
 # With a small epsilon Adam's first updates are signs, so one gradient near zero spoils a short tensor's update by the
-# same amount in any format. That fits within bf16's units, but not fp16's. An epsilon of the gradients' size has no
-# such flips, and allows a tight limit.
-@pytest.mark.parametrize(("precision", "eps", "update"), [("bf16", 1e-6, 100), ("bf16", 1e-3, 20), ("fp16", 1e-3, 20)])
+# same amount in any format. That fits within bf16's units, but not fp16's, where only the matrices' updates are held to
+# the limit. An epsilon of the gradients' size has no such flips, and allows a tight limit on every tensor.
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(("eps", "update"), [(1e-6, 100), (1e-3, 20)])
 def test_half_precision_tracks_fp32_in_masters_and_moments(new_run, model, rows, monkeypatch, precision, eps, update):
     monkeypatch.setitem(OPTIMIZER, "eps", eps)
     run = train_in_legs(new_run(f"--precision {precision}"), ["--sharding 2", "--tp 2 --pp 2"], steps_each=2)
     rounding = {"bf16": 2**-8, "fp16": 2**-11}[precision]
     units = {"loss": 1, "grad_norm": 5, "exp_avg": 20, "exp_avg_sq": 20, "update": update}
-    Reference(model, rows[: 4 * BATCH]).assert_matches(run, {kind: count * rounding for kind, count in units.items()})
+    tolerance = {kind: count * rounding for kind, count in units.items()}
+    vector_updates = (precision, eps) != ("fp16", 1e-6)
+    Reference(model, rows[: 4 * BATCH]).assert_matches(run, tolerance, vector_updates)
 
 
 @pytest.mark.hub
