@@ -22,7 +22,6 @@ from safetensors.torch import save_file
 
 from plait.cli.flags import Parser, add_flags, read_settings
 from plait.model.families import read_architecture
-from plait.model.matmuls import matmul
 from plait.model.shapes import parameter_specs
 from plait.plan.memory import memory
 from plait.plan.settings import describe_workload
@@ -108,7 +107,6 @@ def peak_of_rank(jobs: list[Any]) -> int:
             torch.cuda.reset_peak_memory_stats()
             loop.train(job)
             return torch.cuda.max_memory_allocated()
-        matmul(*torch.ones(2, 128, 128))  # And oneDNN's code, for which that run is too small.
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         idle = resident("VmRSS")
         loop.train(job)

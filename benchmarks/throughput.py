@@ -141,6 +141,8 @@ def main() -> None:
     parser.add_argument("--profile", nargs="?", const="", metavar="FLAGS", help="instead, break one step down")
     parser.add_argument("--start", action="store_true", help="instead, time from the command to its first step's end")
     args = parser.parse_args()
+    if args.same_matmuls and (args.profile is not None or args.start or not args.work.startswith("cpu")):
+        parser.error("--same-matmuls applies only to the contest on CPUs")
     PRELOADED.append("transformers.models.llama.modeling_llama")  # Once, and not in every rank of every run.
     work, steps, on_cpu = WORKS[args.work], WARM_UP_STEPS + args.steps, args.work.startswith("cpu")
     flags = "--sharding 2 --device cpu" if on_cpu else "--sharding 1 --device cuda"

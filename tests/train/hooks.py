@@ -62,8 +62,8 @@ def onednn_alone():
     """On any processor. A product that it does not take is an error."""
     suits = matmuls._suits_onednn
 
-    def must_suit(left, right):
-        assert suits(left, right), (left.shape, right.shape)
+    def must_suit(left, right, tokens):
+        assert suits(left, right, tokens), (left.shape, right.shape)
         return True
 
     matmuls._onednn_is_faster, matmuls._suits_onednn = lambda: True, must_suit

@@ -38,7 +38,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda:
         return left @ right
     # Most CPUs multiply 16-bit floats many times more slowly than fp32.
-    multiply = _by_onednn if _suits_onednn(left, right) else torch.mm
+    multiply = _by_onednn if _suits_onednn(left, right, tokens=len(left)) else torch.mm
     return multiply(left.float(), right.float()).to(left.dtype)
 
 
@@ -46,7 +46,7 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add a product into an fp32 tensor, with no rounding to 16 bits."""
     if left.is_cuda and left.dtype != torch.float32:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    elif _suits_onednn(left, right):
+    elif _suits_onednn(left, right, tokens=len(right)):
         rows, right = 64 * max(1, _SUMMED_AT_ONCE // total.shape[1] // 64), right.float()
         for part, factor in zip(total.split(rows), left.split(rows), strict=True):
             part += _by_onednn(factor.float(), right)
@@ -58,12 +58,15 @@ def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """It builds and keeps a kernel for each shape, so it gets only round ones. It is slow on gaps between rows."""
-    if not (left.is_cpu and _onednn_is_faster()):
+def _suits_onednn(left: Tensor, right: Tensor, tokens: int) -> bool:
+    if not (left.is_cpu and torch.backends.mkldnn.enabled and _onednn_is_faster()):
         return False
-    is_round = all(size >= 128 and size % 64 == 0 for size in (len(left), *right.shape))
-    return is_round and (right.is_contiguous() or right.T.is_contiguous())
+    if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
+        return False  # Its operator has no backward pass.
+    # It keeps a kernel for each shape, so the size that varies may take few values. Admitting the first shapes seen
+    # would make a resumed run round differently.
+    is_round = tokens.bit_count() == 1 and all(size >= 128 and size % 64 == 0 for size in (len(left), *right.shape))
+    return is_round and (right.is_contiguous() or right.T.is_contiguous())  # It is slow on gaps between rows.
 
 
 @cache
