@@ -11,11 +11,16 @@ import time
 from functools import partial
 from typing import Any
 
-from works import Work, llama
+import numpy as np
+from works import Work, llama, spread
 
 from plait.optim.overlap import Overlap
 from plait.parallel.group import Group
 from plait.train import trainee
+from plait.train.loop import Loop
+
+# Whether the link is slow, and whether to overlap. Each lasts two steps.
+TURNS = [(False, False), (True, False), (True, True)]
 
 
 def exact() -> None:
@@ -34,14 +39,22 @@ def pin_stages_to_cores() -> None:
     os.sched_setaffinity(0, {cores[int(os.environ["RANK"]) // 2 % len(cores)]})
 
 
-def slow_the_link(seconds_per_byte: float) -> None:
-    """A delaying wrapper: each bucket's collective first sleeps in proportion to the bytes that it sends."""
+def take_turns(seconds_per_byte: float) -> None:
+    """Go round `TURNS`, since the machine's speed wanders too much to compare separate runs."""
+    delay, train_step = 0.0, Loop._train_step
+
+    def step_in_turn(loop: Loop, signals: list[int]) -> Any:
+        nonlocal delay
+        is_slow, loop.core.overlap.enabled = TURNS[loop.step // 2 % len(TURNS)]
+        delay = seconds_per_byte * is_slow
+        return train_step(loop, signals)
 
     def delayed(group: Group, whole: Any, collective: Any) -> Any:
         if group.size > 1 and whole.numel() > 1000:
-            time.sleep(whole.nbytes / 2 * seconds_per_byte)
+            time.sleep(whole.nbytes / 2 * delay)
         return collective(group, whole)
 
+    Loop._train_step = step_in_turn
     for name in ("reduce_scatter", "all_gather"):
         setattr(Group, name, lambda group, whole, real=getattr(Group, name): delayed(group, whole, real))  # noqa: B008
 
@@ -71,27 +84,23 @@ def hidden(rounds: int, only: str) -> None:
             continue
         common = f"--pp 2 --sharding 2 --bucket-size 262144 --device cpu {flags} "
 
-        def times(more: str, delay: float, common: str = common, hooks: Any = hooks) -> list[float]:
-            records = work.train(6, common + more, [pin_stages_to_cores, partial(slow_the_link, delay), *hooks])
-            return [record["step_time"] for record in records[2:]]
+        def times(rounds: int, delay: float, common: str = common, hooks: Any = hooks) -> np.ndarray:
+            """By round and turn. A turn's first step is dropped, as it may hold the gathers of the turn before."""
+            steps = 2 * len(TURNS) * rounds
+            records = work.train(steps, common, [pin_stages_to_cores, partial(take_turns, delay), *hooks])
+            return np.reshape([record["step_time"] for record in records[1::2]], (rounds, -1))
 
-        fast, exposed, overlapped = [], [], []
-        for _ in range(rounds):
-            fast += times("--no-overlap", 0)
-            delay = statistics.median(fast) / 2 / sent
-            exposed += times("--no-overlap", delay)
-            overlapped += times("", delay)
-        base, off, on = map(statistics.median, (fast, exposed, overlapped))
-        print(
-            f"| {name} | {base:.2f} | {off:.2f} | {on:.2f} | {1 - base / off:.0%} | {(off - on) / (off - base):.0%} |",
-            flush=True,
-        )
+        fast, off, on = times(rounds, np.median(times(2, 0)) / 2 / sent).T
+        traffic = np.median(off - fast)
+        medians = " | ".join(f"{np.median(seconds):.2f}" for seconds in (fast, off, on))
+        shares = f"{traffic / np.median(off):.0%} | {spread((off - on) / traffic, '.0%')}"
+        print(f"| {name} | {medians} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("experiment", choices=["exact", "hidden"])
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--only", default="", help="run the schedules whose names hold this")
     args = parser.parse_args()
     exact() if args.experiment == "exact" else hidden(args.rounds, args.only)

@@ -17,7 +17,7 @@ import numpy as np
 import peers
 import torch
 import torch.distributed as dist
-from works import Work, llama
+from works import Work, llama, spread
 
 from plait.model import matmuls
 from plait.train.launch import PRELOADED, run_ranks
@@ -99,12 +99,6 @@ def contest_on_a_gpu(work: Work, rivals: list[str], steps: int, rounds: int) -> 
             np.median(speeds["Plait"]) / np.median(speeds[name]),
         )
         print(f"| {name} | {spread(speeds[name], ',.0f')} | {memory:.1f} | {lead:.2f} |")
-
-
-def spread(values: Any, form: str = ".2f") -> str:
-    """The median and the quartiles."""
-    low, median, high = np.percentile(values, [25, 50, 75])
-    return f"{median:{form}} ({low:{form}} to {high:{form}})"
 
 
 def profile_a_step() -> None:

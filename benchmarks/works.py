@@ -96,6 +96,12 @@ def train_on_real_text(folder: Path, name: str, flags: str) -> Path:
     return run
 
 
+def spread(values: Any, form: str = ".2f") -> str:
+    """The median and the quartiles."""
+    low, median, high = np.percentile(values, [25, 50, 75])
+    return f"{median:{form}} ({low:{form}} to {high:{form}})"
+
+
 def _train_after(hooks: Sequence[Callable[[], None]], job: Any) -> None:
     for hook in hooks:
         hook()
