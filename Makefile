@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo
+.PHONY: test test-all demo
 
 test: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+test-all: test
+	$(BIN)/pytest -m sweep
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
