@@ -33,7 +33,8 @@ class Converter:
         tokenized = iter(self._encoder.encode([it for it in documents if isinstance(it, Rendered)]))
         encoded = [it if isinstance(it, Tokens) else next(tokenized) for it in documents]
         self._check_vocabulary(encoded)
-        return Block.of(encoded)
+        stops = {token for it in documents if isinstance(it, Rendered) for token in it.stop_tokens}
+        return Block.of(encoded)._replace(stop_tokens=sorted(stops))
 
     def _render(self, row: Any) -> Rendered | Tokens:
         document = self.columns.document(parsed(row)) or _EMPTY

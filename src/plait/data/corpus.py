@@ -1,7 +1,7 @@
 """A corpus: the tokens of some files, as flat arrays on disk that do not depend on the sequence length."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -38,6 +38,8 @@ class Block(NamedTuple):
     ids: bytes
     labels: bytes
     table: bytes  # Each one's length, whether it has labels, and whether it must stay whole.
+    notices: Sequence[tuple[int, str]] = ()  # A row's index in the block, and what the user should hear of that row.
+    stop_tokens: Sequence[int] = ()  # With which the assistant ends a turn, if any row is a chat.
 
     @classmethod
     def of(cls, documents: list[Tokens]) -> Self:

@@ -31,6 +31,7 @@ def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path
     workers = min(cores, size // _BYTES_PER_WORKER, _MOST_WORKERS)
     workers = workers if workers >= _FEWEST_WORKERS else 0
     cores_each, at_once = (-(-cores // workers), workers) if workers else (cores, _THREADS)
+    stop_tokens: set[int] = set()
     progress = Progress("tokenizing", size)
     batches = _batches(_rows(files, converter.columns, text_unit, tally, progress), cores_each)
     with (
@@ -43,9 +44,13 @@ def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path
             writer.append(block)
             for index in block.empty_rows():
                 tally.add("empty rows, which train nothing", batch[index][0])
+            for index, notice in block.notices:
+                tally.add(notice, batch[index][0])
+            stop_tokens.update(block.stop_tokens)
     return {
         "digest": digest_of([digest_of_file(folder / name) for name in Corpus.FILES]),
         "tally": tally.to_json(files),
+        "stop_tokens": sorted(stop_tokens),
     }
 
 

@@ -21,7 +21,7 @@ from plait.data.tokenizer import tokenizer_identity
 from plait.errors import Notify, PlaitError
 
 # Raise it when the same files would give other tokens or notices. Runs whose tokens stay the same resume exactly.
-_READING_VERSION = 2
+_READING_VERSION = 3
 
 
 class Source(BaseModel, frozen=True):
@@ -31,7 +31,10 @@ class Source(BaseModel, frozen=True):
     corpus: Path
     folder: Path
     side: str
-    digest: str  # Of the tokens and their arrangement, not of the files: saving those another way changes nothing.
+    tokens_digest: str  # Not of the files: saving those another way changes nothing.
+    digest: str  # Of the tokens and their arrangement.
+    stop_tokens: list[int]
+    split_documents: int  # Those that are spread over several sequences.
     sequences: int
     tokens: int
     targets: int
@@ -50,8 +53,17 @@ class PreparedData(BaseModel, frozen=True):
     @property
     def fingerprint(self) -> str:
         """Changes when the training samples or their order would."""
-        shares = [weight / sum(self.weights) for weight in self.weights]
-        return digest_of([[source.digest for source in self.train_sources], shares, self.seed])
+        return _fingerprint([source.digest for source in self.train_sources], self.weights, self.seed)
+
+    def fingerprint_under(self, settings: DataSettings) -> str:
+        """The fingerprint that these same tokens would have, were they arranged by other settings."""
+        digests = [digest_of([source.tokens_digest, _arrangement(settings)]) for source in self.train_sources]
+        return _fingerprint(digests, *_weights_and_seed(settings))
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The ids with which the assistant ends a turn in the training data; none if that holds no chats."""
+        return sorted({token for source in self.train_sources for token in source.stop_tokens})
 
     def train(self) -> Samples:
         return Samples([source.open() for source in self.train_sources], self.weights, self.seed)
@@ -60,20 +72,32 @@ class PreparedData(BaseModel, frozen=True):
         return Samples([source.open() for source in self.eval_sources]) if self.eval_sources else None
 
 
+def _fingerprint(digests: list[str], weights: list[float], seed: int | None) -> str:
+    return digest_of([digests, [weight / sum(weights) for weight in weights], seed])
+
+
+def _weights_and_seed(settings: DataSettings) -> tuple[list[float], int | None]:
+    return settings.data_weights if len(settings.data) > 1 else [], settings.seed if settings.shuffle else None
+
+
+def _arrangement(settings: DataSettings) -> Arrangement:
+    row_by_row = not (settings.packing or settings.shuffle)
+    seed = settings.seed if settings.shuffle and settings.packing else None
+    return Arrangement(settings.seq_len, settings.packing, row_by_row, seed, settings.eval_share)
+
+
 def prepare(settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify) -> PreparedData:
     """Tokenize and pack the data, or find it in the cache. Any number of processes may call this at once."""
     preparer = Preparer(settings, model_folder, vocab_size, notify)
-    weights = settings.data_weights if len(settings.data) > 1 else []
-    seed = settings.seed if settings.shuffle else None
-    plain = Arrangement(settings.seq_len, settings.packing, row_by_row=not (settings.packing or settings.shuffle))
-    training = plain._replace(seed=seed if settings.packing else None, held_out_share=settings.eval_share)
+    weights, seed = _weights_and_seed(settings)
+    training = _arrangement(settings)
     train_sources, eval_sources = [], []
     for entries in [[entry] for entry in settings.data] if weights else [settings.data]:
         main, *held_out = preparer.sources(entries, training)
         train_sources.append(main)
         eval_sources += held_out
     if settings.eval_data:
-        eval_sources = preparer.sources(settings.eval_data, plain)
+        eval_sources = preparer.sources(settings.eval_data, training._replace(seed=None, held_out_share=0.0))
     return PreparedData(
         train_sources=train_sources, eval_sources=eval_sources, weights=weights, seed=seed, description=preparer.folder
     )
@@ -100,8 +124,8 @@ class Preparer:
     def _files_of(self, entries: list[str]) -> list[Path]:
         return [path for entry in entries for path in self._files[entry]]
 
-    def corpus(self, entries: list[str]) -> tuple[Path, str]:
-        """The folder of the entries' tokens, and a digest of those."""
+    def corpus(self, entries: list[str]) -> tuple[Path, dict[str, Any]]:
+        """The folder of the entries' tokens, and the summary that `ingest` made of them."""
         files = self._files_of(entries)
 
         def contents() -> list[tuple[str, str]]:
@@ -119,13 +143,13 @@ class Preparer:
             raise PlaitError(f"{' '.join(entries)} is empty: it has no row with text or tokens to train on")
         for notice in Tally.notices(summary["tally"], files):
             self._notify(notice)
-        return folder, summary["digest"]
+        return folder, summary
 
     def sources(self, entries: list[str], how: Arrangement) -> list[Source]:
         """The entries' sequences and, if a share is held out, then those."""
         name = " ".join(entries)
-        corpus, tokens_digest = self.corpus(entries)
-        inputs = [tokens_digest, how]
+        corpus, tokens = self.corpus(entries)
+        inputs = [tokens["digest"], how]
         folder, summary = cached("sequences", inputs, partial(arrange, Corpus(corpus), how))
         sides = ["main", "held-out"] if how.held_out_share else ["main"]
         if not all(summary[side]["targets"] for side in sides):
@@ -133,6 +157,8 @@ class Preparer:
         for notice in _cutting_notices(summary["cutting"], how):
             self._notify(f"{name}: {notice}")
         shared: dict[str, Any] = {"name": name, "corpus": corpus, "folder": folder, "digest": digest_of(inputs)}
+        shared |= {"tokens_digest": tokens["digest"], "stop_tokens": tokens["stop_tokens"]}
+        shared |= {"split_documents": summary["cutting"].get("split", 0)}
         return [Source(side=side, **shared, **summary[side]) for side in sides]
 
 

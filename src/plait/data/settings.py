@@ -32,6 +32,8 @@ class DataSettings(Settings):
     """Fill each sequence with several documents, which do not see each other."""
     seed: int = 42
     """Seeds the order of the data and all else that is random in the run."""
+    restart_epoch: bool = False
+    """If a resume changes the data, its order or --seq-len, begin the current epoch again."""
 
     @field_validator("data", "eval_data", "data_weights", mode="before")
     @classmethod

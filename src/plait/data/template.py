@@ -20,7 +20,7 @@ def with_template(model_folder: Path, source: str, notify: Notify) -> Path:
     """The folder of the copy. Tokenizing and saving both read it, so a checkpoint gives the tokens that it saw."""
     templates = _read_templates(source)
     files = description_files(model_folder)
-    files = {name: path for name, path in files.items() if not name.startswith(("chat_template.", _OTHERS))}
+    files = {name: path for name, path in files.items() if not is_template_file(name)}
 
     def build(folder: Path) -> dict[str, Any]:
         for name, path in files.items():
@@ -49,6 +49,10 @@ def with_template(model_folder: Path, source: str, notify: Notify) -> Path:
     return folder
 
 
+def is_template_file(name: str) -> bool:
+    return name.startswith(("chat_template.", _OTHERS))
+
+
 def _read_templates(source: str) -> dict[str, str]:
     """By name, as a model may have others beside the default, such as one for tools."""
     path = Path(source).expanduser()
@@ -58,7 +62,7 @@ def _read_templates(source: str) -> dict[str, str]:
         elif path.is_file():
             raise PlaitError(f"--chat-template {source} is another kind of file; {_REMEDY}")
         else:
-            templates = _templates_of(path if path.is_dir() else find_model(source, weights=False))
+            templates = templates_of(path if path.is_dir() else find_model(source, weights=False))
     except PlaitError as error:
         raise PlaitError(str(error).replace("--model", "--chat-template")) from None
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -68,7 +72,7 @@ def _read_templates(source: str) -> dict[str, str]:
     return templates
 
 
-def _templates_of(folder: Path) -> dict[str, str]:
+def templates_of(folder: Path) -> dict[str, str]:
     files = {path.stem: path for path in sorted(folder.glob(f"{_OTHERS}/*.jinja"))} | {"default": folder / _MAIN}
     if templates := {name: path.read_text("utf-8-sig") for name, path in files.items() if path.is_file()}:
         return templates

@@ -23,6 +23,7 @@ class Rendered(NamedTuple):
     text: str
     trained: list[Span] | None = None  # None: all of it.
     templated: bool = False  # A chat template writes its own special tokens.
+    stop_tokens: Sequence[int] = ()
 
 
 def tokenizer_files(folder: Path) -> dict[str, Path]:
@@ -90,7 +91,9 @@ class Encoder:
         _ = self._around_text  # Loads the tokenizer here, where a failure is told with its row.
         if isinstance(document, Chat):
             if self._template:
-                return _checked(Rendered(*self._template.render(document), templated=True))
+                stop = self._template.stop_token
+                stops = [self._tokenizer.convert_tokens_to_ids(stop)] if stop else []
+                return _checked(Rendered(*self._template.render(document), templated=True, stop_tokens=stops))
             if document.without_template is None:
                 raise RowError(
                     "this row is a chat and the model has no chat template; use its instruct version as --model, "
