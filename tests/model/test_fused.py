@@ -3,49 +3,103 @@ from functools import partial
 import pytest
 import torch
 
+from plait.device import fast_paths
 from plait.model import fp8, kernels
-from plait.model.shapes import FP8_ALIGNMENT
+from plait.model.fused import Fused
 
 
-def test_each_width_compiles_at_most_twice_however_the_tokens_vary(monkeypatch):
-    graphs = []
-    monkeypatch.setattr(
-        torch, "compile", partial(torch.compile, backend=lambda graph, _, options: graphs.append(graph) or graph)
-    )
-    norm = kernels.Fused(kernels.add_and_norm.plain)
-    for tokens in (5, 9, 14, 33):
-        for x in (torch.randn(tokens, 12), torch.randn(tokens, 3, 8)):
-            args = x, torch.randn_like(x), torch.randn(x.shape[-1]), 1e-6
-            torch.testing.assert_close(norm.compiled(*args), norm.plain(*args), rtol=0, atol=0)
+@pytest.fixture
+def graphs(monkeypatch):
+    """Lists the first inputs of each graph that torch traces, and runs the graph as it is."""
+    traced = []
+
+    def backend(graph, inputs, options):
+        traced.append([given.shape for given in inputs if isinstance(given, torch.Tensor)])
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    for kernel in (*vars(kernels).values(), *vars(fp8).values()):
+        if isinstance(kernel, Fused):
+            monkeypatch.setattr(kernel, "_variants", {})
+    return traced
+
+
+def assert_same(kernel, *args):
+    torch.testing.assert_close(kernel.compiled(*args), kernel.plain(*args), rtol=0, atol=0)
+
+
+def test_no_number_of_rows_compiles_again_and_the_first_leaves_no_mark(graphs):
+    for rows in (12, 5, 1024, 2048, 3072, 9000, 2):
+        assert_same(kernels.add_and_norm, torch.randn(rows, 12), torch.randn(rows, 12), torch.randn(12), 1e-6)
+    assert graphs == [[(8192, 12), (8192, 12), (12,)]]
+
+
+def test_each_layout_and_missing_argument_compiles_once(graphs):
+    for rows in (6, 7):
+        fused = torch.randn(rows, 7, 8)
+        for x in (fused[:, :3], fused[:, 3:6], fused[:, :3].contiguous()):
+            for update in (None, torch.randn(rows, 3, 8)):
+                assert_same(kernels.add_and_norm, x, update, torch.randn(8), 1e-6)
     assert len(graphs) == 4
 
 
-@pytest.mark.parametrize(("kernel", "group"), [(kernels.swiglu, 1), (fp8.transpose, FP8_ALIGNMENT)])
-def test_an_odd_size_does_not_replace_the_twin_of_the_usual_one(monkeypatch, kernel, group):
-    ran = []
-
-    def backend(graph, inputs, options):
-        is_static = all(isinstance(given, torch.Tensor) for given in inputs)
-        return lambda *args: ran.append(is_static) or graph(*args)
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    monkeypatch.setattr(kernel, "_twins", {})
-    for groups in (2048 // group, 3, 5, 2048 // group):
-        kernel.compiled(torch.randn(groups, group, 6))
-    assert ran[2:] == [False, True]
+def test_what_does_not_change_the_kernel_does_not_compile_again(graphs):
+    for rows in (6, 7):
+        x = torch.randn(rows, 1, 8)
+        odd_stride, transposed = x.as_strided(x.shape, (8, 8 * rows, 1)), torch.randn(8, 1, rows).permute(2, 1, 0)
+        for given in (x, odd_stride, transposed, x[:1].expand_as(x), x[2:], x.clone().requires_grad_()):
+            for grad_mode in (True, False):
+                with torch.set_grad_enabled(grad_mode):
+                    got = kernels.swiglu.compiled(given)
+                torch.testing.assert_close(got, kernels.swiglu.plain(given.detach()))
+    assert len(graphs) == 1
 
 
-def test_without_a_compiler_the_plain_kernel_runs_after_a_warning(monkeypatch):
+def test_matrices_of_every_size_share_the_casts(graphs, monkeypatch):
+    monkeypatch.setattr(Fused, "__call__", Fused.compiled)
+    for shape in ((32, 48), (37, 53), (64, 64)):
+        for dtype in (fp8.PRECISE, fp8.WIDE):
+            cast = fp8.Cast.of(torch.randn(shape).bfloat16(), dtype)
+            assert torch.equal(cast.codes.float(), cast.transposed.float().T)
+    assert len(graphs) == 2 + 2 + 1
+
+
+def test_a_kernel_that_works_in_place_does_so_on_any_strides(graphs):
+    logits, others = torch.randn(9, 5).T, (torch.randn(5), torch.arange(5), torch.randn(5))
+    expected = logits.clone()
+    kernels.logits_to_gradient.plain(expected, *others)
+    kernels.logits_to_gradient.compiled(logits, *others)
+    torch.testing.assert_close(logits, expected)
+
+
+class OnGpu(torch.Tensor):
+    is_cuda = True
+
+
+def test_a_call_is_compiled_only_on_a_gpu_and_while_its_switch_is_on(monkeypatch):
+    monkeypatch.setattr(fast_paths, "_turned_off", set())
+    monkeypatch.setattr(Fused, "compiled", lambda *_: None)
+    x = torch.randn(5, 8)
+    assert kernels.swiglu(x.as_subclass(OnGpu)) is None
+    assert torch.equal(kernels.swiglu(x), kernels.swiglu.plain(x))
+    fast_paths.turn_off("swiglu")
+    assert torch.equal(kernels.swiglu(x.as_subclass(OnGpu)), kernels.swiglu.plain(x))
+
+
+def test_without_a_compiler_the_compiled_form_raises_and_a_call_warns_and_runs_the_plain_one(monkeypatch):
     def no_compiler(graph, inputs, options):
         raise RuntimeError("Failed to find C compiler")
 
+    monkeypatch.setattr(fast_paths, "_turned_off", set())
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
-    x = torch.randn(5, 8)
+    kernel, x = Fused(kernels.swiglu.plain), torch.randn(5, 8)
+    with pytest.raises(RuntimeError, match="Failed to find C compiler"):
+        kernel.compiled(x)
     with pytest.warns(UserWarning, match="plain kernels.*Failed to find C compiler"):
-        assert torch.equal(kernels.Fused(kernels.swiglu.plain).compiled(x), kernels.swiglu.plain(x))
+        assert torch.equal(kernel(x.as_subclass(OnGpu)), kernel.plain(x))
+    assert not fast_paths.is_on("swiglu")
 
 
-# Tuning gives large tensors other kernels than small ones, and a second uneven size gives others again.
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [576, 4096])
 @pytest.mark.parametrize("dtype", [fp8.PRECISE, fp8.WIDE])

@@ -11,11 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.model.kernels import Fused
+from plait.device import fast_paths
+from plait.model.fused import Fused
 from plait.model.matmuls import Kept, Matmuls, matmul
 from plait.model.shapes import FP8_ALIGNMENT
 
 PRECISE, WIDE = torch.float8_e4m3fn, torch.float8_e5m2  # Gradients need the range more than the digits.
+
+# A padded matrix's elements come in whole groups of this many. Seen as rows of that width, all matrices look alike, so
+# the casts are compiled once for each format and not for each matrix.
+GROUP = FP8_ALIGNMENT**2
+_TYPICAL_GROUPS = {0: 1 << 16}
 
 
 class Cast(NamedTuple):
@@ -30,9 +36,10 @@ class Cast(NamedTuple):
     def of(cls, values: Tensor, dtype: torch.dtype) -> "Cast":
         rows, columns = (-size % FP8_ALIGNMENT for size in values.shape)
         padded = F.pad(values, (0, columns, 0, rows)) if rows or columns else values.contiguous()
-        unit = find_unit(padded, dtype)
-        codes = encode(padded, dtype, unit)
-        return cls(codes, transpose(codes.unflatten(0, (-1, FP8_ALIGNMENT))), unit, len(values))
+        groups = padded.view(-1, GROUP)
+        unit = find_unit(groups, dtype)
+        codes = encode(groups, dtype, unit).view(padded.shape)
+        return cls(codes, transpose(as_tiles(codes)).view(dtype), unit, len(values))
 
     @property
     def kept(self) -> Kept:
@@ -73,27 +80,41 @@ class Fp8Matmuls(Fp8Gradients):
         return product[: len(x), : len(weight)].contiguous(), left.kept
 
 
-@Fused
+@partial(Fused, dynamic=_TYPICAL_GROUPS)
 def find_unit(values: Tensor, dtype: torch.dtype) -> Tensor:
     """It is not finite if any value is not, and then neither is the product: the step is skipped as in bf16."""
     largest = values.abs().amax(-1).amax()  # Row by row, the loads are wide however many rows there are.
     return (largest.float() / torch.finfo(dtype).max).log2().ceil().clamp_min(-60).exp2()
 
 
-@Fused
+@partial(Fused, dynamic=_TYPICAL_GROUPS, static=("unit",))
 def encode(values: Tensor, dtype: torch.dtype, unit: Tensor) -> Tensor:
     """Apart from `transpose`: on Hopper, a kernel that stores fp8 both ways can corrupt it (Triton's issue 11111)."""
     return (values.float() * unit.reciprocal()).to(dtype)
 
 
-@partial(Fused, rows_per_group=FP8_ALIGNMENT)
-def transpose(groups: Tensor) -> Tensor:
-    """The rows come in groups, which shows the compiler that it can store many bytes at a time."""
-    return groups.flatten(0, 1).T.contiguous()
+@partial(Fused, dynamic={0: 512, 2: 128})
+def transpose(tiles: Tensor) -> Tensor:
+    """Both sizes are given in sixteens, which shows the compiler that it can move many bytes at a time."""
+    return tiles.flatten(2).flatten(0, 1).T.contiguous()
+
+
+def as_tiles(codes: Tensor) -> Tensor:
+    """A padded matrix of either format as `transpose` takes it: bytes, as [rows / 16, 16, columns / 16, 16]."""
+    return codes.view(torch.uint8).view(len(codes) // FP8_ALIGNMENT, FP8_ALIGNMENT, -1, FP8_ALIGNMENT)
+
+
+def scaled_product(left: Tensor, right: Tensor, left_unit: Tensor, right_unit: Tensor, fast: bool = False) -> Tensor:
+    """`left @ right.T`, the one order in memory that the tensor cores take. A `fast` sum keeps fewer digits."""
+    return torch._scaled_mm(left, right.T, left_unit, right_unit, out_dtype=torch.bfloat16, use_fast_accum=fast)
+
+
+def plain_product(left: Tensor, right: Tensor, left_unit: Tensor, right_unit: Tensor, fast: bool = False) -> Tensor:
+    """The same with no 8-bit matmul. bf16 holds every code exactly, and the units are powers of two."""
+    wide = torch.float32 if left.is_cpu else torch.bfloat16
+    return matmul(left.to(wide), right.to(wide).T).mul_(left_unit * right_unit).bfloat16()
 
 
 def _product(left: Tensor, right: Tensor, left_unit: Tensor, right_unit: Tensor, fast: bool = False) -> Tensor:
-    """`left @ right.T`, the one order in memory that the tensor cores take. A `fast` sum keeps fewer digits."""
-    if left.is_cpu:
-        return matmul(left.float(), right.float().T).mul_(left_unit * right_unit).bfloat16()
-    return torch._scaled_mm(left, right.T, left_unit, right_unit, out_dtype=torch.bfloat16, use_fast_accum=fast)
+    multiply = scaled_product if not left.is_cpu and fast_paths.is_on("scaled_mm") else plain_product
+    return multiply(left, right, left_unit, right_unit, fast)

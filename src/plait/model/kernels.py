@@ -4,58 +4,18 @@ Backward passes are written out, so that they save only their inputs, in the run
 All of them compute in fp32 and round once.
 """
 
-import warnings
-from collections.abc import Callable
-from types import FunctionType
-from typing import Any
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait import compat
-from plait.errors import first_line
+from plait.model.fused import Fused
 
-_ROUND = 1024
 _LOGIT_BLOCK = 128
 
 
-class Fused:
-    """A function with a compiled twin. Compiled kernels are chosen by timing, so deterministic runs do without."""
-
-    def __init__(self, plain: Callable[..., Any], rows_per_group: int = 1) -> None:
-        self.plain, self._rows_per_group = plain, rows_per_group
-        self._twins: dict[tuple[object, ...], Callable[..., Any]] = {}
-
-    def __call__(self, *args: Any) -> Any:
-        if args[0].is_cuda and len(args[0]) > 1 and not torch.are_deterministic_algorithms_enabled():
-            return self.compiled(*args)
-        return self.plain(*args)
-
-    def compiled(self, *args: Any) -> Any:
-        """Each width has twins of its own, so that only the number of rows is ever a variable to the compiler.
-
-        So do round numbers of rows, and small ones: a twin is tuned for the sizes that made it compile.
-        """
-        rows = len(args[0]) * self._rows_per_group
-        kind = args[0].dtype, args[0].shape[1:], rows if rows % _ROUND == 0 else rows > _ROUND
-        if kind not in self._twins:
-            # torch keeps what it has compiled by code object, and the shapes that it has seen by name.
-            code = self.plain.__code__.replace(co_name=f"{self.plain.__name__}_{len(self._twins)}")
-            self._twins[kind] = torch.compile(
-                FunctionType(code, self.plain.__globals__), options=compat.kernel_options()
-            )
-        try:
-            # Detached, because whether an input requires a gradient is one more cause to recompile.
-            return self._twins[kind](*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
-        except torch._dynamo.exc.TorchDynamoException as error:
-            cause = first_line(getattr(error, "inner_exception", error))
-            warnings.warn(f"running slower, plain kernels; compiling needs Triton and gcc ({cause})", stacklevel=1)
-            self._twins[kind] = self.plain
-            return self.plain(*args)
-
-
-@Fused
+@partial(Fused, static=("weight",))
 def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x + update`, its RMS norm, and the reciprocal of its root mean square, for the backward pass."""
     total = x if update is None else x + update
@@ -64,7 +24,7 @@ def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -
     return total, (wide * scale).mul_(weight.float()).to(x.dtype), scale
 
 
-@Fused
+@partial(Fused, static=("weight",))
 def norm_backward(
     gradient: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, scale: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -120,12 +80,15 @@ def logit_statistics(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     blocks = logits.float().unflatten(1, (-1, width if width % _LOGIT_BLOCK else _LOGIT_BLOCK))
     largest = blocks.amax(-1, keepdim=True)
     totals = (blocks - largest).exp_().sum(-1, keepdim=True)
-    return (totals.log() + largest)[..., 0].logsumexp(-1), logits.gather(1, columns[:, None])[:, 0].float()
+    # A block that is all -inf has a total of NaN, and must count for nothing.
+    log_totals = torch.where(largest == -torch.inf, largest, totals.log() + largest)
+    return log_totals[..., 0].logsumexp(-1), logits.gather(1, columns[:, None])[:, 0].float()
 
 
-@Fused
+@partial(Fused, in_place=True)
 def logits_to_gradient(logits: Tensor, log_total: Tensor, columns: Tensor, weights: Tensor) -> None:
     """Overwrite logits with the gradient of their weighted cross entropy. A column outside them marks no target."""
-    wide = (logits.float() - log_total[:, None]).exp_()
+    finite_total = log_total.clamp_min(torch.finfo(log_total.dtype).min)  # Or a row that is all -inf would give NaN.
+    wide = (logits.float() - finite_total[:, None]).exp_()
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
     logits.copy_(wide.sub_(is_target.float()).mul_(weights[:, None]))

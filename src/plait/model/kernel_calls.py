@@ -1,0 +1,141 @@
+"""Sample arguments for every compiled kernel, laid out as a training step lays them out.
+
+So a check that runs them compiles just the variants that the run then uses. To check a call, give each form its own
+`copy_of` the arguments, and compare both the results and the arguments, since a kernel may work in place.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.model import fp8 as casts
+from plait.model import kernels
+from plait.model.fused import Fused
+from plait.model.shapes import FP8_ALIGNMENT
+from plait.model.widths import Widths
+
+Calls = Iterator[tuple[Any, ...]]
+
+_MOST_ELEMENTS = 1 << 26  # Of one argument. The plain forms hold several copies of it in fp32.
+_DISTINCT = 1_000_003  # Random numbers repeat after so many. It is prime, so they do not repeat from row to row.
+
+
+def kernel_calls(widths: Widths, dtype: torch.dtype, fp8: bool, device: torch.device) -> dict[Fused, Calls]:
+    """One call for each variant of each kernel that such a run uses. Tensors are made as the calls are read."""
+    samples = _Samples(widths, dtype, device)
+    calls = {
+        kernels.add_and_norm: samples.add_and_norm(),
+        kernels.norm_backward: samples.norm_backward(),
+        kernels.swiglu: samples.swiglu(),
+        kernels.swiglu_backward: samples.swiglu_backward(),
+        kernels.split_and_rotate: samples.split_and_rotate(),
+        kernels.split_and_rotate_backward: samples.split_and_rotate_backward(),
+        kernels.logit_statistics: samples.logit_statistics(),
+        kernels.logits_to_gradient: samples.logits_to_gradient(),
+    }
+    if fp8:
+        calls |= {
+            casts.find_unit: samples.find_unit(),
+            casts.encode: samples.encode(),
+            casts.transpose: samples.transpose(),
+        }
+    return calls
+
+
+def copy_of(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Unlike `clone`, it keeps the gaps between a slice's rows, and so the variant."""
+    return tuple(
+        arg.new_empty_strided(arg.shape, arg.stride()).copy_(arg) if isinstance(arg, Tensor) else arg for arg in args
+    )
+
+
+class _Samples:
+    """Each public method gives the calls of the kernel of its name."""
+
+    def __init__(self, widths: Widths, dtype: torch.dtype, device: torch.device) -> None:
+        self._widths, self._dtype, self._device = widths, dtype, device
+        queries, keys = widths.attended
+        self._heads = [queries, keys, keys]
+
+    def add_and_norm(self) -> Calls:
+        for x, update in self._norm_inputs(seed=0):
+            yield x, update, self._normal(2, x.shape[-1]), self._widths.eps
+
+    def norm_backward(self) -> Calls:
+        for (x, _), (gradient, residual) in zip(self._norm_inputs(seed=0), self._norm_inputs(seed=3), strict=True):
+            weight = self._normal(2, x.shape[-1])
+            yield gradient, residual, x, weight, kernels.add_and_norm.plain(x, None, weight, self._widths.eps)[2]
+
+    def swiglu(self) -> Calls:
+        yield (self._rows(0, self._widths.segment, 2 * self._widths.inner),)
+
+    def swiglu_backward(self) -> Calls:
+        for (gate_up,) in self.swiglu():
+            yield self._normal(1, len(gate_up), self._widths.inner), gate_up
+
+    def split_and_rotate(self) -> Calls:
+        qkv = self._qkv(seed=0)
+        angles = self._normal(1, len(qkv), self._widths.head_dim // 2).float()
+        yield qkv, torch.stack((angles.cos(), angles.sin()), 1), *self._widths.attended
+
+    def split_and_rotate_backward(self) -> Calls:
+        for qkv, table, *_ in self.split_and_rotate():
+            yield *(gradient.contiguous() for gradient in qkv.split(self._heads, 1)), table
+
+    def logit_statistics(self) -> Calls:
+        # Widely spread, so that a few probabilities in each row are large enough for an error in them to show.
+        logits = self._rows(0, self._widths.logit_rows, self._widths.vocabulary).mul_(4)
+        yield logits, torch.arange(len(logits), device=self._device) * _DISTINCT % self._widths.vocabulary
+
+    def logits_to_gradient(self) -> Calls:
+        for logits, columns in self.logit_statistics():
+            log_total = kernels.logit_statistics.plain(logits, columns)[0]
+            columns[::3] -= self._widths.vocabulary  # These targets belong to another rank.
+            yield logits, log_total, columns, self._normal(1, len(logits)).float()
+
+    def find_unit(self) -> Calls:
+        groups = self._fp8_operand().view(-1, casts.GROUP)
+        for seed, dtype in enumerate((casts.PRECISE, casts.WIDE)):
+            values = groups.clone()
+            values[-seed, -seed] = -100  # The first element or the last alone settles the result.
+            yield values, dtype
+
+    def encode(self) -> Calls:
+        for values, dtype in self.find_unit():
+            yield values, dtype, casts.find_unit.plain(values, dtype)
+
+    def transpose(self) -> Calls:
+        yield (casts.as_tiles(self._fp8_operand().to(casts.PRECISE)),)
+
+    def _norm_inputs(self, seed: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+        # In eighths, whose sums are exact: the compiled norm reads a sum before its rounding, and the plain one after.
+        first, second = (
+            self._rows(seed + n, self._widths.residual, self._widths.hidden).mul_(8).round_().div_(8) for n in range(2)
+        )
+        yield first, None
+        yield first, second
+        if self._widths.qk_norm:
+            query, key, _ = self._qkv(seed).split(self._heads, 1)
+            yield query, None
+            if key.shape != query.shape:
+                yield key, None
+
+    def _qkv(self, seed: int) -> Tensor:
+        return self._rows(seed, self._widths.tokens, sum(self._heads), self._widths.head_dim)
+
+    def _fp8_operand(self) -> Tensor:
+        """One matrix stands for all, since the casts' variants do not depend on either size."""
+        rows, columns = (max(2, size // FP8_ALIGNMENT) for size in (self._widths.segment, self._widths.hidden))
+        return self._rows(0, rows, FP8_ALIGNMENT, columns * FP8_ALIGNMENT).flatten(0, 1)
+
+    def _rows(self, seed: int, rows: int, *shape: int) -> Tensor:
+        return self._normal(seed, max(2, min(rows, _MOST_ELEMENTS // math.prod(shape))), *shape)
+
+    def _normal(self, seed: int, *shape: int) -> Tensor:
+        """Drawn on the host, so that they are the same on every device."""
+        count = math.prod(shape)
+        drawn = torch.randn(min(count, _DISTINCT), generator=torch.Generator().manual_seed(seed))
+        return drawn.to(self._device, self._dtype).repeat(-(-count // _DISTINCT))[:count].view(shape)

@@ -1,0 +1,78 @@
+"""Forward and backward passes of a small decoder on one rank, for tests of how it calls its kernels."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from plait.layout.degrees import Layout
+from plait.model import shapes
+from plait.model.decoder import Decoder
+from plait.model.families import read_architecture
+from plait.model.fused import Fused
+from plait.model.widths import Widths
+from plait.parallel.mesh import Mesh
+
+CPU = torch.device("cpu")
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+
+
+class SmallDecoder:
+    def __init__(self, family, dtype, seq_len, *, fp8=False, recompute=False, **changes):
+        torch.manual_seed(0)
+        model = read_architecture({"model_type": family, **SIZES, **changes})
+        layers = [range(model.num_hidden_layers)]
+        weights = {spec.name: _weight(spec.local_shape(0), dtype) for spec in shapes.parameter_specs(model, 1, layers)}
+        self.decoder = Decoder(
+            model, layers, weights, Mesh(Layout(), CPU), seq_len=seq_len, seed=0, recompute=recompute, fp8=fp8
+        )
+        heads = model.num_attention_heads, model.num_key_value_heads
+        self.widths = Widths(
+            **dict.fromkeys(("seq_len", "tokens", "segment", "residual", "logit_rows"), seq_len),
+            hidden=model.hidden_size,
+            projected=heads,
+            attended=heads,
+            head_dim=model.head_dim,
+            inner=model.intermediate_size,
+            vocabulary=model.vocab_size,
+            qk_norm=model.qk_norm,
+            eps=model.rms_norm_eps,
+        )
+
+    def train(self, batch, scale=0.5):
+        with self.decoder.fixed_weights():
+            hidden = self.decoder.forward(0, None, batch)
+            hidden.backward(self.decoder.loss(hidden, batch, scale)[1])
+
+    @torch.no_grad()
+    def evaluate(self, batch):
+        with self.decoder.fixed_weights():
+            self.decoder.loss(self.decoder.forward(0, None, batch), batch, None)
+
+
+def _weight(shape, dtype):
+    gradient = torch.zeros(shape)
+    value = (torch.randn(shape) / 10).to(dtype)
+    return SimpleNamespace(value=value, gradient=gradient, add_gradient=gradient.add_, landed=lambda: None)
+
+
+@contextmanager
+def watching_kernels(watch):
+    """Shows `watch` each kernel and its arguments, ahead of the call."""
+    call = Fused.__call__
+
+    def watched(kernel, *args):
+        watch(kernel, args)
+        return call(kernel, *args)
+
+    with mock.patch.object(Fused, "__call__", watched):
+        yield
