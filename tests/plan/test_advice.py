@@ -46,7 +46,7 @@ def test_running_out_of_memory_names_a_layout_that_then_trains(run, monkeypatch,
 
 
 def test_training_warns_of_a_layout_that_will_not_fit_and_goes_on(run, monkeypatch, capfd):
-    monkeypatch.setattr(advice, "_host_memory", lambda: 40 << 20)
+    monkeypatch.setattr(advice, "total_memory", lambda: 40 << 20)
     run.train("--global-batch-size 4")
     out = capfd.readouterr().out
     assert "warning: this layout will not fit" in out

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from plait.devices import GPUS, Gpu, find_gpu
 from plait.errors import Notify, PlaitError, first_line
+from plait.host import total_memory
 from plait.layout.degrees import Layout
 from plait.plan.cluster import Cluster, usable
 from plait.plan.memory import fullest
@@ -99,16 +100,9 @@ def _offer(found: Estimate) -> str:
 def _this_cluster(device: str, ranks: int) -> Cluster:
     here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or ranks)
     if device == "cpu":
-        return Cluster(_ANY_CPU, ranks, _host_memory() // here, here)
+        return Cluster(_ANY_CPU, ranks, total_memory() // here, here)
     import torch
 
     properties = torch.cuda.get_device_properties(0)  # This makes no context on the GPU.
     gpu = (find_gpu(properties.name) or GPUS["L40S"])._replace(memory=properties.total_memory)
     return Cluster(gpu, ranks, usable(gpu.memory), here if ranks > here else max(here, 8))
-
-
-def _host_memory() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):  # A container's limit, if it has one.
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from plait.errors import PlaitError
+from plait.host import usable_cores
 from plait.parallel.group import Group
 
 # Machines may finish downloading and tokenizing hours apart. Collectives run on other groups, with their own limit.
@@ -86,8 +87,7 @@ def claim_device(kind: str) -> torch.device:
 
 
 def _share_cores() -> None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    share = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     torch.set_num_threads(max(1, int(chosen)) if chosen.isdigit() else share)
     if hasattr(os, "SCHED_BATCH") and not torch.cuda.device_count():

@@ -1,6 +1,5 @@
 """What the ranks of a starting job learn of their machines: who shares one, and whether their slots fit in it."""
 
-import contextlib
 import itertools
 import os
 import shutil
@@ -13,6 +12,7 @@ import torch
 from plait.checkpoint.flash import rescue
 from plait.checkpoint.flash.area import RAM, Area, sweep
 from plait.errors import Notify, PlaitError
+from plait.host import available_memory, usable_cores
 from plait.layout.shard_map import ShardMap
 from plait.optim.buffers import STATE_ROWS
 from plait.parallel.group import Group
@@ -72,13 +72,7 @@ def free_bytes(promised: int) -> int:
     """A tmpfs may be larger than the memory behind it, so the machine's and the container's limits count too."""
     if not os.access(RAM, os.W_OK):
         return 0
-    limits = [shutil.disk_usage(RAM).free]
-    with contextlib.suppress(OSError, KeyError):
-        limits.append(_counters("/proc/meminfo")["MemAvailable:"] * 1024 - promised)
-    with contextlib.suppress(OSError, KeyError, ValueError):  # With no limit, the file says "max".
-        used = _counters("/sys/fs/cgroup/memory.stat")
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - used["anon"] - used["shmem"] - promised)
-    return max(0, min(limits))
+    return max(0, min(shutil.disk_usage(RAM).free, available_memory() - promised))
 
 
 def host_bytes(shard_map: ShardMap, dtype: torch.dtype, device: torch.device) -> int:
@@ -89,11 +83,7 @@ def host_bytes(shard_map: ShardMap, dtype: torch.dtype, device: torch.device) ->
 
 def saver_threads(device: torch.device, local_ranks: int) -> int:
     """For the EMA. A GPU run has idle cores; on the CPU they are the trainers', and a forked process has no pool."""
-    return 1 if device.type == "cpu" else max(1, min(8, len(os.sched_getaffinity(0)) // local_ranks - 2))
-
-
-def _counters(path: str) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, Path(path).read_text().splitlines())}
+    return 1 if device.type == "cpu" else max(1, min(8, usable_cores() // local_ranks - 2))
 
 
 def _machine() -> str:
