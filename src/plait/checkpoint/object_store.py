@@ -1,7 +1,12 @@
 """S3, Google Cloud Storage and the like, through fsspec. An object appears whole, and is durable once it appears."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import fsspec
@@ -10,34 +15,39 @@ from plait.checkpoint.store import Sink, Store
 from plait.errors import PlaitError
 
 _PART_BYTES = 32 << 20  # S3 takes 10,000 parts to an object, so this allows a tensor of 312 GiB.
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+_FIRST_NOTICE_SECONDS, _MOST_SECONDS_BETWEEN_NOTICES = 10.0, 120.0
+_OUTAGE_GAP_SECONDS = 30.0  # Failures this close together are one outage. It is longer than any wait for a retry.
 
 
 class ObjectStore(Store):
     is_remote = True
     retry_waits: tuple[float, ...] = (1.0, 5.0, 20.0)  # On top of the client's own retries of each request.
 
-    def __init__(self, url: str) -> None:
-        self.location = url
+    def __init__(self, url: str, timeout: float) -> None:
+        self.location, self._timeout = url, timeout
+        self._outage: tuple[float, float] | None = None  # When its first request began, and when its last failed.
         try:
             # Other ranks change the store all the time, so no listing may be remembered.
             self._fs, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            extra = _EXTRAS.get(url.partition("://")[0])
-            remedy = f"run `pip install 'plait[{extra}]'`" if extra else "give a folder, or a URL that fsspec knows"
-            raise PlaitError(f"cannot open {url} ({error}); {remedy}") from None
+        except ImportError as error:
+            package = _PACKAGES.get(url.partition("://")[0])
+            cause = f"it needs a package that is not installed; run `pip install {package}`" if package else error
+            raise PlaitError(f"cannot open {url}: {cause}") from None
+        except ValueError as error:
+            raise PlaitError(f"cannot open {url} ({error}); give a folder, or a URL that fsspec knows") from None
         self._root = root.rstrip("/")
 
     def folders(self) -> list[str]:
-        with _as_os_error(), suppress(FileNotFoundError):
-            found = (entry for entry in self._fs.ls(self._root, detail=True) if entry["type"] == "directory")
+        with suppress(FileNotFoundError):
+            entries = self._request("", self._fs.ls, self._root, detail=True)
+            found = (entry for entry in entries if entry["type"] == "directory")
             return sorted(entry["name"].rstrip("/").rpartition("/")[2] for entry in found)
         return []
 
     def files(self, folder: str) -> dict[str, int]:
         top = self._path(folder) + "/"
-        with _as_os_error():
-            found = self._fs.find(top, detail=True)
+        found = self._request(folder, self._fs.find, top, detail=True)
         # Some servers keep an emptied folder, and list it as if it were an object.
         names = (name for name in found if name.startswith(top) and not name.endswith("/"))
         return {name.removeprefix(top): found[name]["size"] for name in names if found[name]["type"] == "file"}
@@ -45,23 +55,23 @@ class ObjectStore(Store):
     def read_into(self, path: str, offset: int, out: memoryview) -> int:
         if not out:  # HTTP has no empty range.
             return 0
-        with _as_os_error():
-            data = self._fs.cat_file(self._path(path), start=offset, end=offset + len(out))
-            out[: len(data)] = data
+        data = self._request(path, self._fs.cat_file, self._path(path), start=offset, end=offset + len(out))
+        if len(data) > len(out):
+            raise OSError(f"{self.describe(path)}: the store sent more than the range that was asked for")
+        out[: len(data)] = data
         return len(data)
 
     def create(self, path: str) -> Sink:
-        with _as_os_error():
-            return _Upload(self._fs.open(self._path(path), "wb", block_size=_PART_BYTES))
+        request = partial(self._request, path)
+        return _Upload(request(self._fs.open, self._path(path), "wb", block_size=_PART_BYTES), request)
 
     def remove(self, path: str) -> None:
-        with _as_os_error(), suppress(FileNotFoundError):
-            self._fs.rm_file(self._path(path))
+        with suppress(FileNotFoundError):
+            self._request(path, self._fs.rm_file, self._path(path))
 
     def rename(self, path: str, new_path: str) -> None:
         """Of one file: a copy on the server, then a removal."""
-        with _as_os_error():
-            self._fs.cp_file(self._path(path), self._path(new_path))
+        self._request(path, self._fs.cp_file, self._path(path), self._path(new_path))
         self.remove(path)
 
     def make_folder(self, folder: str) -> bool:
@@ -76,32 +86,76 @@ class ObjectStore(Store):
     def _path(self, path: str) -> str:
         return f"{self._root}/{path}" if path else self._root
 
+    def _request(self, path: str, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Call the client. Requests that fail in a row share one deadline, so that retries cannot multiply the wait."""
+        name, now, outage = self.describe(path), time.monotonic(), self._outage
+        since = outage[0] if outage and now - outage[1] < _OUTAGE_GAP_SECONDS else now
+        too_late = TimeoutError(f"{name}: no answer in {self._timeout:g} s (see --save-timeout)")
+        if now - since >= self._timeout:
+            raise too_late
+        answer = _in_thread(partial(call, *arguments, **options))
+        if not self._arrives(answer, name, since):
+            self._outage = since, time.monotonic()
+            raise too_late
+        error = answer.exception()
+        answered = error is None or isinstance(error, FileNotFoundError | PermissionError)
+        self._outage = None if answered else (since, time.monotonic())
+        if error:
+            raise _as_os_error(error, name) from error
+        return answer.result()
+
+    def _arrives(self, answer: Future[Any], name: str, since: float) -> bool:
+        pause, deadline = _FIRST_NOTICE_SECONDS, since + self._timeout
+        while not wait([answer], min(pause, deadline - time.monotonic())).done:
+            if (now := time.monotonic()) >= deadline:
+                return False
+            news = f"{name}: no answer yet after {now - since:.0f} s; giving up at {self._timeout:g} s"
+            with suppress(OSError, ValueError):  # The terminal may be closed.
+                print(news, file=sys.stderr, flush=True)
+            pause = min(2 * pause, _MOST_SECONDS_BETWEEN_NOTICES)
+        return True
+
 
 class _Upload:
-    def __init__(self, file: Any) -> None:
-        self._file = file
+    def __init__(self, file: Any, request: Callable[..., Any]) -> None:
+        self._file, self._request = file, request
 
     def write(self, data: memoryview) -> None:
-        with _as_os_error():
-            self._file.write(data)
+        """The client sends all that it holds once that makes a part, and Cloudflare R2 takes only equal parts."""
+        while len(data) >= (room := _PART_BYTES - self._file.tell() % _PART_BYTES):
+            self._request(self._file.write, data[:room])
+            data = data[room:]
+        self._file.write(data)
 
     def finish(self) -> None:
-        with _as_os_error():
-            self._file.close()
+        self._request(self._file.close)
 
     def abandon(self) -> None:
-        with suppress(Exception):
-            self._file.discard()
+        with suppress(OSError):
+            self._request(self._file.discard)
         with suppress(Exception):
             self._file.closed = True  # Or its destructor would complete the upload.
 
 
-@contextmanager
-def _as_os_error() -> Iterator[None]:
+def _in_thread(call: Callable[[], Any]) -> Future[Any]:
+    """Unlike an executor's thread, a daemon that never returns does not keep the process from ending."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="plait-store", daemon=True).start()
+    return future
+
+
+def _as_os_error(error: BaseException, name: str) -> OSError:
     """Each client has errors of its own. Only "not found" says anything about what is stored."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise
-    except Exception as error:
-        raise OSError(f"{type(error).__name__}: {error}") from error
+    if isinstance(error, FileNotFoundError):
+        return FileNotFoundError(f"{name}: {error}")
+    if any(code in f"{error} {error.__cause__}" for code in ("InvalidObjectState", "BlobArchived")):
+        return PermissionError(f"{name} is archived, in Glacier or the like, and has to be restored before it is read")
+    kind = PermissionError if isinstance(error, PermissionError) else OSError
+    return kind(f"{name}: {type(error).__name__}: {error}")

@@ -11,6 +11,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Protocol
 
+DEFAULT_TIMEOUT = 3600.0
 _WRITEBACK_BYTES = 8 << 20
 
 
@@ -27,7 +28,10 @@ class Sink(Protocol):
 
 
 class Store(ABC):
-    """A tree of files, named by relative POSIX paths. Every failure is an OSError."""
+    """A tree of files, named by relative POSIX paths. Every failure is an OSError that names its file.
+
+    A PermissionError is of that file alone, which may be archived or closed to this user. Others may still be read.
+    """
 
     location: str
     is_remote = False  # All machines see the same files, and folders are mere prefixes that cannot be renamed at once.
@@ -98,14 +102,14 @@ class Store(ABC):
         """Make the creation, renaming and removal of its entries durable."""
 
 
-def open_store(location: str | Path) -> Store:
-    """A local folder, or an fsspec URL."""
+def open_store(location: str | Path, timeout: float = DEFAULT_TIMEOUT) -> Store:
+    """A local folder, or an fsspec URL, whose server may go `timeout` seconds without an answer."""
     text = str(location).removeprefix("file://")
     if "://" not in text:
         return LocalStore(Path(text).expanduser())
     from plait.checkpoint.object_store import ObjectStore
 
-    return ObjectStore(text)
+    return ObjectStore(text, timeout)
 
 
 class LocalStore(Store):
