@@ -1,7 +1,6 @@
 """Finding a model's files. The Hub is a stand-in that copies them from a folder."""
 
 import json
-from fnmatch import fnmatch
 
 import huggingface_hub.utils
 import pytest
@@ -23,8 +22,8 @@ def snapshot(request, tmp_path, monkeypatch):
     folder = tmp_path / "snapshot"
     folder.mkdir()
 
-    def download(name, allow_patterns, tqdm_class):
-        wanted = [file for file in files if any(fnmatch(file, pattern) for pattern in allow_patterns)]
+    def download(name, revision, tqdm_class, **patterns):
+        wanted = list(huggingface_hub.utils.filter_repo_objects(files, **patterns))
         with (tqdm_class or huggingface_hub.utils.tqdm)(wanted, desc="Fetching", disable=False) as bar:
             for file in bar:
                 (folder / file).write_text(files[file])

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from plait.errors import Notify, PlaitError
+from plait.model.source import Commits
 
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
@@ -22,7 +23,7 @@ def format_of(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in _COMPRESSIONS else path).suffix.lower()
 
 
-def find_files(entry: str, notify: Notify) -> list[Path]:
+def find_files(entry: str, notify: Notify, commits: Commits | None = None) -> list[Path]:
     if not entry:
         raise PlaitError("the name of a data file is empty; check the variable that should hold it")
     path = Path(os.path.expanduser(entry))
@@ -42,7 +43,7 @@ def find_files(entry: str, notify: Notify) -> list[Path]:
         raise PlaitError(f"cannot read {entry}: {error}") from None
     hub = _HUB_DATASET.fullmatch(entry)
     if hub and not Path(hub["owner"]).exists() and format_of(path) not in FORMATS:
-        return _hub_files(entry, hub, notify)
+        return _hub_files(entry, hub, notify, {} if commits is None else commits)
     raise PlaitError(f"{entry}: no such data file or folder; check the path (the working folder is {Path.cwd()})")
 
 
@@ -76,7 +77,7 @@ def _data_files(entry: str, files: list[Path], notify: Notify) -> list[Path]:
     return [path for path in files if _is_data(path)]
 
 
-def _hub_files(entry: str, hub: re.Match[str], notify: Notify) -> list[Path]:
+def _hub_files(entry: str, hub: re.Match[str], notify: Notify, commits: Commits) -> list[Path]:
     """`datasets` keeps what it downloads as Arrow files, which are then read like any others."""
     try:
         import datasets

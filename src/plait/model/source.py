@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from plait.errors import PlaitError, first_line
+from plait.errors import Notify, PlaitError, first_line
 
 # What describes a model and its tokenizer, as opposed to its weights.
 DESCRIPTION_FILES = (
@@ -22,18 +23,52 @@ DESCRIPTION_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
+# Weights in any format, their indexes, and other trainers' state. All else in a model's repository is fetched.
+_WEIGHT_KINDS = (
+    "safetensors bin pt pth ckpt h5 msgpack ot onnx onnx_data gguf ggml tflite mlmodel npz pkl pdparams nemo"
+)
+WEIGHT_FILES = tuple(f"*.{kind}{tail}" for kind in _WEIGHT_KINDS.split() for tail in ("", ".index.json"))
+_NOT_FETCHED = [".*", *WEIGHT_FILES]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")  # Each can change the tokens.
 _INDEX = "model.safetensors.index.json"
-_WEIGHT_FILES = ("model-*.safetensors", "model.safetensors*")
+_SINGLE_FILE = "model.safetensors"
+
+# The commit that each name on the Hub stands for in a run. A look-up follows it, and adds any name that is new.
+Commits = dict[str, str]
 
 
-def find_model(name: str, *, weights: bool) -> Path:
-    """The local folder of a model, downloaded first if `name` is a Hub id."""
-    return _find(name, [*DESCRIPTION_FILES, *([_INDEX] if weights else [])], weights)
+def find_model(name: str, *, weights: bool, commits: Commits | None = None, notify: Notify | None = None) -> Path:
+    """The local folder of a model, downloaded first if `name` is a Hub id, which may end in #revision."""
+    if folder := _local_folder(name):
+        return _checked(name, folder)
+    commits = {} if commits is None else commits
+    folder, cause = _fetch(name, commits.get(name), ignore_patterns=_NOT_FETCHED)
+    _checked(name, folder)
+    # `from_pretrained` caches only the files that it reads, and those will do.
+    absent = _absent_files(name, folder) if cause else []
+    needed = [file for file in absent if file in _TOKENIZER_FILES] if any(folder.glob("tokenizer*")) else []
+    if weights and not needed and _missing_weights(folder):
+        _fetch(name, folder.name, allow_patterns=["config.json", _INDEX])
+        _, cause = _fetch(name, folder.name, progress=True, allow_patterns=["config.json", *_missing_weights(folder)])
+        needed = _missing_weights(folder) if cause else []
+    if needed:
+        raise PlaitError(
+            f"--model {name}: the cache lacks {needed[0]}, and the Hugging Face Hub did not supply it ({cause}). "
+            "Run the command once where the Hub is in reach, without HF_HUB_OFFLINE."
+        )
+    if absent and notify:
+        notify(f"{name} is taken from the cache, so exports will lack its other files: {', '.join(absent)}")
+    commits[name] = folder.name
+    return folder.resolve()
 
 
 def find_config(name: str) -> Path:
     """Likewise, but of a Hub model only config.json is fetched."""
-    return _find(name, ["config.json"], weights=False)
+    return _checked(name, _local_folder(name) or _fetch(name, None, allow_patterns=["config.json"])[0])
+
+
+def is_hub_id(name: str) -> bool:
+    return not (os.path.exists(os.path.expanduser(name)) or name.startswith((".", "/", "~")))
 
 
 def description_files(folder: Path) -> dict[str, Path]:
@@ -53,44 +88,66 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _find(name: str, small_files: Sequence[str], weights: bool) -> Path:
+def _local_folder(name: str) -> Path | None:
+    if is_hub_id(name) and _id_and_revision(name)[0].count("/") <= 1:
+        return None
     # Unlike pathlib's, these raise nothing for an unknown user, a name that is too long or a closed folder.
-    folder = Path(os.path.expanduser(name))
-    if not os.path.exists(folder):
-        folder = _download(name, small_files, progress=False)
-        if weights and not _has_weights(folder):
-            folder = _download(name, [*small_files, *_WEIGHT_FILES], progress=True)
+    if not os.path.exists(folder := os.path.expanduser(name)):
+        raise PlaitError(f"--model {name}: no such folder")
+    return Path(folder)
+
+
+def _id_and_revision(name: str) -> tuple[str, str | None]:
+    repository, _, revision = name.replace("@", "#", 1).partition("#")  # The Hub's own URLs write it with @.
+    return repository, revision or None
+
+
+def _checked(name: str, folder: Path) -> Path:
     if not os.path.isfile(folder / "config.json"):
         raise PlaitError(f"--model {name} has no config.json; give a Hugging Face model's folder or Hub id")
     return folder.resolve()
 
 
-def _has_weights(snapshot: Path) -> bool:
+def _absent_files(name: str, snapshot: Path) -> list[str]:
+    """Of those that are not weights, as far as the cache has a list of them."""
+    with suppress(Exception):  # An older client keeps no lists.
+        from huggingface_hub import get_cached_repo_tree
+
+        files = (file.path for file in get_cached_repo_tree(_id_and_revision(name)[0], revision=snapshot.name))
+        wanted = (file for file in files if not any(fnmatch(file, pattern) for pattern in _NOT_FETCHED))
+        return [file for file in wanted if not (snapshot / file).is_file()]
+    return []
+
+
+def _missing_weights(snapshot: Path) -> list[str]:
     """The Hub's cache shows a file only once it is whole."""
     try:
-        names = json.loads((snapshot / _INDEX).read_bytes())["weight_map"].values()
-        return all((snapshot / name).is_file() for name in set(names))
+        names = set(json.loads((snapshot / _INDEX).read_bytes())["weight_map"].values())
+        missing = sorted(name for name in names if not (snapshot / name).is_file())
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return (snapshot / "model.safetensors").is_file()
+        missing = [_SINGLE_FILE]
+    return [] if (snapshot / _SINGLE_FILE).is_file() else missing
 
 
-def _download(name: str, patterns: Sequence[str], progress: bool) -> Path:
-    from huggingface_hub import snapshot_download
+def _fetch(name: str, commit: str | None, progress: bool = False, **patterns: list[str]) -> tuple[Path, str | None]:
+    """The snapshot's folder and, if only the cache could supply it, why."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import RevisionNotFoundError
     from huggingface_hub.utils.tqdm import tqdm
 
     class Hidden(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})
 
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise PlaitError(f"--model {name}: no such folder")
+    repository, revision = _id_and_revision(name)
+    revision, bar = commit or revision, None if progress else Hidden
     try:
-        return Path(
-            str(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=None if progress else Hidden))
-        )
+        return Path(str(snapshot_download(repository, revision=revision, tqdm_class=bar, **patterns))), None
     except Exception as error:  # The Hub client raises its own errors, its HTTP library's and the system's.
         cause = first_line(error)
-        raise PlaitError(
-            f"--model {name} is not a folder, and the Hugging Face Hub did not supply it ({cause}). "
-            "Check the name; a gated model also needs `hf auth login`."
-        ) from None
+        remedy = "Check the name; a gated model also needs `hf auth login`"
+        remedy = f"Check the revision {revision}" if isinstance(error, RevisionNotFoundError) else remedy
+    with suppress(ValueError, OSError):  # It checks the name's form.
+        if isinstance(config := try_to_load_from_cache(repository, "config.json", revision=revision), str):
+            return Path(config).parent, cause
+    raise PlaitError(f"--model {name} is not a folder, and the Hugging Face Hub did not supply it ({cause}). {remedy}.")
