@@ -8,9 +8,9 @@ from pathlib import Path
 from plait.checkpoint.blocks import FileReader
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.faults import Damage
+from plait.checkpoint.load import tensor_differences
 from plait.checkpoint.manifest import MANIFEST, MARK_PATTERN, StoredTensor, is_inside
 from plait.checkpoint.read import Want, fill
-from plait.checkpoint.resume import tensor_differences
 from plait.checkpoint.store import LocalStore
 from plait.checkpoint.tensor_file import DTYPES, index_name, read_header
 from plait.errors import PlaitError
