@@ -32,7 +32,7 @@ def test_every_path_sees_only_its_own_documents_past_within_the_window(device, d
     torch.manual_seed(0)
     *qkv, gradient = (torch.randn(sum(lengths), heads, 16, device=device).to(dtype) for heads in (6, 2, 2, 6))
     narrow, wide = [x.clone().requires_grad_() for x in qkv], [x.double().requires_grad_() for x in qkv]
-    got, expected = attend(*narrow, batch_of(lengths, device), window), spelled_out(*wide, lengths, window)
+    got, expected = attend(*narrow, batch_of(lengths, device), window, 256), spelled_out(*wide, lengths, window)
     results = got, *torch.autograd.grad(got, narrow, gradient)
     for ours, exact in zip(results, (expected, *torch.autograd.grad(expected, wide, gradient.double())), strict=True):
         assert (ours - exact).norm() / exact.norm() < (1e-5 if dtype == torch.float32 else 2**-7)

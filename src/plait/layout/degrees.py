@@ -67,6 +67,17 @@ def split(total: int, parts: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(total * part // parts for part in range(parts + 1))]
 
 
+def aligned_split(width: int, parts: int) -> list[range]:
+    """Cut a matrix's width at round places, since a GPU's fast matmuls take no others. The last part has any odd rest.
+
+    The narrower the parts, the finer the places, so that the parts stay nearly equal.
+    """
+    if width % (16 * parts) == 0:
+        return split(width, parts)
+    unit = 64 if width >= 1024 * parts else 16 if width >= 64 * parts else 1
+    return [range(cut.start * unit, min(cut.stop * unit, width)) for cut in split(math.ceil(width / unit), parts)]
+
+
 def deal(global_batch_size: int, data_ranks: int, micro_batch_size: int) -> tuple[int, int]:
     """The largest micro-batch that the busiest data rank really gets, and how many it runs."""
     sequences = math.ceil(global_batch_size / data_ranks)

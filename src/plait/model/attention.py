@@ -1,6 +1,7 @@
 """Causal attention within each document of a micro-batch. Tensors are [tokens, heads, dim] throughout."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -8,31 +9,35 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plait import compat
+from plait.device import fast_paths
 from plait.model.batch import MicroBatch
 from plait.model.shapes import suits_flash
 
-_FASTEST_FIRST = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
+CUDNN, VARLEN = "cudnn_attention", "varlen_attention"
+FLASH, EFFICIENT = "flash_attention", "efficient_attention"
+# The fast paths that are back ends of torch's scaled_dot_product_attention, fastest first.
+BACK_ENDS = {
+    CUDNN: SDPBackend.CUDNN_ATTENTION,
+    FLASH: SDPBackend.FLASH_ATTENTION,
+    EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, batch: MicroBatch, window: int | None) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, batch: MicroBatch, window: int | None, seq_len: int) -> Tensor:
     """No kernel here is given a mask between documents: each sees only one, so none can leak or waste work."""
     longest, even, documents = batch.longest, batch.even, len(batch.boundaries) - 1
+    kind = query.device, query.dtype, query.shape[2]
     if window is not None and window >= longest:
         window = None
-    # cuDNN builds a plan for every new length, so it gets only the lengths that are likely to come again.
-    if query.is_cuda and even and window is None and longest % 256 == 0:
-        with sdpa_kernel(_FASTEST_FIRST[torch.are_deterministic_algorithms_enabled() :], set_priority=True):
-            return _equal_documents(query, key, value, documents, window)
-    if has_flash(query.device, query.dtype, query.shape[2]):
+    if even and longest == seq_len and window is None and suits_cudnn(*kind) and fast_paths.is_on(CUDNN):
+        with back_ends(query.device, cudnn=True):
+            return equal_documents(query, key, value, documents, window)
+    if has_flash(*kind) and fast_paths.is_on(VARLEN):
         return compat.causal_varlen_attention(query, key, value, batch.boundaries, longest, window)
-    if even:
-        return _equal_documents(query, key, value, documents, window)
-    return torch.cat([_equal_documents(*qkv, 1, window) for qkv in _documents(batch, query, key, value)])
+    with back_ends(query.device):
+        if even:
+            return _without_cudnn(query, key, value, documents, window)
+        return torch.cat([_without_cudnn(*qkv, 1, window) for qkv in _documents(batch, query, key, value)])
 
 
 def attend_with_dropout(
@@ -51,23 +56,30 @@ def attend_with_dropout(
         heads, shared = [], list(zip(keys.split(1, 1), values.split(1, 1), strict=True))
         for head, one in enumerate(queries.split(1, 1)):
             generator.manual_seed(seed_of(origin, head))
-            heads.append(_equal_documents(one, *shared[head // group], 1, window, dropout))
+            with back_ends(query.device):
+                heads.append(equal_documents(one, *shared[head // group], 1, window, dropout))
         attended.append(torch.cat(heads, 1))
     return torch.cat(attended)
 
 
-def _documents(batch: MicroBatch, *qkv: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    queries, keys, values = (x.split(list(batch.lengths)) for x in qkv)
-    return zip(queries, keys, values, strict=True)
+def back_ends(device: torch.device, *, cudnn: bool = False) -> AbstractContextManager[object]:
+    """Within this, torch's attention takes only the back ends that are on.
+
+    Left to itself it prefers cuDNN on Hopper, which plans each new shape for about a second. So `cudnn` is only for
+    shapes that come again and again.
+    """
+    if device.type != "cuda":
+        return nullcontext()
+    allowed = [it for path, it in BACK_ENDS.items() if fast_paths.is_on(path) and (cudnn or path != CUDNN)]
+    return sdpa_kernel([*allowed, SDPBackend.MATH], set_priority=True)
 
 
-def _equal_documents(
+def equal_documents(
     query: Tensor, key: Tensor, value: Tensor, count: int, window: int | None, dropout: float = 0.0
 ) -> Tensor:
+    """One call of torch's attention, for `count` documents of one length."""
     dtype = query.dtype if query.is_cuda else torch.float32
-    q, k, v = (x.to(dtype).unflatten(0, (count, -1)).transpose(1, 2) for x in (query, key, value))
-    if q.is_cuda and not has_flash(q.device, q.dtype, q.shape[3]):  # The next best kernel lacks GQA.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    q, k, v = (as_batch(x.to(dtype), count) for x in (query, key, value))
     length, mask = q.shape[2], None
     if window is not None and window < length:
         mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
@@ -77,7 +89,34 @@ def _equal_documents(
     return attended.transpose(1, 2).flatten(0, 1).to(query.dtype)
 
 
+def as_batch(x: Tensor, count: int) -> Tensor:
+    """[documents, heads, tokens, dim], as torch's attention takes it."""
+    return x.unflatten(0, (count, -1)).transpose(1, 2)
+
+
+def for_each_query_head(kv: Tensor, query: Tensor) -> Tensor:
+    return kv.repeat_interleave(query.shape[1] // kv.shape[1], 1)
+
+
 def has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     if device.type != "cuda" or dtype == torch.float32 or not suits_flash(head_dim):
         return False
     return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def suits_cudnn(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Before Hopper it is slower than flash, and its backward pass is not deterministic."""
+    is_new = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return is_new and has_flash(device, dtype, head_dim) and not torch.are_deterministic_algorithms_enabled()
+
+
+def _without_cudnn(query: Tensor, key: Tensor, value: Tensor, count: int, window: int | None) -> Tensor:
+    takes_flash = window is None and has_flash(query.device, query.dtype, query.shape[2]) and fast_paths.is_on(FLASH)
+    if query.is_cuda and not takes_flash:  # The next best kernel lacks grouped-query attention.
+        key, value = for_each_query_head(key, query), for_each_query_head(value, query)
+    return equal_documents(query, key, value, count, window)
+
+
+def _documents(batch: MicroBatch, *qkv: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    queries, keys, values = (x.split(list(batch.lengths)) for x in qkv)
+    return zip(queries, keys, values, strict=True)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from plait.data.documents import IGNORED
 from plait.data.samples import Sample
+from plait.device.transfers import upload
+from plait.model.shapes import token_alignment
 
 _FEWEST_FIXED_TOKENS = 1024
 
@@ -24,7 +26,7 @@ class MicroBatch:
     lengths: tuple[int, ...]
     origins: tuple[tuple[int, int], ...]  # Each document's sample and place in it, which seed its dropout.
     segment: slice  # The tokens of this sep rank.
-    target_rows: Tensor | None  # The tokens of the segment that have a target, if few enough to be worth picking.
+    target_rows: Tensor | None  # The tokens of the segment whose logits are needed, if few enough to be worth picking.
 
     @classmethod
     def pack(
@@ -48,7 +50,7 @@ class MicroBatch:
         size = len(positions) // segment[1]
         mine = slice(segment[0] * size, (segment[0] + 1) * size)
         all_targets = np.concatenate(targets)
-        rows = np.flatnonzero(all_targets[mine] != IGNORED)
+        rows = _rows_with_targets(all_targets[mine], token_alignment(device.type))
         return cls(
             input_ids=_upload(np.concatenate(ids), device),
             targets=_upload(all_targets, device),
@@ -68,7 +70,8 @@ class MicroBatch:
     ) -> "MicroBatch":
         """Padded so that its tensors' lengths and `even` settle all that is not in those tensors."""
         tokens = sum(len(sample.input_ids) for sample in samples.values())
-        whole, rest = divmod(min(sequences * seq_len, _power_of_two(tokens, _FEWEST_FIXED_TOKENS)) - tokens, seq_len)
+        size = min(sequences * seq_len, _power_of_two(tokens, _FEWEST_FIXED_TOKENS))
+        whole, rest = divmod(size + -size % token_alignment(device.type) - tokens, seq_len)
         lengths = (seq_len,) * whole + (rest,) * (rest > 0)
         padding = Sample(np.zeros(sum(lengths), np.int64), np.full(sum(lengths), IGNORED), lengths)
         batch = cls.pack({**samples, -1: padding} if lengths else samples, device)
@@ -91,10 +94,16 @@ def shifted_labels(sample: Sample) -> np.ndarray:
     return targets
 
 
+def _rows_with_targets(targets: np.ndarray, multiple: int) -> np.ndarray:
+    """Rows with none fill the count up to a `multiple`."""
+    picked = targets != IGNORED
+    picked[np.flatnonzero(~picked)[: -picked.sum() % multiple]] = True
+    return np.flatnonzero(picked)
+
+
 def _power_of_two(count: int, least: int) -> int:
     return 1 << (max(count, least) - 1).bit_length()
 
 
 def _upload(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return upload(torch.from_numpy(array), device)

@@ -50,7 +50,7 @@ class Decoder:
         fp8: bool = False,
     ) -> None:
         self.model, self.chunk_layers, self.weights, self.mesh = model, chunk_layers, weights, mesh
-        self.seed, self.recompute, self._fp8 = seed, recompute, fp8
+        self.seq_len, self.seed, self.recompute, self._fp8 = seq_len, seed, recompute, fp8
         self._matmuls: Sequence[Matmuls] = ()  # Each layer's, while the weights are fixed.
         tp, sep, device = mesh.tp, mesh.sep, mesh.device
         divide = partial(Heads.of, model.num_attention_heads, model.num_key_value_heads)
@@ -58,7 +58,7 @@ class Decoder:
         self.heads = shares[sep.index]
         self._exchange = HeadExchange(sep, divide(tp.size)[tp.index], shares, device)
         self._kv_of_query = None if self.heads.regular else torch.tensor(self.heads.kv_of_query, device=device)
-        self.multiple = token_multiple(mesh.layout, fp8)
+        self.multiple = token_multiple(mesh.layout, device.type, fp8)
         self._rotary = rotary_table(model.rope, model.head_dim, max(seq_len, self.multiple)).to(device)
         self._lane = Lane(device)
 
@@ -131,7 +131,7 @@ class Decoder:
                 query, key, value, batch, model.windows[layer], model.attention_dropout, seed_of
             )
         else:
-            attended = attend(query, key, value, batch, model.windows[layer])
+            attended = attend(query, key, value, batch, model.windows[layer], self.seq_len)
         return self._exchange.to_tokens(attended)
 
     def _linear(self, kind: type[torch.autograd.Function], name: str, x: Tensor, this: Pass) -> Tensor:

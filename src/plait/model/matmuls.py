@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from plait.device import fast_paths
+
+ADDMM = "addmm"
 _SUMMED_AT_ONCE = 1 << 22  # Elements. oneDNN cannot add into a tensor, so this bounds the temporary.
 
 
@@ -44,14 +47,19 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add a product into an fp32 tensor, with no rounding to 16 bits."""
-    if left.is_cuda and left.dtype != torch.float32:
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    if left.is_cuda and left.dtype != torch.float32 and fast_paths.is_on(ADDMM):
+        add_16_bit_matmul(total, left, right)
     elif _suits_onednn(left, right, tokens=len(right)):
         rows, right = 64 * max(1, _SUMMED_AT_ONCE // total.shape[1] // 64), right.float()
         for part, factor in zip(total.split(rows), left.split(rows), strict=True):
             part += _by_onednn(factor.float(), right)
     else:
         total.addmm_(left.float(), right.float())
+
+
+def add_16_bit_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """On a GPU's tensor cores, which add up in fp32 anyway."""
+    torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
 
 
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:

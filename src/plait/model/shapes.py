@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from plait.errors import PlaitError
-from plait.layout.degrees import Layout, split
+from plait.layout.degrees import Layout, aligned_split
 from plait.layout.heads import Heads
 from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.model.families import Architecture
@@ -39,9 +39,14 @@ def training_flops(model: Architecture, seq_len: int) -> float:
     return 3 * (model.num_hidden_layers * layer_flops(model, seq_len) + head_flops(model))
 
 
-def token_multiple(layout: Layout, fp8: bool) -> int:
-    """A micro-batch is padded to a multiple of this, so that the tp and sep ranks have equally many tokens."""
-    return layout.tp * layout.sep * (FP8_ALIGNMENT if fp8 else 1)
+def token_alignment(device: str, fp8: bool = False) -> int:
+    """A matmul gets its tokens in multiples of this. A GPU has slower kernels for other counts, and none in fp8."""
+    return FP8_ALIGNMENT if fp8 or device == "cuda" else 1
+
+
+def token_multiple(layout: Layout, device: str, fp8: bool) -> int:
+    """A micro-batch is padded to a multiple of this, so that the tp and sep ranks have equal, aligned shares."""
+    return layout.tp * layout.sep * token_alignment(device, fp8)
 
 
 def suits_flash(head_dim: int) -> bool:
@@ -125,7 +130,8 @@ def _nearest(model: Architecture, layout: Layout) -> list[str]:
 
 def parameter_specs(model: Architecture, tp: int, chunk_layers: Sequence[range]) -> tuple[ParameterSpec, ...]:
     last = len(chunk_layers) - 1
-    table = TensorSpec(EMBEDDING, (model.vocab_size, model.hidden_size), 0, _windows(split(model.vocab_size, tp)))
+    vocabulary = _windows(aligned_split(model.vocab_size, tp))
+    table = TensorSpec(EMBEDDING, (model.vocab_size, model.hidden_size), 0, vocabulary)
     specs = [ParameterSpec(EMBEDDING, (table,), (0, last) if model.tie_word_embeddings else (0,))]
     for chunk, layers in enumerate(chunk_layers):
         for layer in layers:
@@ -147,7 +153,7 @@ def _layer_parameters(model: Architecture, tp: int) -> _Parameters:
     hidden, heads = model.hidden_size, Heads.of(model.num_attention_heads, model.num_key_value_heads, tp)
     query = _windows([share.query for share in heads], model.head_dim)
     kv = _windows([share.kv for share in heads], model.head_dim)
-    inner = _windows(split(model.intermediate_size, tp))
+    inner = _windows(aligned_split(model.intermediate_size, tp))
 
     def whole(name: str, size: int) -> tuple[str, list[TensorSpec]]:
         return name, [TensorSpec(name, (size,))]

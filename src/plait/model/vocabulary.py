@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from plait.data.documents import IGNORED
-from plait.layout.degrees import split
+from plait.layout.degrees import aligned_split
 from plait.model import kernels
 from plait.model.batch import MicroBatch
 from plait.model.matmuls import add_matmul, matmul
@@ -19,11 +19,17 @@ LOGITS_AT_ONCE = {"cuda": 1 << 29, "cpu": 1 << 22}
 Scale = float | Tensor
 
 
+def logit_rows(vocab_size: int, tp: int, device: torch.device) -> int:
+    """How many tokens' logits exist at once. It goes by the widest share, since all tp ranks must slice alike."""
+    widest = max(map(len, aligned_split(vocab_size, tp)))
+    return max(256, LOGITS_AT_ONCE[device.type] // widest // 256 * 256)
+
+
 class Embedding:
     def __init__(self, weight: Weight, tp: Group, vocab_size: int, pad_token_id: int | None) -> None:
         self.weight = weight
         self.tp = tp
-        self.rows = split(vocab_size, tp.size)[tp.index]
+        self.rows = aligned_split(vocab_size, tp.size)[tp.index]
         self.pad_token_id = -1 if pad_token_id is None else pad_token_id % vocab_size
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -54,8 +60,8 @@ class Head:
     def __init__(self, weight: Weight, tp: Group, vocab_size: int) -> None:
         self.weight = weight
         self.tp = tp
-        self.columns = split(vocab_size, tp.size)[tp.index]
-        self._widest = -(-vocab_size // tp.size)
+        self.columns = aligned_split(vocab_size, tp.size)[tp.index]
+        self._at_once = logit_rows(vocab_size, tp.size, weight.value.device)
 
     @torch.no_grad()
     def __call__(self, hidden: Tensor, batch: MicroBatch, scale: Scale | None) -> tuple[Tensor, Tensor | None]:
@@ -69,9 +75,8 @@ class Head:
         inputs, targets = (everything, targets) if picked is None else (everything[picked], targets[picked])
         loss = torch.zeros((), dtype=torch.float64, device=hidden.device)
         gradient = torch.empty_like(inputs)
-        at_once = max(256, LOGITS_AT_ONCE[hidden.device.type] // self._widest // 256 * 256)
-        for start in range(0, len(inputs), at_once):
-            rows = slice(start, start + at_once)
+        for start in range(0, len(inputs), self._at_once):
+            rows = slice(start, start + self._at_once)
             loss += self._sweep(matrix, inputs[rows], targets[rows], scale, gradient[rows])
         if scale is None:
             return loss, None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from plait.checkpoint.owned import held, within
+from plait.device.transfers import download
 from plait.errors import PlaitError
 from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.optim.buffers import FlatBuffers, part
@@ -108,7 +109,7 @@ class BoundModule:
             self.overlap.await_gathers()
 
     def extras(self) -> dict[str, Tensor]:
-        return {name: it.detach().to("cpu", copy=True).contiguous() for name, it in saved_buffers(self.module).items()}
+        return {name: download(it) for name, it in saved_buffers(self.module).items()}
 
     def unhook(self) -> None:
         """Give the gradients back to autograd."""
@@ -206,6 +207,6 @@ def _from_first_rank(tensor: Tensor, mesh: Mesh) -> Tensor:
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.device)
     if mesh.rank == 0:
         copy.copy_(tensor)
-    if mesh.world.size > 1 and copy.numel():
-        torch.distributed.broadcast(copy.view(-1).view(torch.uint8), 0, group=mesh.world.handle)
+    if copy.numel():
+        mesh.world.broadcast(copy.view(-1).view(torch.uint8))
     return copy

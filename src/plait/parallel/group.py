@@ -68,6 +68,12 @@ class Group:
             self.exchange(((peer, mine) for peer in self._peers()), ((peer, cuts[peer]) for peer in self._peers()))
         return whole
 
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Overwrite it with the first rank's."""
+        if self.size > 1:
+            dist.broadcast(tensor, self.ranks[0], group=self.handle)
+        return tensor
+
     def concatenate(self, mine: Tensor) -> Tensor:
         """Every rank's tensor, joined along dimension 0."""
         return self.all_gather(self.widen(mine))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
-from plait.layout.degrees import Layout, split
+from plait.layout.degrees import Layout, aligned_split
 from plait.layout.heads import Heads
 from plait.layout.shard_map import ShardMap
 from plait.layout.shard_plan import DEFAULT_BUCKET_SIZE, ShardPlan
@@ -41,7 +41,7 @@ class Workload:
     @cached_property
     def tokens(self) -> int:
         """Of a micro-batch, with its padding."""
-        multiple = token_multiple(self.layout, self.precision == "fp8")
+        multiple = token_multiple(self.layout, self.device, self.precision == "fp8")
         return math.ceil(self.micro_batch_size * self.seq_len / multiple) * multiple
 
     @property
@@ -141,7 +141,7 @@ def _shares(model: Architecture, tp: int, sep: int) -> list[Share]:
     layer = [spec for spec in parameter_specs(model, tp, [range(1)]) if spec.name.startswith("model.layers.")]
     shares = []
     for index, (inner, vocabulary) in enumerate(
-        zip(split(model.intermediate_size, tp), split(model.vocab_size, tp), strict=True)
+        zip(aligned_split(model.intermediate_size, tp), aligned_split(model.vocab_size, tp), strict=True)
     ):
         peers = attended[index * sep :][:sep]
         sizes = len(inner), len(vocabulary), sum(math.prod(spec.local_shape(index)) for spec in layer)

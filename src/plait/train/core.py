@@ -14,6 +14,7 @@ from torch import Tensor
 from plait.checkpoint.flash.settings import FlashSettings
 from plait.checkpoint.flash.vault import Vault
 from plait.checkpoint.progress import Progress
+from plait.device.transfers import download, upload
 from plait.errors import Notify
 from plait.layout.shard_plan import ShardPlan
 from plait.optim.adamw import AdamW, Hyperparameters
@@ -107,31 +108,33 @@ class Core:
         with self.timeline.span("reduce_wait"):
             self.overlap.finish_reduction()
             sum_copied_gradients(self.buffers, self.mesh)
+            unused = self._unused_on_all_ranks(used)
         if self.vault:
             # No rank gets past the sum below, and changes its state, while any rank still copies the old one.
             with self.timeline.span("save_wait"):
                 self.vault.before_update()
         with self.timeline.span("update"):
-            totals = self._sum_over_world(loss, stop, used)
+            totals = self._sum_over_world(loss, stop)
             norm = totals[0].sqrt() / self.loss_scale.value
             clip = ((norm + 1e-6) / max_grad_norm).clamp(min=1) if max_grad_norm else torch.ones_like(norm)
-            uses = [] if used is None else totals[3 + self.mesh.world.size :].tolist()
-            unused = {name for name, count in zip(self.adamw.names, uses, strict=False) if not count}
             self.adamw.step(groups, clip * self.loss_scale.value, ~(norm + totals[1]).isfinite(), unused)
             self.buffers.gradients.zero_()
             self.timeline.step += 1  # The gathers belong to the step whose forward pass they feed.
             self.overlap.publish()
+        # `end_step` reads these. Queued here, they arrive within the step's one wait for the device.
+        self._downloaded = download(self.adamw.updates), self._extras() if self.vault else {}
         return self._read_outcome(totals)
 
     def end_step(self, record: dict[str, Any], state: Mapping[str, Any]) -> None:
         """Offer the new state for saving, with the step's metrics and the caller's own JSON `state`."""
+        updates, extras = self._downloaded
         optimizer = {
-            "updates": self.adamw.counts(),
+            "updates": self.adamw.counts(updates),
             "loss_scale": dataclasses.asdict(self.loss_scale),
             "moments_always_saved": self._saves_moments,
         }
         trainer = {**state, "optimizer": optimizer, "record": strict(record)}
-        self.progress = Progress(self.progress.step + 1, trainer, self._extras() if self.vault else {})
+        self.progress = Progress(self.progress.step + 1, trainer, extras)
         if self.vault:
             self.vault.after_step(self.progress)
 
@@ -153,26 +156,33 @@ class Core:
         return None
 
     def _extras(self) -> dict[str, Tensor]:
-        """See `Progress.extras`."""
+        """Start to download `Progress.extras`."""
         return {}
 
-    def _sum_over_world(self, loss: Tensor, stop: bool, used: Collection[str] | None) -> Tensor:
-        """The step's one world-wide collective: squared norm, loss, stop, each rank's memory, each parameter's use."""
+    def _unused_on_all_ranks(self, used: Collection[str] | None) -> set[str]:
+        """The hosts settle this among themselves, since an answer from the device would have to be waited for."""
+        if used is None:
+            return set()
+        names = self.adamw.names
+        uses = self.mesh.control.all_reduce(torch.tensor([name in used for name in names], dtype=torch.int32))
+        return {name for name, count in zip(names, uses.tolist(), strict=True) if not count}
+
+    def _sum_over_world(self, loss: Tensor, stop: bool) -> Tensor:
+        """The step's one collective of all devices: squared norm, loss, stop, and each rank's memory."""
         world, device = self.mesh.world, self.mesh.device
         memory = [peak_memory(device) if rank == world.index else 0 for rank in range(world.size)]
-        uses = [] if used is None else [name in used for name in self.adamw.names]
-        known = torch.tensor([stop, *memory, *uses], dtype=torch.float64, pin_memory=device.type == "cuda")
+        known = upload(torch.tensor([stop, *memory], dtype=torch.float64), device)
         measured = torch.stack((self.adamw.owned_square_sum(), loss.detach().double()))
-        return world.all_reduce(torch.cat((measured, known.to(device, non_blocking=True))))
+        return world.all_reduce(torch.cat((measured, known)))
 
     def _read_outcome(self, totals: Tensor) -> Outcome:
-        square_sum, loss, stop, *rest = totals.tolist()  # All of the step is queued, and only now does the host wait.
+        square_sum, loss, stop, *memory = totals.tolist()  # The step is all queued; only now does the host wait.
         norm = math.sqrt(square_sum) / self.loss_scale.value
         skipped = not math.isfinite(norm + loss)
         if skipped:
             self.notify(f"step {self.progress.step + 1} is skipped: its loss or gradient is not finite")
         self.loss_scale.observe(skipped=skipped)
-        return Outcome(loss, norm, skipped, stop > 0, int(max(rest[: self.mesh.world.size])))
+        return Outcome(loss, norm, skipped, stop > 0, int(max(memory)))
 
     def _load_optimizer(self, saved: Mapping[str, Any]) -> None:
         # If the checkpoint left the moments out, Adam's bias correction has to start again with them.
