@@ -1,6 +1,5 @@
 """S3, Google Cloud Storage and the like, through fsspec. An object appears whole, and is durable once it appears."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,11 +11,11 @@ from typing import Any
 import fsspec
 
 from plait.checkpoint.store import Sink, Store
-from plait.errors import PlaitError
+from plait.errors import Notify, PlaitError
+from plait.waiting import waiting_for
 
 _PART_BYTES = 32 << 20  # S3 takes 10,000 parts to an object, so this allows a tensor of 312 GiB.
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
-_FIRST_NOTICE_SECONDS, _MOST_SECONDS_BETWEEN_NOTICES = 10.0, 120.0
 _OUTAGE_GAP_SECONDS = 30.0  # Failures this close together are one outage. It is longer than any wait for a retry.
 
 
@@ -24,8 +23,8 @@ class ObjectStore(Store):
     is_remote = True
     retry_waits: tuple[float, ...] = (1.0, 5.0, 20.0)  # On top of the client's own retries of each request.
 
-    def __init__(self, url: str, timeout: float) -> None:
-        self.location, self._timeout = url, timeout
+    def __init__(self, url: str, timeout: float, notify: Notify) -> None:
+        self.location, self._timeout, self._notify = url, timeout, notify
         self._outage: tuple[float, float] | None = None  # When its first request began, and when its last failed.
         try:
             # Other ranks change the store all the time, so no listing may be remembered.
@@ -91,10 +90,12 @@ class ObjectStore(Store):
         name, now, outage = self.describe(path), time.monotonic(), self._outage
         since = outage[0] if outage and now - outage[1] < _OUTAGE_GAP_SECONDS else now
         too_late = TimeoutError(f"{name}: no answer in {self._timeout:g} s (see --save-timeout)")
-        if now - since >= self._timeout:
+        if (left := since + self._timeout - now) <= 0:
             raise too_late
         answer = _in_thread(partial(call, *arguments, **options))
-        if not self._arrives(answer, name, since):
+        with waiting_for(f"an answer about {name}", left, self._notify):
+            arrived = wait([answer], min(left, threading.TIMEOUT_MAX)).done
+        if not arrived:
             self._outage = since, time.monotonic()
             raise too_late
         error = answer.exception()
@@ -103,17 +104,6 @@ class ObjectStore(Store):
         if error:
             raise _as_os_error(error, name) from error
         return answer.result()
-
-    def _arrives(self, answer: Future[Any], name: str, since: float) -> bool:
-        pause, deadline = _FIRST_NOTICE_SECONDS, since + self._timeout
-        while not wait([answer], min(pause, deadline - time.monotonic())).done:
-            if (now := time.monotonic()) >= deadline:
-                return False
-            news = f"{name}: no answer yet after {now - since:.0f} s; giving up at {self._timeout:g} s"
-            with suppress(OSError, ValueError):  # The terminal may be closed.
-                print(news, file=sys.stderr, flush=True)
-            pause = min(2 * pause, _MOST_SECONDS_BETWEEN_NOTICES)
-        return True
 
 
 class _Upload:

@@ -11,6 +11,9 @@ from io import FileIO
 from pathlib import Path
 from typing import Protocol
 
+from plait.errors import Notify
+from plait.waiting import to_stderr
+
 DEFAULT_TIMEOUT = 3600.0
 _WRITEBACK_BYTES = 8 << 20
 
@@ -102,14 +105,14 @@ class Store(ABC):
         """Make the creation, renaming and removal of its entries durable."""
 
 
-def open_store(location: str | Path, timeout: float = DEFAULT_TIMEOUT) -> Store:
+def open_store(location: str | Path, timeout: float = DEFAULT_TIMEOUT, notify: Notify = to_stderr) -> Store:
     """A local folder, or an fsspec URL, whose server may go `timeout` seconds without an answer."""
     text = str(location).removeprefix("file://")
     if "://" not in text:
         return LocalStore(Path(text).expanduser())
     from plait.checkpoint.object_store import ObjectStore
 
-    return ObjectStore(text, timeout)
+    return ObjectStore(text, timeout, notify)
 
 
 class LocalStore(Store):
