@@ -1,16 +1,18 @@
+import importlib
 import os
 
 import pytest
 from hypothesis import settings
 
 from plait.train import launch
+from tests.simulated_gpu import on_a_gpu, simulate
 
 os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["OMP_NUM_THREADS"] = "1"  # On tiny tensors more threads only spin, on cores that the ranks need.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Hundreds of ranks are forked from one server, so it imports for them what many would import for themselves.
-launch.PRELOADED.extend(["pytest", "torch._dynamo", "plait.train.module_trainee"])
+launch.PRELOADED.extend(["pytest", "torch._dynamo", "plait.train.module_trainee", "tests.simulated_gpu"])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,9 +20,29 @@ def private_token_cache(tmp_path_factory):
     os.environ["PLAIT_CACHE"] = str(tmp_path_factory.mktemp("token-cache"))
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture
+def simulated_gpu():
+    """For a test that needs the simulator's own findings, even where there is a card."""
+    import_before_simulating()
+    with simulate() as simulation:
+        yield simulation
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """Puts a test that is marked `gpu` on a card, and then is None; or else on the simulated GPU, and then is that."""
+    marker = request.node.get_closest_marker("gpu")
+    if marker is None or "simulated_gpu" in request.fixturenames:
+        yield None
+        return
+    import_before_simulating()
+    with on_a_gpu() as simulation:
+        if simulation and marker.kwargs.get("real"):
+            pytest.skip("needs a real card")
+        yield simulation
+
+
+def import_before_simulating():
+    """These keep tables of torch's functions, which later tests need to hold the real ones."""
+    for module in ("torch._dynamo", "plait.optim.guards"):
+        importlib.import_module(module)
