@@ -69,9 +69,13 @@ class ObjectStore(Store):
             self._request(path, self._fs.rm_file, self._path(path))
 
     def rename(self, path: str, new_path: str) -> None:
-        """Of one file: a copy on the server, then a removal."""
-        self._request(path, self._fs.cp_file, self._path(path), self._path(new_path))
+        """Of one file."""
+        self.link(path, new_path)
         self.remove(path)
+
+    def link(self, path: str, new_path: str) -> None:
+        """A copy on the server."""
+        self._request(path, self._fs.cp_file, self._path(path), self._path(new_path))
 
     def make_folder(self, folder: str) -> bool:
         return False

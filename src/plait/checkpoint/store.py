@@ -63,6 +63,15 @@ class Store(ABC):
         data = memoryview(bytearray(size))
         return bytes(data[: self.read_into(path, 0, data)])
 
+    def link(self, path: str, new_path: str) -> None:
+        """Give a file a second path, as cheaply as the store can. Neither may be written to afterwards."""
+        self.remove(new_path)
+        piece, at = memoryview(bytearray(_WRITEBACK_BYTES)), 0
+        with self.writing(new_path) as sink:
+            while count := self.read_into(path, at, piece):
+                sink.write(piece[:count])
+                at += count
+
     def is_link(self, folder: str) -> bool:
         return False
 
@@ -169,6 +178,12 @@ class LocalStore(Store):
 
     def rename(self, path: str, new_path: str) -> None:
         os.rename(self.root / path, self.root / new_path)
+
+    def link(self, path: str, new_path: str) -> None:
+        try:
+            os.link((self.root / path).resolve(), self.root / new_path)
+        except OSError:  # Some file systems, such as mounted buckets, have no hard links.
+            super().link(path, new_path)
 
     def make_folder(self, folder: str) -> bool:
         path = self.root / folder
