@@ -2,10 +2,12 @@ import importlib
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from plait.train import launch
 from tests.simulated_gpu import on_a_gpu, simulate
+from tests.simulated_gpu.savers import fork_savers
 
 os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["OMP_NUM_THREADS"] = "1"  # On tiny tensors more threads only spin, on cores that the ranks need.
@@ -21,25 +23,34 @@ def private_token_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def simulated_gpu():
+def simulated_gpu(gpu):
     """For a test that needs the simulator's own findings, even where there is a card."""
-    import_before_simulating()
-    with simulate() as simulation:
-        yield simulation
+    return gpu
 
 
 @pytest.fixture(autouse=True)
 def gpu(request):
     """Puts a test that is marked `gpu` on a card, and then is None; or else on the simulated GPU, and then is that."""
     marker = request.node.get_closest_marker("gpu")
-    if marker is None or "simulated_gpu" in request.fixturenames:
+    must_simulate = "simulated_gpu" in request.fixturenames
+    if not (marker or must_simulate):
         yield None
         return
     import_before_simulating()
-    with on_a_gpu() as simulation:
-        if simulation and marker.kwargs.get("real"):
+    with simulate() if must_simulate else on_a_gpu() as simulation:
+        if simulation and marker and marker.kwargs.get("real"):
             pytest.skip("needs a real card")
         yield simulation
+
+
+@pytest.fixture
+def quick_start(gpu, monkeypatch):
+    """Ranks share a card if there are too few. On the simulated GPU, savers start without importing torch again."""
+    if torch.cuda.device_count() < 4:
+        monkeypatch.setenv("PLAIT_SHARE_GPU", "1")
+    if gpu:
+        gpu.plant(fork_savers)
+        fork_savers(monkeypatch.setattr)
 
 
 def import_before_simulating():

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 
-from tests.simulated_gpu import GpuFault, simulate
+from tests.simulated_gpu import simulate
 
 
 def main():
@@ -19,8 +19,8 @@ def main():
         with simulate(args.gpus) as gpu:
             gpu.plant(*args.plant)
             return subprocess.call(args.command)
-    except GpuFault as fault:
-        return f"the simulated GPU found:\n{fault}"
+    except AssertionError as faults:
+        return str(faults)
 
 
 sys.exit(main())

@@ -101,6 +101,8 @@ def _choose_device(traits, memories, given):
         return resolve(given) if given.type == "cuda" else None
     if traits.is_factory and request.device is not None:
         return request.device if request.device.type == "cuda" else None
+    if traits.is_factory and thread.capture and not memories:
+        return resolve()  # A temporary of torch's C++, which each replay has to make again.
     return next((memory.device for memory in memories if type(memory) is DeviceMemory), None)
 
 

@@ -9,7 +9,7 @@ import torch.cuda.nccl
 
 from tests.simulated_gpu import memory
 from tests.simulated_gpu.findings import note, require
-from tests.simulated_gpu.streams import resolve, thread
+from tests.simulated_gpu.streams import lock, resolve, thread
 
 _TOTAL_MEMORY = 79 << 30
 _ALREADY_REGISTERED, _NOT_REGISTERED = 712, 713  # CUDA's error codes.
@@ -21,6 +21,15 @@ _is_bad_fork = False
 def _after_fork():
     global _is_bad_fork
     _is_bad_fork = bool(contexts)
+    lock._at_fork_reinit()  # Another thread may have held it.
+
+
+def pass_for_a_new_process():
+    """Lets a fork use the card, as CUDA never does. A test saves the seconds that importing torch again would take."""
+    global _is_bad_fork
+    _is_bad_fork = False
+    contexts.clear()
+    _registered.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from tests.simulated_gpu import dispatch, graphs, ipc, nccl, randomness, runtime, sdpa, streams, tensors
-from tests.simulated_gpu.findings import GpuFault, read_notes
+from tests.simulated_gpu.findings import read_notes
 
 _SITE = str(Path(__file__).parent / "site")
 _is_installed = False
@@ -27,7 +27,8 @@ class Simulation:
     def plant(self, *hooks):
         """Have each process that starts from now on call these first: module-level functions, or "module:name"."""
         names = [hook if isinstance(hook, str) else f"{hook.__module__}:{hook.__qualname__}" for hook in hooks]
-        (self._folder / "hooks").write_text(" ".join(names))
+        with open(self._folder / "hooks", "a") as file:
+            print(*names, file=file)
 
     def seen(self, kind):
         """The distinct notes of one kind: "kernel", "attention", "cudnn plan", "nccl" or "host wait"."""
@@ -51,7 +52,7 @@ def simulate(gpus=1):
         with _setting(variables), nullcontext() if _is_installed else _install():
             yield simulation
         if faults := simulation.take_faults():
-            raise GpuFault("\n".join(faults))
+            raise AssertionError("the simulated GPU found:\n" + "\n".join(faults))
 
 
 def on_a_gpu():

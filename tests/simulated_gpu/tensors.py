@@ -15,6 +15,7 @@ from tests.simulated_gpu.streams import resolve
 
 _Base = torch._C.TensorBase
 _FROM_SIZES = ["arange", "empty", "empty_strided", "eye", "full", "linspace", "ones", "zeros", "scalar_tensor"]
+_FROM_SIZES += ["from_file", "logspace", "tril_indices", "triu_indices"]
 _RANDOM = ["rand", "randint", "randn", "randperm"]
 _FROM_PATTERN = ["empty_like", "full_like", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like"]
 _device_constructors()  # `with torch.device(...)` knows these by identity, and must remember the real ones.

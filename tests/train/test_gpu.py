@@ -7,19 +7,13 @@ from tests.train import hooks
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, assert_bit_equal, make_model, random_rows, write_rows
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900), pytest.mark.usefixtures("quick_start")]
 LAYOUTS = [
     "--dp 2 --sharding 2",
     "--pp 2 --vpp 2 --sharding 2",
     "--pp 2 --tp 2 --schedule zero-bubble",
     "--tp 2 --sep 2",
 ]
-
-
-@pytest.fixture(autouse=True)
-def share_the_card(monkeypatch):
-    if torch.cuda.device_count() < 4:
-        monkeypatch.setenv("PLAIT_SHARE_GPU", "1")
 
 
 @pytest.mark.parametrize("layout", ["--sharding 1", *LAYOUTS])
