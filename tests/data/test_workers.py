@@ -16,7 +16,7 @@ from tests.data.fixtures import documents, prepared, token_rows, write_jsonl
 def use_workers(monkeypatch):
     for name, value in {"_BYTES_PER_WORKER": 1, "_FEWEST_WORKERS": 2, "_BATCH_CHARACTERS_PER_CORE": 200}.items():
         monkeypatch.setattr(ingest, name, value)
-    monkeypatch.setattr(ingest, "_count_cores", lambda: 2)
+    monkeypatch.setattr(ingest, "usable_cores", lambda: 2)
 
 
 def workers():
@@ -64,6 +64,6 @@ def test_a_killed_worker_is_reported_and_leaves_no_cache(tmp_path, bare_model, c
 
 
 def test_a_small_file_starts_no_process_however_many_cores_there_are(tmp_path, bare_model, monkeypatch):
-    monkeypatch.setattr(ingest, "_count_cores", lambda: 128)
+    monkeypatch.setattr(ingest, "usable_cores", lambda: 128)
     monkeypatch.delattr(ingest, "in_workers")
     assert len(documents(bare_model, write_jsonl(tmp_path / "a.jsonl", token_rows([3] * 1000)))) == 1000

@@ -1,6 +1,5 @@
 """Streaming files through the readers and the tokenizer into a corpus."""
 
-import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +16,7 @@ from plait.data.readers import read_rows
 from plait.data.rows import Row, RowError, Tally
 from plait.data.workers import in_workers
 from plait.errors import PlaitError
+from plait.host import usable_cores
 
 _BATCH_CHARACTERS_PER_CORE = 1 << 17
 _THREADS = 3  # With no workers: the tokenizer has one batch in hand and one waiting while Python renders a third.
@@ -27,7 +27,7 @@ _MOST_WORKERS = 64  # One reader can feed no more.
 
 def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path) -> dict[str, Any]:
     """Write the corpus of `files` in `folder`, and return its digest and what the user should hear of it."""
-    tally, size, cores = Tally(), sum(path.stat().st_size for path in files), _count_cores()
+    tally, size, cores = Tally(), sum(path.stat().st_size for path in files), usable_cores()
     workers = min(cores, size // _BYTES_PER_WORKER, _MOST_WORKERS)
     workers = workers if workers >= _FEWEST_WORKERS else 0
     cores_each, at_once = (-(-cores // workers), workers) if workers else (cores, _THREADS)
@@ -52,10 +52,6 @@ def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path
         "tally": tally.to_json(files),
         "stop_tokens": sorted(stop_tokens),
     }
-
-
-def _count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _rows(files: list[Path], columns: Columns, text_unit: str, tally: Tally, progress: Progress) -> Iterator[Row]:

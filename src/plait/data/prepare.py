@@ -19,6 +19,7 @@ from plait.data.sources import files_set_aside, find_files, format_of
 from plait.data.template import with_template
 from plait.data.tokenizer import tokenizer_identity
 from plait.errors import Notify, PlaitError
+from plait.model.source import Commits
 
 # Raise it when the same files would give other tokens or notices. Runs whose tokens stay the same resume exactly.
 _READING_VERSION = 3
@@ -86,9 +87,11 @@ def _arrangement(settings: DataSettings) -> Arrangement:
     return Arrangement(settings.seq_len, settings.packing, row_by_row, seed, settings.eval_share)
 
 
-def prepare(settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify) -> PreparedData:
+def prepare(
+    settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify, commits: Commits | None = None
+) -> PreparedData:
     """Tokenize and pack the data, or find it in the cache. Any number of processes may call this at once."""
-    preparer = Preparer(settings, model_folder, vocab_size, notify)
+    preparer = Preparer(settings, model_folder, vocab_size, notify, commits)
     weights, seed = _weights_and_seed(settings)
     training = _arrangement(settings)
     train_sources, eval_sources = [], []
@@ -104,13 +107,21 @@ def prepare(settings: DataSettings, model_folder: Path, vocab_size: int, notify:
 
 
 class Preparer:
-    def __init__(self, settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify) -> None:
+    def __init__(
+        self,
+        settings: DataSettings,
+        model_folder: Path,
+        vocab_size: int,
+        notify: Notify,
+        commits: Commits | None = None,
+    ) -> None:
         self._notify, self._text_unit = notify, settings.text_unit
-        self.folder = with_template(model_folder, name, notify) if (name := settings.chat_template) else model_folder
+        template = settings.chat_template
+        self.folder = with_template(model_folder, template, notify, commits) if template else model_folder
         self._converter = Converter(str(self.folder), vocab_size, settings.column)
         self._reading = [tokenizer_identity(self.folder), vocab_size, settings.column, settings.text_unit]
         # Look for all files first: a mistyped --eval-data should not come to light after an hour of tokenizing.
-        self._files = {entry: find_files(entry, notify) for entry in [*settings.data, *settings.eval_data]}
+        self._files = {entry: find_files(entry, notify, commits) for entry in [*settings.data, *settings.eval_data]}
         self._warn_of_leaks(settings)
 
     def _warn_of_leaks(self, settings: DataSettings) -> None:

@@ -14,10 +14,17 @@ from plait.data.settings import DataSettings
 from plait.data.template import is_template_file, templates_of
 from plait.data.tokenizer import load_tokenizer, tokenizer_files
 from plait.errors import Notify, PlaitError
+from plait.model.source import Commits
 
 
 def prepare_resumed(
-    settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify, saved: Path, trainer: dict[str, Any]
+    settings: DataSettings,
+    model_folder: Path,
+    vocab_size: int,
+    notify: Notify,
+    saved: Path,
+    trainer: dict[str, Any],
+    commits: Commits | None = None,
 ) -> PreparedData:
     """Like `prepare`, with the tokenizer and chat template that the run saved in the folder `saved`."""
     if _vocabulary_files(saved):
@@ -29,7 +36,7 @@ def prepare_resumed(
             notify("the run goes on with its own chat template, not that of --model; --chat-template changes it")
         _check_token_ids(saved, model_folder, notify)
         model_folder = saved
-    data = prepare(settings, model_folder, vocab_size, notify)
+    data = prepare(settings, model_folder, vocab_size, notify, commits)
     resume_position(settings, data, trainer, lambda _: None)  # A refusal should come before any rank starts.
     return data
 

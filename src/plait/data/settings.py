@@ -11,7 +11,7 @@ class DataSettings(Settings):
     """Data."""
 
     data: list[str] = Field(min_length=1)
-    """Files, folders, globs or Hub datasets (owner/name[@config][:split]) to train on."""
+    """Files, folders, globs or Hub datasets (owner/name[@config][:split][#revision]) to train on."""
     data_weights: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)
     """Mix the entries of --data in these proportions of sequences; without it, an epoch takes every row once."""
     eval_data: list[str] = Field(default_factory=list)

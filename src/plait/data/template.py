@@ -10,15 +10,15 @@ from plait.data.chat import ChatTemplate
 from plait.data.rows import RowError
 from plait.data.tokenizer import load_tokenizer, tokenizer_identity
 from plait.errors import Notify, PlaitError
-from plait.model.source import description_files, find_model
+from plait.model.source import Commits, description_files, find_model
 
 _MAIN, _OTHERS = "chat_template.jinja", "additional_chat_templates"
 _REMEDY = "give a .jinja file, or the Hub id or folder of a model that has a chat template"
 
 
-def with_template(model_folder: Path, source: str, notify: Notify) -> Path:
+def with_template(model_folder: Path, source: str, notify: Notify, commits: Commits | None = None) -> Path:
     """The folder of the copy. Tokenizing and saving both read it, so a checkpoint gives the tokens that it saw."""
-    templates = _read_templates(source)
+    templates = _read_templates(source, commits)
     files = description_files(model_folder)
     files = {name: path for name, path in files.items() if not is_template_file(name)}
 
@@ -53,7 +53,7 @@ def is_template_file(name: str) -> bool:
     return name.startswith(("chat_template.", _OTHERS))
 
 
-def _read_templates(source: str) -> dict[str, str]:
+def _read_templates(source: str, commits: Commits | None) -> dict[str, str]:
     """By name, as a model may have others beside the default, such as one for tools."""
     path = Path(source).expanduser()
     try:
@@ -62,7 +62,7 @@ def _read_templates(source: str) -> dict[str, str]:
         elif path.is_file():
             raise PlaitError(f"--chat-template {source} is another kind of file; {_REMEDY}")
         else:
-            templates = templates_of(path if path.is_dir() else find_model(source, weights=False))
+            templates = templates_of(path if path.is_dir() else find_model(source, weights=False, commits=commits))
     except PlaitError as error:
         raise PlaitError(str(error).replace("--model", "--chat-template")) from None
     except (OSError, ValueError, LookupError, TypeError) as error:
