@@ -8,6 +8,7 @@ Plait's, so that a crash leaves neither something that looks damaged nor a doubt
 import json
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cached_property
 from itertools import count
 
@@ -146,6 +147,8 @@ class Folder:
             return [file for file in files if is_inside(file)]
         except (ValueError, RecursionError, TypeError, KeyError):  # Torn, so nothing was written after it.
             return []
+        except PermissionError:  # Archived, so it is left alone.
+            return []
 
 
 class Catalog:
@@ -171,11 +174,12 @@ class Catalog:
 
     def refuse_foreign(self) -> None:
         for _, folder in self.folders:
-            if not folder.is_ours:
-                raise PlaitError(
-                    f"{folder} was not written by Plait, and is left untouched. Use another --output-dir or "
-                    "--checkpoint-dir; to go on from its weights, give it as --model."
-                )
+            with suppress(PermissionError):  # An archived one matters only if the run has to resume from it.
+                if not folder.is_ours:
+                    raise PlaitError(
+                        f"{folder} was not written by Plait, and is left untouched. Use another --output-dir or "
+                        "--checkpoint-dir; to go on from its weights, give it as --model."
+                    )
 
 
 def final_name(step: int) -> str:

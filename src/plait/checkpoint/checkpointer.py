@@ -36,7 +36,7 @@ class Checkpointer:
         self.peers = peers
         self.model_files = read_description(model_files)
         self.notify = notify
-        self.store = open_store(settings.location(run_folder))
+        self.store = open_store(settings.location(run_folder), settings.save_timeout)
 
     def resume(self, ema: Tensor | None = None) -> Progress | None:
         """Fill the extents that this rank owns, and those of `ema` if it is given. None means a new run."""

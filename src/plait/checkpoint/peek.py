@@ -38,17 +38,17 @@ def peek(settings: SaveSettings, run_folder: Path) -> Peeked | None:
     """
     location = settings.location(run_folder)
     try:
-        catalog = Catalog(open_store(location))
+        catalog = Catalog(open_store(location, settings.save_timeout))
         catalog.refuse_foreign()
         if peeked := _newest(catalog):
             return peeked
         for location in earlier_locations(settings, run_folder):
-            if peeked := _newest(Catalog(open_store(location))):
+            if peeked := _newest(Catalog(open_store(location, settings.save_timeout))):
                 return peeked
         if not settings.resume_from:
             return None
         location = settings.resume_from
-        folder = Folder(open_store(location), "")
+        folder = Folder(open_store(location, settings.save_timeout), "")
         return _peek_into(folder) if MANIFEST in folder.sizes else _newest(Catalog(folder.store))
     except OSError as error:
         raise StoreError(f"cannot look for checkpoints in {location}: {error}") from None

@@ -1,30 +1,24 @@
 """Finding the newest whole checkpoint, and loading this rank's share of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import torch
-
 from plait.checkpoint import upkeep
 from plait.checkpoint.catalog import Catalog, Folder
-from plait.checkpoint.contents import MOMENTS
-from plait.checkpoint.dither import dither
 from plait.checkpoint.faults import Damage, StoreError
+from plait.checkpoint.load import load_state
 from plait.checkpoint.locations import earlier_locations, note_location
-from plait.checkpoint.manifest import MANIFEST, Manifest, StoredTensor
-from plait.checkpoint.owned import Owned, held, whole
+from plait.checkpoint.manifest import MANIFEST
+from plait.checkpoint.owned import Owned
 from plait.checkpoint.peek import none_whole
-from plait.checkpoint.pool import Pooled, check_files, pool
+from plait.checkpoint.pool import Pooled, pool
 from plait.checkpoint.progress import Progress
-from plait.checkpoint.read import Want, fill_together
 from plait.checkpoint.settings import SaveSettings
 from plait.checkpoint.store import Store, open_store
 from plait.checkpoint.team import elect_keeper, together
-from plait.checkpoint.tensor_file import DTYPES
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_plan import ShardPlan
-from plait.layout.specs import TensorSpec
 from plait.parallel.group import Group
 
 _PROBE = ".plait-probe"
@@ -36,16 +30,16 @@ def restore(
     """Fill `owned` from the run's newest whole checkpoint, or else from `resume_from`. A collective."""
 
     def load(pooled: Pooled) -> Progress:
-        return _load(pooled, plan, owned, peers, notify)
+        return load_state(pooled, plan, owned, peers, notify)
 
-    store = open_store(settings.location(run_folder))
+    store = open_store(settings.location(run_folder), settings.save_timeout)
     with _using(store):
         keeper = elect_keeper(store, peers)
         together(peers, lambda: _check_location(store) if keeper else None)
         together(peers, lambda: note_location(settings, run_folder) if peers.index == 0 else None)
         locations = _newest_first(settings, run_folder, peers, notify)
     for earlier in locations:
-        with _using(source := open_store(earlier) if earlier else store):
+        with _using(source := open_store(earlier, settings.save_timeout) if earlier else store):
             progress = _load_newest(source, load, peers, notify, None if earlier else keeper)
         if progress:
             if earlier:
@@ -55,7 +49,7 @@ def restore(
             return progress
     if not settings.resume_from:
         return None
-    with _using(source := open_store(settings.resume_from)):
+    with _using(source := open_store(settings.resume_from, settings.save_timeout)):
         pooled = _as_checkpoint(source, peers)
         if progress := load(pooled) if pooled else _load_newest(source, load, peers, notify, keeper=None):
             return progress
@@ -66,7 +60,7 @@ def restore(
 
 def newest_step(settings: SaveSettings, run_folder: Path, peers: Group) -> int | None:
     """The run's newest checkpoint whose files are all there. Their contents are not read. A collective."""
-    store = open_store(settings.location(run_folder))
+    store = open_store(settings.location(run_folder), settings.save_timeout)
     with _using(store):
         for step in _steps(store, peers):
             with suppress(Damage):
@@ -98,11 +92,11 @@ def _newest_first(settings: SaveSettings, run_folder: Path, peers: Group, notify
     """Where the run has saved, with None for its present location, to which it may have come back from another."""
     if not (earlier := _earlier(settings, run_folder, peers)):
         return [None]
-    own_step = _last_step(settings.location(run_folder), peers)
+    own_step = _last_step(settings.location(run_folder), settings.save_timeout, peers)
     steps: dict[str | None, int] = {}
     for location in earlier:
         try:
-            steps[location] = _last_step(location, peers)
+            steps[location] = _last_step(location, settings.save_timeout, peers)
         except PlaitError as error:
             problem = f"cannot look for checkpoints in {location}, where this run saved before ({error})"
             if own_step < 0:
@@ -113,11 +107,11 @@ def _newest_first(settings: SaveSettings, run_folder: Path, peers: Group, notify
     return sorted(steps, key=lambda location: -steps[location])
 
 
-def _last_step(location: str, peers: Group) -> int:
+def _last_step(location: str, timeout: float, peers: Group) -> int:
     """Of the checkpoints there, whole or damaged; -1 if there are none."""
 
     def look() -> int:
-        folders = sorted(Catalog(open_store(location)).folders, key=lambda found: -found[0])
+        folders = sorted(Catalog(open_store(location, timeout)).folders, key=lambda found: -found[0])
         return next((step for step, folder in folders if not folder.is_unfinished), -1)
 
     return int(max(together(peers, look)))
@@ -167,85 +161,3 @@ def _load_newest(
     if problems := [*damaged.values(), *(f"{path} was found damaged earlier" for path in earlier)]:
         raise none_whole(store.location, problems)
     return None
-
-
-def _load(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify) -> Progress:
-    manifest = pooled.manifest
-    _check_fit(pooled, plan.tensors)
-    tensor_files = {tensor.file for part in manifest.tensors.values() for tensor in part.values()}
-    check_files(pooled, [file for file in manifest.files if file not in tensor_files], peers)
-    stored = {name: manifest.tensors["model"][name] for name in manifest.extras}
-    extras = {name: torch.empty(it.shape, dtype=DTYPES[it.dtype]) for name, it in stored.items()}
-    wants = [Want(it, whole(name, it.numel), extras[name].view(-1)) for name, it in stored.items()]
-    fill_together(pooled, wants + _wants(manifest, owned), peers)
-    for extent in owned.extents:
-        for row in owned.rows:
-            if _stored_row(manifest, extent.name, row) is None:
-                held(owned.rows[row], extent).zero_()
-        if _lost_its_masters(manifest, extent.name, owned.dtype):
-            dither(owned.rows["master"], extent, owned.dtype, manifest.step)
-    if losses := manifest.losses + _newly_trained(manifest, plan):
-        notify(f"{pooled.name} is lossy, so this resume is not exact: {'; '.join(losses)}")
-    if "ema" in owned.rows and "ema" not in manifest.tensors:
-        notify(f"step {manifest.step} has no EMA, which therefore starts from its weights")
-    return Progress(manifest.step, manifest.trainer, extras)
-
-
-def _wants(manifest: Manifest, owned: Owned) -> list[Want]:
-    wants = [
-        Want(stored, extent, buffer)
-        for row, buffer in owned.rows.items()
-        for extent in owned.extents
-        if (stored := _stored_row(manifest, extent.name, row))
-    ]
-    weights = manifest.best_weights
-    return wants + [Want(weights[extent.name], extent, owned.frozen) for extent in owned.frozen_extents]
-
-
-def _stored_row(manifest: Manifest, name: str, row: str) -> StoredTensor | None:
-    parts = manifest.tensors
-    if row in MOMENTS:
-        return parts.get("optimizer", {}).get(f"{name}/{row}")
-    ema = parts.get("ema", {}).get(name) if row == "ema" else None
-    return ema or parts.get("master_weights", {}).get(name) or parts["model"][name]
-
-
-def _lost_its_masters(manifest: Manifest, name: str, dtype: torch.dtype) -> bool:
-    """Whether a tensor was in mid-training, and goes on in the 16-bit type that is all that is left of it."""
-    weights = _stored_row(manifest, name, "master")
-    was_trained = _stored_row(manifest, name, "exp_avg") is not None
-    return weights is not None and was_trained and DTYPES[weights.dtype] == dtype != torch.float32
-
-
-def _newly_trained(manifest: Manifest, plan: ShardPlan) -> list[str]:
-    names = [name for name in plan.tensors if name not in plan.frozen and not _stored_row(manifest, name, "exp_avg")]
-    if not names or "optimizer" not in manifest.tensors:
-        return []
-    return [f"{len(names)} tensors, such as {names[0]}, were frozen then, so their Adam moments start from zero"]
-
-
-def _check_fit(pooled: Pooled, specs: Mapping[str, TensorSpec]) -> None:
-    if differences := tensor_differences(pooled.manifest.parameters, specs, ignore=lambda name: False):
-        raise PlaitError(
-            f"{pooled.name} holds another model: {differences}. Give the model that it was trained from, or use a new "
-            "--output-dir."
-        )
-
-
-def tensor_differences(
-    stored: Mapping[str, StoredTensor], specs: Mapping[str, TensorSpec], ignore: Callable[[str], bool]
-) -> str:
-    found = {
-        "it lacks": [name for name in specs if name not in stored],
-        "it has the unexpected": [name for name in stored if name not in specs and not ignore(name)],
-        "it has the wrong shape for": [
-            f"{name} ({list(stored[name].shape)}, not {list(spec.shape)})"
-            for name, spec in specs.items()
-            if name in stored and stored[name].shape != tuple(spec.shape)
-        ],
-    }
-    return "; ".join(
-        f"{kind} {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        for kind, names in found.items()
-        if names
-    )

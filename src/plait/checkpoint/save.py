@@ -52,7 +52,7 @@ def save_checkpoint(
             break
         except StoreError as error:
             failure = f"could not save step {step} in {store.location} ({error})"
-            if wait is None:
+            if wait is None or any(peers.gather_json(time.monotonic() - began + wait > settings.save_timeout)):
                 remedy = "Check the store" if store.is_remote else "Free some space or mend the disk"
                 raise StoreError(
                     f"{failure}. Earlier checkpoints stand. {remedy}, and run the command again."

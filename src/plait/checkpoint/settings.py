@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from plait.settings import Settings
 
@@ -23,6 +23,8 @@ class SaveSettings(Settings):
     """Where checkpoints go: a folder, or a URL such as s3://bucket/run (default: the run's folder)."""
     resume_from: Location | None = None
     """Continue this checkpoint (a folder or URL) in a new run, leaving it untouched."""
+    save_timeout: PositiveFloat = 3600.0
+    """Seconds to wait for an object store's answer, a write in the background, or a saver that outlives its trainer."""
     compress: Literal["int8", "int4"] | None = None
     """Quantize the saved Adam moments. Lossy."""
     save_master_weights: bool = True

@@ -107,5 +107,5 @@ def _removable(catalog: Catalog, up_to: int) -> list[tuple[int, Folder]]:
 def _is_committed(folder: Folder) -> bool:
     try:
         return folder.problem is None
-    except PlaitError:  # A newer Plait's is not ours to remove.
+    except (PlaitError, PermissionError):  # A newer Plait's, or an archived one, is not ours to remove.
         return False

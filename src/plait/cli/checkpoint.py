@@ -24,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export = commands.add_parser("export", help="write the weights as a plain Hugging Face model")
     export.add_argument("folder", metavar="DIR", help=_WHERE)
     export.add_argument("out", metavar="OUT", nargs="?", type=Path, help="a new folder (default: ./model-STEP)")
-    export.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="of the weights (default: the run's)")
+    export.add_argument(
+        "--dtype",
+        choices=("bf16", "fp16", "fp32"),
+        help="of the weights (default: as in the source model, or else the run's)",
+    )
     export.add_argument("--ema", action="store_true", help="export the moving average of the weights")
     export.set_defaults(tool=_export)
     diff = commands.add_parser("diff", help="compare two checkpoints tensor by tensor; exit 1 if they differ")

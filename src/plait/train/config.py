@@ -102,7 +102,7 @@ class TrainConfig(DataSettings, OptimizerSettings, LayoutSettings, FlashSettings
     """The run."""
 
     model: str | None = None
-    """A Hugging Face model's Hub id or folder. A run that resumes a checkpoint can do without."""
+    """A Hugging Face model's folder or Hub id (owner/name[#revision]). A run that resumes can do without."""
     output_dir: Path
     """The run's folder. The same command again resumes from it."""
     from_scratch: bool = False

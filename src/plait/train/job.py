@@ -15,6 +15,7 @@ from plait.train.config import TrainConfig, default_bucket_size, default_micro_b
 class ModelIdentity(BaseModel):
     name: str  # As the user gave it.
     fingerprint: str
+    commits: dict[str, str] = {}  # Of each model and data set from the Hub, by name. A resume takes the same.
 
 
 class Job(BaseModel):

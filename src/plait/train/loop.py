@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from plait.checkpoint.progress import Progress
+from plait.data.resume import resume_position
 from plait.devices import find_gpu
 from plait.errors import PlaitError
-from plait.model.source import description_files
 from plait.optim.adamw import Hyperparameters
 from plait.optim.learning_rate import rate_factor
 from plait.parallel.mesh import Mesh
@@ -24,6 +24,7 @@ from plait.train.job import Job
 from plait.train.journal import Journal
 from plait.train.launch import stop_signals
 from plait.train.metrics import Record
+from plait.train.model_files import model_files
 from plait.train.rendezvous import claim_device
 from plait.train.trace import COLLECTIVES, INNER, Trace
 from plait.train.trainee import Trainee, trainee_for
@@ -41,10 +42,12 @@ def train(job_json: Any) -> None:
         raise PlaitError("the machines of this job see different models or data; give each the same files")
     if len(set(mesh.control.gather_json(job.micro_batch_size))) > 1:
         raise PlaitError("the machines of this job have room for different micro-batches; give --micro-batch-size")
-    with explaining_out_of_memory(job), Journal(job, mesh.rank) as journal:
-        saving = Saving(
-            config, config.output_dir, job.model.fingerprint, description_files(job.data.description), journal.saved
-        )
+    with (
+        explaining_out_of_memory(job),
+        Journal(job, mesh.rank) as journal,
+        model_files(job, mesh.control, journal.notice) as files,
+    ):
+        saving = Saving(config, config.output_dir, job.model.fingerprint, files, journal.saved)
         trainee = trainee_for(job.model_folder)(job, mesh, saving, journal.notice)
         try:
             Loop(job, trainee, journal, trainee.restore()).run()
@@ -60,7 +63,7 @@ class Loop:
         self.feed = Feed(job.data.train(), job.layout, mesh.rank, job.micro_batch_size)
         self.eval_feed = Feed(held, job.layout, mesh.rank, job.micro_batch_size) if (held := job.data.eval()) else None
         self.step = resumed.step if resumed else 0
-        self.samples_seen: int = resumed.trainer.get("samples_seen", 0) if resumed else 0
+        self.samples_seen = resume_position(config, job.data, resumed.trainer, journal.notice) if resumed else 0
         if config.max_steps:
             self.total_steps = config.max_steps
             self.total_samples = self.samples_seen + (config.max_steps - self.step) * config.global_batch_size
@@ -190,15 +193,13 @@ class Loop:
 
 
 # Settings that say where things are, or that a checkpoint makes needless.
-_NOT_NEWS = ("model", "chat_template", "output_dir", "resume_from", "stop_at_step")
+_NOT_NEWS = ("model", "chat_template", "output_dir", "resume_from", "stop_at_step", "restart_epoch")
 _PHASES = {"weight_grad": "backward"} | {
     f"{verb}_{thing}": "pipeline_wait" for verb in ("send", "recv") for thing in ("activation", "gradient")
 }
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
-    if before.get("data", now["data"]) != now["data"]:
-        yield f"the data has changed since the checkpoint; training goes on at its sequence {before['samples_seen']}"
     for name, old in before.get("settings", {}).items():
         if (new := now["settings"].get(name, old)) != old and name not in _NOT_NEWS:
             yield f"{name} has changed from {'unset' if old is None else old} to {'unset' if new is None else new}"

@@ -8,11 +8,12 @@ import torch
 
 from plait.checkpoint.peek import peek
 from plait.data.prepare import prepare
+from plait.data.resume import prepare_resumed
 from plait.devices import check_fp8
 from plait.errors import Notify, PlaitError
 from plait.layout.degrees import Layout
 from plait.model.identity import fingerprint
-from plait.model.source import find_model
+from plait.model.source import Commits, find_model
 from plait.plan.advice import fit_to_memory
 from plait.train import run_folder
 from plait.train.config import TrainConfig
@@ -30,15 +31,22 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     config = _settle_precision(config, device, notify)
     peeked = peek(config, config.output_dir)
     saved = ModelIdentity.model_validate(peeked.trainer["model"]) if peeked and "model" in peeked.trainer else None
-    source = _find_source(config, saved, notify)
-    folder = source or (peeked.copy_description() if peeked else None)
+    earlier = saved or run_folder.recorded_model(config.output_dir)
+    commits = dict(earlier.commits) if earlier else {}
+    source = _find_source(config, saved, commits, notify)
+    described = peeked.copy_description() if peeked else None
+    folder = source or described
     if folder is None:
         raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
     has_weights = source is not None and not config.from_scratch
     vocab_size = trainee_for(folder).check(config, layout, folder, has_weights, notify)
     config = fit_to_memory(config, layout, device, folder, notify)
-    model = _identify(config, source, saved or run_folder.recorded_model(config.output_dir))
-    data = prepare(config, folder, vocab_size, notify)
+    model = _identify(config, source, earlier)
+    if peeked and described:
+        data = prepare_resumed(config, folder, vocab_size, notify, described, peeked.trainer, commits)
+    else:
+        data = prepare(config, folder, vocab_size, notify, commits)
+    model = model.model_copy(update={"commits": commits})
     return Job(config=config, layout=layout, device=device, model_folder=folder, model=model, data=data)
 
 
@@ -85,12 +93,12 @@ def _choose_layout(config: TrainConfig, device: str, world_size: int | None, not
     return layout
 
 
-def _find_source(config: TrainConfig, saved: ModelIdentity | None, notify: Notify) -> Path | None:
+def _find_source(config: TrainConfig, saved: ModelIdentity | None, commits: Commits, notify: Notify) -> Path | None:
     """The folder of --model; None if there is none, and the checkpoint's copy of its files will do."""
     if config.model is None:
         return None
     try:
-        return find_model(config.model, weights=not config.from_scratch)
+        return find_model(config.model, weights=not config.from_scratch, commits=commits, notify=notify)
     except PlaitError:
         if saved is None or saved.name != config.model:
             raise

@@ -59,7 +59,8 @@ class Snapshot:
         }
         if model_files is None:
             model_files = self.seen[0][0].model_files() if peers.index == 0 else {}
-        store, exact = open_store(settings.location(run_folder)), settings.model_copy(update=_LOSSLESS)
+        store = open_store(settings.location(run_folder), settings.save_timeout)
+        exact = settings.model_copy(update=_LOSSLESS)
         plan, dtype = self.origin.plan, getattr(torch, self.origin.dtype)
         save_checkpoint(store, exact, plan, dtype, self.label.progress(), model_files, peers, owned, notify)
 

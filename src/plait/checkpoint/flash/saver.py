@@ -158,8 +158,8 @@ class Saver:
         if not sound or set(peers.gather_json(label.step)) != {label.step}:
             self._group_is_sound = sound
             raise RuntimeError(f"step {label.step} was not written, because another rank has ended")
-        store, owned = open_store(origin.settings.location(origin.folder)), {rank: self._slots.owned(rows)}
-        files, progress = self._slots.model_files(), label.progress()
+        store = open_store(origin.settings.location(origin.folder), origin.settings.save_timeout, self._notify)
+        files, progress, owned = self._slots.model_files(), label.progress(), {rank: self._slots.owned(rows)}
         save_checkpoint(store, origin.settings, origin.plan, self._dtype, progress, files, peers, owned, self._notify)
         self._group_is_sound = True
         self._channel.send("written", step=label.step)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from plait.checkpoint.settings import SaveSettings, absolute
 from plait.settings import flag_of
@@ -14,8 +14,6 @@ class FlashSettings(SaveSettings):
 
     flash_steps: NonNegativeInt = 0
     """Keep a snapshot in RAM every this many steps. It outlives the job's processes, but not the machine."""
-    save_timeout: PositiveFloat = 3600.0
-    """Seconds that one checkpoint may take to write in the background, and that a saver may outlive its trainer."""
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Keep an exponential moving average of the weights, which retains this share of itself at each update."""
     ema_steps: PositiveInt = 1
