@@ -13,6 +13,7 @@ INTRODUCTION = """\
 
 `plait train [CONFIG.yaml] FLAGS`. Every flag is also a YAML key, and flags win. Underscores work as dashes do.
 A switch is turned off by `--no-` before its name, or by `false` in YAML. For other commands see `--help`.
+A YAML file is refused if it gives a setting twice in any spelling, is over 16 MiB, or has aliases that add over 1 MiB.
 """
 
 

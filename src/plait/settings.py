@@ -1,12 +1,17 @@
 """The base of every group of settings. Flags, YAML keys and their reference all derive from these fields."""
 
 import difflib
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from plait.errors import PlaitError
+
+_MOST_ERRORS = 10
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, 200, 200
 
 
 class Settings(BaseModel):
@@ -26,7 +31,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise PlaitError("; ".join(map(_describe, error.errors()))) from None
+            raise PlaitError("; ".join(map(_describe, error.errors()[:_MOST_ERRORS]))) from None
 
 
 def flag_of(field: str) -> str:
@@ -43,4 +48,4 @@ def _describe(error: Mapping[str, Any]) -> str:
     if not error["loc"]:
         return str(message)
     flag = flag_of(str(error["loc"][0]))
-    return f"{flag} is required" if error["type"] == "missing" else f"{flag} {error['input']!r}: {message}"
+    return f"{flag} is required" if error["type"] == "missing" else f"{flag} {_BRIEF.repr(error['input'])}: {message}"

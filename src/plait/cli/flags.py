@@ -7,9 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
-import yaml
 from pydantic.fields import FieldInfo
 
+from plait.cli.config_file import read_config_file
 from plait.errors import PlaitError
 from plait.settings import Settings, flag_of, unknown_setting
 
@@ -46,7 +46,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
 
 def read_settings(args: argparse.Namespace, settings: type[SettingsT], ignore: Collection[str] = ()) -> SettingsT:
     """The YAML file's values with the flags laid over them. The file may also hold the keys in `ignore`."""
-    values = _read_yaml(args.config) if args.config else {}
+    values = read_config_file(args.config) if args.config else {}
     values = {key: value for key, value in values.items() if key in settings.model_fields or key not in ignore}
     return settings.parse(values | {key: value for key, value in vars(args).items() if key in settings.model_fields})
 
@@ -96,19 +96,3 @@ def _plain_type(annotation: Any) -> Any:
 def _with_dashes(word: str) -> str:
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        loaded = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise PlaitError(f"cannot read the settings in {path}: {error}") from None
-    if not isinstance(loaded, dict | None):
-        raise PlaitError(f"{path} must hold lines of `key: value`, such as `seq_len: 2048`")
-    values = {}
-    for key, value in (loaded or {}).items():
-        name = str(key).replace("-", "_")
-        if name.startswith("no_") and isinstance(value, bool):
-            name, value = name.removeprefix("no_"), not value
-        values[name] = value
-    return values
