@@ -262,7 +262,7 @@ def test_empty_data_is_named(tmp_path, bare_model, name, content):
 
 
 def test_a_hub_dataset_is_read_from_the_files_that_datasets_keeps(tmp_path, model, monkeypatch):
-    def load_dataset(name, config, split, keep_in_memory=None):
+    def load_dataset(name, config, split, revision, keep_in_memory=None):
         if (name, split) != ("someone/pairs", "test"):
             raise FileNotFoundError("no such dataset")
         files = [{"filename": str(write_arrow(tmp_path / "a.arrow", ROWS))}] if keep_in_memory is False else []

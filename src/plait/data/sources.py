@@ -15,7 +15,10 @@ _FORMATS_IN_WORDS = f"{', '.join(FORMATS)}, perhaps followed by .gz or .zst"
 # What `datasets` keeps beside the rows of a saved dataset. A cache holds those rows again, after a `map` or `filter`.
 _DATASETS_OWN = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 _SET_ASIDE = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
-_HUB_DATASET = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(@(?P<config>[\w.-]+))?(:(?P<split>[\w.]+))?")
+_HUB_DATASET = re.compile(
+    r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(@(?P<config>[\w.-]+))?(:(?P<split>[\w.]+))?(#(?P<revision>[\w./-]+))?"
+)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def format_of(path: Path) -> str:
@@ -85,14 +88,36 @@ def _hub_files(entry: str, hub: re.Match[str], notify: Notify, commits: Commits)
         raise PlaitError(
             f"{entry}: no such data file or folder; if it is a Hub dataset, run `pip install datasets` first"
         ) from None
+    name, split = hub["name"], hub["split"] or "train"
+    key = f"datasets/{name}" + (f"#{hub['revision']}" if hub["revision"] else "")  # A model may have the same name.
     try:
-        dataset = datasets.load_dataset(hub["name"], hub["config"], split=hub["split"] or "train", keep_in_memory=False)
+        commit = commits.get(key) or _commit_of(name, hub["revision"])
+        dataset = datasets.load_dataset(name, hub["config"], split=split, revision=commit, keep_in_memory=False)
     except Exception as error:  # Its own errors, the Hub client's and the system's.
         cause = " ".join(str(error).split())
         raise PlaitError(f"{entry} is no file or folder, and the Hub did not supply it as a dataset: {cause}") from None
     if dataset.info.builder_name == "csv":
         notify(
             f"warning: {entry} is CSV, in which `datasets` takes NA or None for an empty cell; to keep those, "
-            f"run `hf download --repo-type dataset {hub['name']}` and give --data its files"
+            f"run `hf download --repo-type dataset {name}` and give --data its files"
         )
-    return [Path(file["filename"]) for file in dataset.cache_files]
+    files = [Path(file["filename"]) for file in dataset.cache_files]
+    folder = files[0].parent if files else Path()  # Named for its commit.
+    if commit and folder.name != commit:  # Without the Hub, `datasets` gives whichever it cached last.
+        parts = (f"*-{split}.arrow", f"*-{split}-*-of-*.arrow")
+        if not (files := sorted(file for part in parts for file in folder.parent.glob(f"{commit}/{part}"))):
+            raise PlaitError(
+                f"{entry}: its commit {commit} is not in the cache, and the Hub did not supply it. "
+                "Run the command once where the Hub is in reach, without HF_HUB_OFFLINE."
+            )
+    if _COMMIT.fullmatch(commit := commit or folder.name):
+        commits[key] = commit
+    return files
+
+
+def _commit_of(name: str, revision: str | None) -> str | None:
+    if revision is None or _COMMIT.fullmatch(revision):
+        return revision
+    from huggingface_hub import HfApi
+
+    return HfApi().dataset_info(name, revision=revision, timeout=100).sha

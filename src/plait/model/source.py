@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.errors import Notify, PlaitError, first_line
+from plait.model.source_files import NOT_COPIED
 
 # What describes a model and its tokenizer, as opposed to its weights.
 DESCRIPTION_FILES = (
@@ -23,15 +24,12 @@ DESCRIPTION_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
-# Weights in any format, their indexes, and other trainers' state. All else in a model's repository is fetched.
-_WEIGHT_KINDS = (
-    "safetensors bin pt pth ckpt h5 msgpack ot onnx onnx_data gguf ggml tflite mlmodel npz pkl pdparams nemo"
-)
-WEIGHT_FILES = tuple(f"*.{kind}{tail}" for kind in _WEIGHT_KINDS.split() for tail in ("", ".index.json"))
-_NOT_FETCHED = [".*", *WEIGHT_FILES]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")  # Each can change the tokens.
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
+# All else in a model's repository is fetched, since exports carry it on.
+_NEVER_FETCHED = [*NOT_COPIED, ".*/*", "checkpoint-*/*", "last-checkpoint/*", "global_step*/*"]
+_ONLY_WITH_WEIGHTS = ["*.safetensors", _INDEX]
 
 # The commit that each name on the Hub stands for in a run. A look-up follows it, and adds any name that is new.
 Commits = dict[str, str]
@@ -42,15 +40,14 @@ def find_model(name: str, *, weights: bool, commits: Commits | None = None, noti
     if folder := _local_folder(name):
         return _checked(name, folder)
     commits = {} if commits is None else commits
-    folder, cause = _fetch(name, commits.get(name), ignore_patterns=_NOT_FETCHED)
+    folder, cause = _fetch(name, commits.get(name), ignore_patterns=_NEVER_FETCHED + _ONLY_WITH_WEIGHTS)
     _checked(name, folder)
+    if weights and not cause:
+        cause = _fetch_weights(name, folder)
     # `from_pretrained` caches only the files that it reads, and those will do.
-    absent = _absent_files(name, folder) if cause else []
+    absent = _absent_files(name, folder, weights) if cause else []
     needed = [file for file in absent if file in _TOKENIZER_FILES] if any(folder.glob("tokenizer*")) else []
-    if weights and not needed and _missing_weights(folder):
-        _fetch(name, folder.name, allow_patterns=["config.json", _INDEX])
-        _, cause = _fetch(name, folder.name, progress=True, allow_patterns=["config.json", *_missing_weights(folder)])
-        needed = _missing_weights(folder) if cause else []
+    needed += _missing_weights(folder) if weights and cause else []
     if needed:
         raise PlaitError(
             f"--model {name}: the cache lacks {needed[0]}, and the Hugging Face Hub did not supply it ({cause}). "
@@ -108,13 +105,26 @@ def _checked(name: str, folder: Path) -> Path:
     return folder.resolve()
 
 
-def _absent_files(name: str, snapshot: Path) -> list[str]:
-    """Of those that are not weights, as far as the cache has a list of them."""
+def _fetch_weights(name: str, snapshot: Path) -> str | None:
+    """The model's own, and then any others that go with it, such as a draft head's. Returns why that failed."""
+    if _missing_weights(snapshot):
+        _fetch(name, snapshot.name, allow_patterns=["config.json", _INDEX])
+        _, cause = _fetch(
+            name, snapshot.name, progress=True, allow_patterns=["config.json", *_missing_weights(snapshot)]
+        )
+        if cause:
+            return cause
+    return _fetch(name, snapshot.name, ignore_patterns=_NEVER_FETCHED)[1]
+
+
+def _absent_files(name: str, snapshot: Path, weights: bool) -> list[str]:
+    """Of those that would be fetched, as far as the cache has a list of them."""
+    unwanted = _NEVER_FETCHED + ([] if weights else _ONLY_WITH_WEIGHTS)
     with suppress(Exception):  # An older client keeps no lists.
         from huggingface_hub import get_cached_repo_tree
 
         files = (file.path for file in get_cached_repo_tree(_id_and_revision(name)[0], revision=snapshot.name))
-        wanted = (file for file in files if not any(fnmatch(file, pattern) for pattern in _NOT_FETCHED))
+        wanted = (file for file in files if not any(fnmatch(file, pattern) for pattern in unwanted))
         return [file for file in wanted if not (snapshot / file).is_file()]
     return []
 
