@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +37,16 @@ def available_memory() -> int:
             names = ("anon", "shmem") if "anon" in used else ("total_rss", "total_shmem")  # v2 and v1.
             amounts.append(limit - sum(used.get(name, 0) for name in names))
     return max(0, min(amounts))
+
+
+def memory_under_ulimit() -> float:
+    """What `ulimit -v` and `ulimit -d` still leave to this process."""
+    left = [math.inf]
+    used = dict(line.split()[:2] for line in _lines("proc/self/status") if line.startswith("Vm"))
+    for kind, name in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left.append(max(0, limit - 1024 * int(used.get(name, 0))))
+    return min(left)
 
 
 def _memory_limits() -> Iterator[tuple[Path, int]]:

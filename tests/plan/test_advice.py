@@ -79,6 +79,26 @@ def test_cudas_error_is_explained_from_the_gpus_own_memory(tmp_path, monkeypatch
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
 
+@pytest.mark.parametrize("others_hold", [0, 30], ids=["estimate-too-low", "another-process"])
+def test_after_running_out_the_fastest_layout_that_leaves_room_is_offered(tmp_path, monkeypatch, others_hold):
+    gpu = SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=79 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 30, gpu.total_memory))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: (77 - others_hold) << 30)
+    config, folder = (
+        TrainConfig(data=["rows"], output_dir=tmp_path, micro_batch_size=1),
+        write_config(tmp_path, LLAMA_8B),
+    )
+    job = SimpleNamespace(config=config, layout=Layout(sharding=8), device="cuda", model_folder=folder)
+    with pytest.raises(PlaitError) as raised, advice.explaining_out_of_memory(job):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+    _, flags, after = str(raised.value).split("`")
+    assert "--recompute" not in flags
+    assert ("could get only 48.0" in str(raised.value)) == bool(others_hold)
+    assert 30 < float(after.split()[1]) < 0.9 * min(65, 78 - others_hold)  # It failed with an estimate of 65 GiB.
+
+
 def test_other_errors_pass_through():
     with pytest.raises(RuntimeError, match="closed by peer"), advice.explaining_out_of_memory(None):
         raise RuntimeError("Connection closed by peer")

@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,9 +14,10 @@ from plait.devices import GIB, GPUS, find_gpu
 from plait.layout.degrees import Layout
 from plait.model.families import read_architecture
 from plait.pipeline.schedules import build_schedule
+from plait.plan import search
 from plait.plan.cluster import Cluster
-from plait.plan.memory import Activations
-from plait.plan.settings import PlanSettings
+from plait.plan.memory import Activations, fullest
+from plait.plan.settings import ClusterSettings, PlanSettings
 from plait.plan.timing import Prices
 from plait.plan.workload import Workload
 from plait.train.config import TrainConfig
@@ -146,11 +148,41 @@ def test_a_layout_that_will_not_fit_fails_and_names_one_that_will(plan):
     assert plan(LLAMA_8B, f"{job} --gpus 8 {err.split('`')[1]}")[1].endswith("It fits.\n")
 
 
-def test_too_few_gpus_are_told_how_many_would_do(plan):
-    status, _, err = plan(LLAMA_8B, "--gpus 1")
+@pytest.mark.parametrize(
+    ("config", "gpus", "enough"), [(LLAMA_8B, 1, [2]), (LLAMA_70B, 16, [18, 24])], ids=["8b-on-1", "70b-on-16"]
+)
+def test_too_few_gpus_are_told_the_fewest_that_would_do_and_the_layout_that_those_would_get(plan, config, gpus, enough):
+    status, _, err = plan(config, f"--gpus {gpus}")
     assert status == 1
-    assert "No layout fits on 1; 2 GPUs would take `" in err
-    assert plan(LLAMA_8B, f"--gpus 2 {err.split('`')[1]}")[0] == 0
+    assert f"No layout fits on {gpus}; {enough[0]} GPUs would take `" in err
+    assert err.split("`")[1::2] == [layouts(plan, config, f"--gpus {count}")[0]["flags"] for count in enough]
+
+
+def test_a_slight_gain_is_not_worth_a_nearly_full_gpu(plan):
+    job = "--gpus 32 --seq-len 8192 --global-batch-size 128"
+    (chosen,), (full,) = (
+        layouts(plan, LLAMA_70B, f"{job} {flags}") for flags in ("--top 1", "--sharding 2 --pp 2 --tp 8")
+    )
+    assert chosen["estimates"]["peak_bytes"] < 64 * GIB < 72 * GIB < full["estimates"]["peak_bytes"]
+    assert 1 < chosen["estimates"]["step_seconds"] / full["estimates"]["step_seconds"] < 1.01
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("batch", [32, 128])
+@pytest.mark.parametrize("seq_len", [2048, 8192])
+@pytest.mark.parametrize(
+    ("config", "gpus"), [(LLAMA_8B, n) for n in (3, 4, 8, 16)] + [(LLAMA_70B, n) for n in (24, 32)]
+)
+def test_the_choice_holds_up_against_every_candidate(config, gpus, seq_len, batch):
+    base, cluster = Workload(read_architecture(config), Layout(), seq_len), ClusterSettings().cluster(gpus)
+    (chosen,) = search.search(base, batch, cluster, {}, 1)
+    assert chosen == search.search(base, batch, cluster, {}, 8)[0]
+    for work in search._workloads(base, batch, cluster, {}):
+        prices = Prices(work, cluster)
+        seconds = prices.simulated().seconds if prices.rough() < 1.1 * chosen.timing.seconds else math.inf
+        if seconds < 1.01 * chosen.timing.seconds and (peak := fullest(work).peak) <= cluster.room:
+            assert chosen.timing.seconds < 1.15 * seconds, work.flags()
+            assert chosen.memory.peak < 0.98 * cluster.room or peak > 0.9 * cluster.room, work.flags()
 
 
 @pytest.mark.parametrize(

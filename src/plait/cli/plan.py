@@ -10,8 +10,9 @@ from plait.model.families import FAMILIES
 from plait.model.shapes import check_layout
 from plait.model.source import find_config
 from plait.plan.advice import remedy, shortfall, shrunk_to_fit
+from plait.plan.cluster import MOST_GPUS
 from plait.plan.search import estimate, search
-from plait.plan.settings import MOST_GPUS, PlanSettings, describe_workload, planned_architecture
+from plait.plan.settings import PlanSettings, describe_workload, planned_architecture
 from plait.plan.table import as_json, as_text
 from plait.train.config import TrainConfig
 

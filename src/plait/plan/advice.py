@@ -1,15 +1,16 @@
 """What to say when a layout will not fit, or did not."""
 
+import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from plait.devices import GPUS, Gpu, find_gpu
 from plait.errors import Notify, PlaitError, first_line
-from plait.host import total_memory
+from plait.host import memory_under_ulimit, total_memory
 from plait.layout.degrees import Layout
 from plait.plan.cluster import Cluster, usable
 from plait.plan.memory import fullest
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 # Of CUDA and its allocator, of cuBLAS and cuDNN, and of the CPU's allocator.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
+# Of the room that a rank had, or else of what it failed in, the share that the next layout may take.
+_AFTER_FAILURE = 0.85
 # Good enough to put layouts in order.
 _ANY_CPU = Gpu(flops=1e11, memory=0, memory_speed=1e10, link_speed=2e9, capability=(0, 0))
 
@@ -53,13 +56,14 @@ def shrunk_to_fit(settings: PlanSettings | TrainConfig, work: Workload, cluster:
 
 @contextmanager
 def explaining_out_of_memory(job: "Job") -> Iterator[None]:
+    allowed = memory_under_ulimit()
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
             raise
         said = first_line(error).partition(" Of the allocated memory")[0]
-        advice = _after_running_out(job)
+        advice = _after_running_out(job, allowed if job.device == "cpu" else _left_by_others())
         raise PlaitError(f"rank {os.environ.get('RANK', 0)} ran out of memory ({said}).\n{advice}") from None
 
 
@@ -72,25 +76,36 @@ def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
     work = replace(work, pp_split=())
     if found := search(work, batch, cluster, {}, 1):
         return f"In place of its layout flags, use {_offer(found[0])}"
-    if work.device == "cuda" and (larger := fewest_gpus(work, batch, cluster)):
-        return f"No layout fits on {cluster.gpus}; {larger.work.layout.world_size} GPUs would take {_offer(larger)}"
+    if work.device == "cuda" and (fewest := fewest_gpus(work, batch, cluster)):
+        gpus, size = fewest.work.layout.world_size, cluster.per_machine
+        advice = f"No layout fits on {cluster.gpus}; {gpus} GPUs would take {_offer(fewest)}"
+        if gpus > size and gpus % size and (whole := fewest_gpus(work, batch, cluster, multiple=size)):
+            advice += f". In whole machines, {whole.work.layout.world_size} would take {_offer(whole)}"
+        return advice
     return "No layout fits; shorten --seq-len, or use more memory or a smaller model"
 
 
-def _after_running_out(job: "Job") -> str:
+def _after_running_out(job: "Job", had: float) -> str:
     if (model := planned_architecture(job.model_folder)) is None:
         return "Lower --micro-batch-size or --seq-len, add --recompute, or give --sharding more GPUs"
     work, batch = describe_workload(job.config, model, job.layout, job.device), job.config.global_batch_size
     cluster = _this_cluster(job.device, job.layout.world_size)
-    if (peak := fullest(work).peak) > cluster.room:
+    if (peak := fullest(work).peak) > cluster.room and had >= cluster.room:
         return remedy(work, batch, cluster)
-    # There is less room than there seemed to be, and we cannot tell how much less.
-    tighter, frugal = replace(cluster, room=int(0.95 * peak)), {"micro_batch_size": 1, "recompute": True}
-    found = search(replace(work, pp_split=()), batch, tighter, frugal, 8)
-    doubt = f"A rank should need about {gib(peak)} of {gib(cluster.room)} GiB, so see if something else holds memory."
-    if not found:
-        return f"{doubt} {remedy(work, batch, tighter)}"
-    return f"{doubt} The leanest layout is {_offer(min(found, key=lambda found: found.memory.peak))}"
+    doubt = f"A rank should need about {gib(peak)} of {gib(cluster.room)} GiB"
+    doubt += f", but could get only {gib(had)}," if had < min(peak, cluster.room) else ","
+    tighter = replace(cluster, room=min(cluster.room, int(_AFTER_FAILURE * min(peak, had))))
+    return f"{doubt} so see if something else holds or limits memory. {remedy(work, batch, tighter)}"
+
+
+def _left_by_others() -> float:
+    """Of this rank's GPU: what is free, and what its own allocator holds."""
+    import torch
+
+    with suppress(RuntimeError):  # After some errors CUDA answers nothing more.
+        if torch.cuda.is_initialized():
+            return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+    return math.inf
 
 
 def _offer(found: Estimate) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from plait.devices import GIB, Gpu
 from plait.layout.degrees import Axis, Layout
 
+MOST_GPUS = 1 << 16
 # Assumed, not measured.
 _LINK_EFFICIENCY = 0.7
 _HOP_INSIDE, _HOP_BETWEEN = 2e-6, 6e-6

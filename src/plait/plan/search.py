@@ -1,5 +1,6 @@
 """Ranking layouts. Formulas put all of them in a rough order; the shard map and the simulator then judge the first."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from plait.layout.degrees import AXES, DATA_AXES, Layout, deal
 from plait.model.shapes import fits
-from plait.plan.cluster import Cluster
+from plait.plan.cluster import MOST_GPUS, Cluster
 from plait.plan.memory import Activations, Memory, fullest_rank, memory, rough_buffers, rough_peak
 from plait.plan.timing import Prices, Timing
 from plait.plan.traffic import Traffic, traffic
@@ -17,10 +18,14 @@ from plait.plan.workload import Workload
 _VPP = (1, 2, 3, 4, 5)
 _MICRO_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _MOST_TOKENS = 1 << 15  # In one rank's matmuls. More would gain nothing.
-_TRIES = 2  # Variants simulated for each tp, sep and pp.
+_TRIES = 4  # For each tp, sep and pp. A variant takes two, or one if it is crowded, so that leaner ones get a turn.
 # Times are only estimates, so a layout has to gain at least this share of them to be worth filling the GPU, or each of
 # tp, sep and pp; and a third as much to be worth interleaving, or zero-bubble.
 _HANDICAP = 0.03
+# Peaks are estimates too, so to fill the last tenth of the room, a layout has to gain up to this share more.
+_CROWDED, _CROWDING_HANDICAP = 0.9, 0.05
+_ROUGHNESS = 1.1  # How far above the simulator the formulas may put a layout.
+_MOST_DOUBLINGS = 7
 _Family = tuple[int, int, int]
 
 
@@ -44,19 +49,23 @@ def search(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any
     `base` gives all that is not searched over, and `fixed` the degrees and other choices that the user has made.
     """
 
-    def score(work: Workload, seconds: float) -> float:
-        return seconds * (1 + _HANDICAP * (_intricacy(work) + _least_memory(work) / cluster.room))
+    def score(work: Workload, seconds: float, peak: float) -> float:
+        fill = peak / cluster.room
+        crowding = _CROWDING_HANDICAP * max(0.0, fill - _CROWDED) / (1 - _CROWDED)
+        return seconds * (1 + _HANDICAP * (_intricacy(work) + fill) + crowding)
 
-    tried: Counter[_Family] = Counter()
-    scores = {}
     candidates = _workloads(base, batch, cluster, fixed)
-    for work in sorted(candidates, key=lambda work: score(work, Prices(work, cluster).rough())):
-        family, stages = _family(work), range(work.layout.pp)
-        if len(tried) > count + 1 and family not in tried:
+    rough = {work: score(work, Prices(work, cluster).rough(), _least_memory(work)) for work in candidates}
+    tried: Counter[_Family] = Counter()
+    scores: dict[Workload, float] = {}
+    for work in sorted(rough, key=rough.__getitem__):
+        family = _family(work)
+        # Whatever might still come first is tried, so that the first does not depend on `count`.
+        if len(tried) > count + 1 and family not in tried and rough[work] > _ROUGHNESS * min(scores.values()):
             break
-        if tried[family] < _TRIES and all(rough_peak(work, stage) <= cluster.room for stage in stages):
-            tried[family] += 1
-            scores[work] = score(work, Prices(work, cluster).simulated().seconds)
+        if tried[family] < _TRIES and (peak := _peak_if_it_fits(work, cluster.room)):
+            tried[family] += 1 if peak > _CROWDED * cluster.room else 2
+            scores[work] = score(work, Prices(work, cluster).simulated().seconds, peak)
     best: dict[_Family, Estimate] = {}
     for work in sorted(scores, key=scores.__getitem__):
         if len(best) < count and _family(work) not in best:
@@ -66,12 +75,35 @@ def search(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any
     return list(best.values())
 
 
-def fewest_gpus(base: Workload, batch: int, cluster: Cluster) -> Estimate | None:
-    """The best layout on the first doubling of the cluster where one fits."""
-    for doublings in range(1, 8):
-        if found := search(base, batch, replace(cluster, gpus=cluster.gpus << doublings), {}, 1):
-            return found[0]
-    return None
+def fewest_gpus(base: Workload, batch: int, cluster: Cluster, multiple: int = 1) -> Estimate | None:
+    """The best layout on the smallest number of GPUs, of those that `multiple` divides, where one fits.
+
+    That may be fewer than a number where none does, since it has other divisors.
+    """
+
+    def best_on(gpus: int) -> Estimate | None:
+        return next(iter(search(base, batch, replace(cluster, gpus=gpus), {}, 1)), None)
+
+    whole = replace(base, layout=Layout())
+    least = math.ceil(rough_buffers(whole, 0) / max(1, cluster.room) / multiple)
+    if least > MOST_GPUS:
+        return None
+    doublings = (1 << (least - 1).bit_length() + more for more in range(_MOST_DOUBLINGS))
+    found = (best_on(multiple * count) for count in doublings if multiple * count <= MOST_GPUS)
+    if (enough := next(filter(None, found), None)) is None:
+        return None
+    # Every number up to 32, and then 16 to each doubling.
+    counts = range(least, enough.work.layout.world_size // multiple)
+    round_counts = (count for count in counts if count % (1 << max(0, count.bit_length() - 5)) == 0)
+    return next(filter(None, (best_on(multiple * count) for count in round_counts)), enough)
+
+
+def _peak_if_it_fits(work: Workload, room: int) -> float | None:
+    peak = 0.0
+    for stage in range(work.layout.pp):
+        if (peak := max(peak, rough_peak(work, stage))) > room:
+            return None
+    return peak
 
 
 def _family(work: Workload) -> _Family:

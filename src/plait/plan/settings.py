@@ -10,12 +10,11 @@ from plait.errors import PlaitError
 from plait.layout.degrees import AXES, DATA_AXES, Layout, deal
 from plait.model.families import FAMILIES, Architecture, read_architecture
 from plait.model.source import read_config
-from plait.plan.cluster import Cluster, usable
+from plait.plan.cluster import MOST_GPUS, Cluster, usable
 from plait.plan.workload import Workload
 from plait.settings import Settings
 from plait.train.config import LayoutSettings, TrainConfig, default_bucket_size, default_micro_batch_size
 
-MOST_GPUS = 1 << 16
 _TRAIN = TrainConfig.model_fields
 
 
@@ -38,7 +37,7 @@ class ClusterSettings(Settings):
             kinds = ", ".join(kind.replace(" ", "-") for kind in GPUS)
             raise PlaitError(f"--gpu {self.gpu} is not one of {kinds}; name the nearest, and give your --gpu-memory")
         gpu = gpu._replace(memory=int(self.gpu_memory * GIB)) if self.gpu_memory else gpu
-        return Cluster(gpu, gpus, usable(gpu.memory), min(gpus, self.gpus_per_machine), self.network_gbps * 1e9 / 8)
+        return Cluster(gpu, gpus, usable(gpu.memory), self.gpus_per_machine, self.network_gbps * 1e9 / 8)
 
 
 class PlanSettings(ClusterSettings, LayoutSettings):
