@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from multiprocessing import forkserver, reduction, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -20,12 +21,14 @@ from pathlib import Path
 from typing import Any
 
 from plait.errors import PlaitError, ProcessFailed
+from plait.waiting import to_stderr
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The last is what autograd imports in the first backward pass.
 PRELOADED = ["plait.train.rendezvous", "plait.train.loop", "torch.fx.experimental.symbolic_shapes"]
 _HEARTBEAT = 0.5
 _LONGEST_SILENCE = 60.0
+_say_once = cache(to_stderr)
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -39,7 +42,26 @@ def outside_world_size() -> int | None:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["WORLD_SIZE"])
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks > 1 and _typed_in_slurms_shell():
+        _say_once(
+            f"this is the shell of `srun --pty`, so the job runs on this machine, and not as one of the {tasks} tasks; "
+            "to start it in each of those, put `srun --overlap` before the command"
+        )
+        return None
     return tasks if tasks > 1 else None
+
+
+def _typed_in_slurms_shell() -> bool:
+    """`srun -n 2 --pty bash` gives a shell the variables of task 0 of 2, but no task 1 runs what is typed there.
+
+    An interactive shell gives each command a process group of its own, whereas a task's script shares its group.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID", "0") != "0":
+        return False
+    try:
+        return os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgrp()
+    except (OSError, KeyError, ValueError):
+        return True
 
 
 def warm_up() -> None:
@@ -145,6 +167,8 @@ def _forwarding_signals(ranks: list[_Rank]) -> Iterator[None]:
             raise KeyboardInterrupt
         for rank in ranks:
             rank.process.terminate()
+        with suppress(OSError):  # The terminal may be closed. `print` is not safe in a handler.
+            os.write(2, f"{signal.Signals(number).name}: waiting for the ranks to save and exit\n".encode())
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, forward) for number in stop_signals() if on_main_thread}

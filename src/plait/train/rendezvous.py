@@ -12,6 +12,7 @@ import torch.distributed as dist
 from plait.errors import PlaitError
 from plait.host import usable_cores
 from plait.parallel.group import Group
+from plait.waiting import waiting_for
 
 # Machines may finish downloading and tokenizing hours apart. Collectives run on other groups, with their own limit.
 _ARRIVAL_TIMEOUT = timedelta(hours=24)
@@ -22,10 +23,25 @@ def join_outside_job() -> Group:
     if "RANK" not in os.environ:
         _translate_slurm()
     _share_cores()
-    store, rank, size = next(dist.rendezvous("env://", timeout=_ARRIVAL_TIMEOUT))
-    store = unused_part(store, rank, size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_ARRIVAL_TIMEOUT)
+    with waiting_for(_describe_others(), _ARRIVAL_TIMEOUT.total_seconds()):
+        store, rank, size = next(dist.rendezvous("env://", timeout=_ARRIVAL_TIMEOUT))
+        store = unused_part(store, rank, size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_ARRIVAL_TIMEOUT)
     return Group(range(size), rank, dist.group.WORLD)
+
+
+def _describe_others() -> str:
+    env = os.environ
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not env.get(name)]:
+        raise PlaitError(
+            f"RANK and WORLD_SIZE make this process one rank of a job, but {missing[0]} is not set; "
+            "start the job with torchrun, or unset those two"
+        )
+    starter = "srun" if "SLURM_PROCID" in env and "TORCHELASTIC_RUN_ID" not in env else "torchrun"
+    return (
+        f"all {env['WORLD_SIZE']} ranks to meet at {env['MASTER_ADDR']}:{env['MASTER_PORT']} "
+        f"(this is rank {env['RANK']}; {starter} has to start the same command for each)"
+    )
 
 
 def leave_outside_job() -> None:
