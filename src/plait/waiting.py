@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from plait.errors import Notify
 
 FIRST_NOTICE_SECONDS, _MOST_SECONDS_BETWEEN_NOTICES = 10.0, 120.0
+# Set on SIGTERM, whose sender will not wait long. Waits that have another way out then take it sooner.
+asked_to_stop = threading.Event()
 
 
 def to_stderr(text: str) -> None:

@@ -1,4 +1,5 @@
 import os
+import secrets
 
 import pytest
 
@@ -32,3 +33,12 @@ def s3(s3_port, monkeypatch):
     s3fs.S3FileSystem.clear_instance_cache()
     yield relay
     relay.close()
+
+
+@pytest.fixture
+def url(s3, monkeypatch):
+    """Of a new run in the bucket."""
+    from tests.checkpoint.s3 import BUCKET
+
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)  # Its patience would only make the tests slow.
+    return f"s3://{BUCKET}/{secrets.token_hex(4)}/run"

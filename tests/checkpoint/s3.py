@@ -62,10 +62,14 @@ def _is_ready(client):
 
 
 class Relay:
-    """Once `budget` more bytes have gone to the server, every connection breaks, until `budget` is None again."""
+    """Once `budget` more bytes have gone to the server, every connection breaks, until `budget` is None again.
+
+    From the first request that holds the bytes `silent_from`, it goes on accepting and passes nothing on.
+    """
 
     def __init__(self, port):
         self.budget, self.requests, self._port = None, [], port
+        self.silent_from, self.silent = None, threading.Event()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -88,6 +92,9 @@ class Relay:
             while data := source.recv(1 << 18):
                 if is_upward and data.startswith((b"PUT /", b"POST /", b"DELETE /")):
                     self.requests.append(data.partition(b" HTTP/")[0].decode())
+                if self.silent.is_set() or (is_upward and self.silent_from is not None and self.silent_from in data):
+                    self.silent.set()
+                    continue
                 if is_upward and self.budget is not None:
                     self.budget -= len(data)
                     if self.budget < 0:

@@ -1,11 +1,9 @@
 """Checkpoints on S3, against a real server that also goes away."""
 
-import secrets
 import time
 from types import SimpleNamespace
 
 import pytest
-import s3fs
 
 from plait.checkpoint import object_store
 from plait.checkpoint import save as saving
@@ -16,18 +14,11 @@ from plait.checkpoint.store import open_store
 from plait.cli.main import main
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
-from tests.checkpoint.s3 import BUCKET
 from tests.checkpoint.states import MODEL_FILES, contents, names, resume, resumed_step, save
 from tests.layout.plans import make_plan
 from tests.train.runs import Run, make_model, random_rows, write_rows
 
 OPTIMIZER = "optimizer-00001-of-00001.safetensors"
-
-
-@pytest.fixture
-def url(s3, monkeypatch):
-    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)  # Its patience would only make the tests slow.
-    return f"s3://{BUCKET}/{secrets.token_hex(4)}/run"
 
 
 def test_the_manifest_goes_last_and_rotation_and_the_tools_work(s3, url, tmp_path):

@@ -12,10 +12,11 @@ import fsspec
 
 from plait.checkpoint.store import Sink, Store
 from plait.errors import Notify, PlaitError
-from plait.waiting import waiting_for
+from plait.waiting import asked_to_stop, waiting_for
 
 _PART_BYTES = 32 << 20  # S3 takes 10,000 parts to an object, so this allows a tensor of 312 GiB.
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+_TIMEOUT_WHEN_STOPPING = 15.0
 _OUTAGE_GAP_SECONDS = 30.0  # Failures this close together are one outage. It is longer than any wait for a retry.
 
 
@@ -93,21 +94,28 @@ class ObjectStore(Store):
         """Call the client. Requests that fail in a row share one deadline, so that retries cannot multiply the wait."""
         name, now, outage = self.describe(path), time.monotonic(), self._outage
         since = outage[0] if outage and now - outage[1] < _OUTAGE_GAP_SECONDS else now
-        too_late = TimeoutError(f"{name}: no answer in {self._timeout:g} s (see --save-timeout)")
-        if (left := since + self._timeout - now) <= 0:
-            raise too_late
+        self._check_deadline(name, since)
         answer = _in_thread(partial(call, *arguments, **options))
-        with waiting_for(f"an answer about {name}", left, self._notify):
-            arrived = wait([answer], min(left, threading.TIMEOUT_MAX)).done
-        if not arrived:
-            self._outage = since, time.monotonic()
-            raise too_late
+        with waiting_for(f"an answer about {name}", since + self._timeout - now, self._notify):
+            while not wait([answer], 0.25).done:
+                try:
+                    self._check_deadline(name, since)
+                except TimeoutError:
+                    self._outage = since, time.monotonic()
+                    raise
         error = answer.exception()
         answered = error is None or isinstance(error, FileNotFoundError | PermissionError)
         self._outage = None if answered else (since, time.monotonic())
         if error:
             raise _as_os_error(error, name) from error
         return answer.result()
+
+    def _check_deadline(self, name: str, since: float) -> None:
+        waited = time.monotonic() - since
+        if waited >= self._timeout:
+            raise TimeoutError(f"{name}: no answer in {self._timeout:g} s (see --save-timeout)")
+        if waited >= _TIMEOUT_WHEN_STOPPING and asked_to_stop.is_set():
+            raise TimeoutError(f"{name}: no answer in {_TIMEOUT_WHEN_STOPPING:g} s, and the job was asked to stop")
 
 
 class _Upload:
