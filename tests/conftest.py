@@ -1,6 +1,10 @@
 import importlib
 import os
 
+# Before torch is imported, which reads them.
+os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["OMP_NUM_THREADS"] = "1"  # On tiny tensors more threads only spin, on cores that the ranks need.
+
 import pytest
 import torch
 from hypothesis import settings
@@ -9,8 +13,6 @@ from plait.train import launch
 from tests.simulated_gpu import on_a_gpu, simulate
 from tests.simulated_gpu.savers import fork_savers
 
-os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
-os.environ["OMP_NUM_THREADS"] = "1"  # On tiny tensors more threads only spin, on cores that the ranks need.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Hundreds of ranks are forked from one server, so it imports for them what many would import for themselves.

@@ -1,0 +1,121 @@
+"""Faults that only a GPU would show, planted in the product to prove that the tests would find them."""
+
+import threading
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from plait.checkpoint.flash.link import SaverLink
+from plait.checkpoint.flash.vault import Vault
+from plait.model import decoder
+from plait.optim.overlap import Overlap
+from plait.parallel.mesh import Mesh
+from plait.pipeline.executor import Executor
+from tests.train import hooks
+from tests.train.runs import make_model, read_tensors
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("quick_start")]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("small"), num_hidden_layers=2)
+
+
+def after(owner, name, change):
+    original = getattr(owner, name)
+
+    def changed(instance, *args, **options):
+        original(instance, *args, **options)
+        change(instance)
+
+    setattr(owner, name, changed)
+
+
+def the_reduction_starts_before_its_gradients_are_made():
+    after(Overlap, "__init__", lambda overlap: setattr(overlap.lane._stream, "wait_stream", lambda other: None))
+
+
+def weights_are_read_before_their_gather_ends():
+    await_gathers = Overlap.await_gathers
+    Overlap.await_gathers = lambda overlap, through=None: await_gathers(overlap) if through is None else None
+
+
+def a_tensor_is_freed_while_it_is_being_sent():
+    after(Executor, "_send", lambda executor: executor._sends.clear())
+
+
+def the_rotary_table_stays_on_the_host():
+    after(decoder.Decoder, "__init__", lambda it: setattr(it, "_rotary", it._rotary.cpu()))
+
+
+def a_graph_reads_the_loss_scale_back():
+    loss = decoder.Decoder.loss
+    decoder.Decoder.loss = lambda it, hidden, batch, scale: loss(it, hidden, batch, scale.item())
+
+
+def json_travels_by_nccl():
+    after(Mesh, "__init__", lambda mesh: setattr(mesh, "control", mesh.world))
+
+
+def one_rank_sums_before_it_reduces():
+    def sum_over_world(overlap):
+        overlap.mesh.world.all_reduce(torch.zeros(1, device=overlap.mesh.device))
+
+    after(Overlap, "finish_reduction" if dist.get_rank() else "expect", sum_over_world)
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "finding"),
+    [
+        (the_reduction_starts_before_its_gradients_are_made, "--sharding 2", "missing wait"),
+        (weights_are_read_before_their_gather_ends, "--sharding 2", "missing wait"),
+        (a_tensor_is_freed_while_it_is_being_sent, "--pp 2", "memory freed too early"),
+        (the_rotary_table_stays_on_the_host, "", "mixed devices"),
+        (a_graph_reads_the_loss_scale_back, "--precision bf16", "the host waits for the device inside a graph capture"),
+        (json_travels_by_nccl, "--sharding 2", "mixed devices"),
+        (one_rank_sums_before_it_reduces, "--sharding 2", "NCCL deadlock"),
+    ],
+)
+def test_the_simulated_gpu_finds(simulated_gpu, new_run, small, fault, flags, finding):
+    assert new_run(f"--device cuda --max-steps 2 --micro-batch-size 2 {flags}", small).status(hooks=[fault]) == 1
+    faults = simulated_gpu.take_faults()
+    assert faults
+    assert all(text.startswith(finding) for text in faults), faults
+
+
+def copy_as_late_as_the_trainer_allows(step):
+    """The copy of `step` begins once the trainer waits for it. If the next update comes first, it begins after that."""
+    may_copy = threading.Event()
+    deliver, await_copy = SaverLink._deliver, SaverLink.await_copy
+
+    def deliver_late(link, order, *rest):
+        assert order["label"]["step"] != step or may_copy.wait(120)
+        deliver(link, order, *rest)
+
+    def allow_and_await(link):
+        if link._copying:
+            may_copy.set()
+        await_copy(link)
+
+    SaverLink._deliver, SaverLink.await_copy = deliver_late, allow_and_await
+    hooks.around_update(after=lambda core, updated: updated > step and allow_and_await(core.vault._link))
+
+
+def the_update_does_not_wait_for_the_copy():
+    Vault.before_update = lambda vault: None
+
+
+def test_a_late_copy_holds_its_own_step_only_because_the_update_waits(new_run, small):
+    """The simulator orders streams, and cannot see a race between host threads. So this forces the worst order."""
+
+    def saved(*planted):
+        run = new_run("--device cuda --max-steps 3 --micro-batch-size 6 --save-steps 2", small).train(hooks=planted)
+        return read_tensors(run.folder / "checkpoint-2", "")
+
+    late, expected = partial(copy_as_late_as_the_trainer_allows, 2), saved()
+    torch.testing.assert_close(saved(late), expected)
+    with pytest.raises(AssertionError, match="not close"):
+        torch.testing.assert_close(saved(late, the_update_does_not_wait_for_the_copy), expected)
