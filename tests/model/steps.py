@@ -65,6 +65,15 @@ def _weight(shape, dtype):
     return SimpleNamespace(value=value, gradient=gradient, add_gradient=gradient.add_, landed=lambda: None)
 
 
+def logits_with_minus_infinity(vocabulary, dtype):
+    """Logits and targets. The last row is -inf throughout, as one rank's share of the vocabulary may be."""
+    logits = 4 * torch.randn(6, vocabulary, generator=torch.Generator().manual_seed(0))
+    masked = [slice(128), slice(128, 256), slice(-128, None), slice(100, 200), slice(-1), slice(None)]
+    for row, columns in zip(logits, masked, strict=True):
+        row[columns] = -torch.inf
+    return logits.to(dtype), torch.tensor([300, 5, 0, 99, vocabulary - 1, 0])
+
+
 @contextmanager
 def watching_kernels(watch):
     """Shows `watch` each kernel and its arguments, ahead of the call."""

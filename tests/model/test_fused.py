@@ -1,3 +1,4 @@
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -6,6 +7,8 @@ import torch
 from plait.device import fast_paths
 from plait.model import fp8, kernels
 from plait.model.fused import Fused
+from tests.model.chats import packed_chats
+from tests.model.steps import SmallDecoder
 
 
 @pytest.fixture
@@ -32,6 +35,13 @@ def test_no_number_of_rows_compiles_again_and_the_first_leaves_no_mark(graphs):
     for rows in (12, 5, 1024, 2048, 3072, 9000, 2):
         assert_same(kernels.add_and_norm, torch.randn(rows, 12), torch.randn(rows, 12), torch.randn(12), 1e-6)
     assert graphs == [[(8192, 12), (8192, 12), (12,)]]
+
+
+def test_sizes_past_a_limit_of_the_first_code_share_the_second(graphs):
+    kernel = Fused(lambda x: x * 2 if len(x) > 8 else x * 3)
+    for rows in (9, 4, 10, 5, 6):
+        assert_same(kernel, torch.randn(rows, 4))
+    assert len(graphs) == 2
 
 
 def test_each_layout_and_missing_argument_compiles_once(graphs):
@@ -62,6 +72,26 @@ def test_matrices_of_every_size_share_the_casts(graphs, monkeypatch):
             cast = fp8.Cast.of(torch.randn(shape).bfloat16(), dtype)
             assert torch.equal(cast.codes.float(), cast.transposed.float().T)
     assert len(graphs) == 2 + 2 + 1
+
+
+def test_200_steps_of_packed_chats_compile_each_kernel_at_most_twice(graphs, monkeypatch, tmp_path):
+    compiles, rows = Counter(), set()
+
+    def counted(kernel, *args):
+        before, results = len(graphs), kernel.compiled(*args)
+        compiles[kernel] += len(graphs) - before
+        rows.add(len(args[0]))
+        return results
+
+    monkeypatch.setattr(Fused, "__call__", counted)
+    small = SmallDecoder("llama", torch.bfloat16, 512, fp8=True, vocab_size=512, num_hidden_layers=1)
+    for step, batch in enumerate(packed_chats(tmp_path, 512, steps=200)):
+        small.train(batch)
+        if step % 50 == 0:
+            small.evaluate(batch)
+    assert len(rows) > 100
+    assert len(compiles) == 11
+    assert set(compiles.values()) == {1, 2}
 
 
 def test_a_kernel_that_works_in_place_does_so_on_any_strides(graphs):
@@ -100,7 +130,7 @@ def test_without_a_compiler_the_compiled_form_raises_and_a_call_warns_and_runs_t
     assert not fast_paths.is_on("swiglu")
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("width", [576, 4096])
 @pytest.mark.parametrize("dtype", [fp8.PRECISE, fp8.WIDE])
 def test_at_real_sizes_compiled_casts_give_the_plain_bytes(width, dtype):
@@ -115,7 +145,7 @@ def test_at_real_sizes_compiled_casts_give_the_plain_bytes(width, dtype):
         assert torch.equal(transposed.view(torch.uint8), expected.T)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("width", [576, 4096])
 def test_at_real_sizes_the_compiled_norm_sums_every_row_once(width):
     for rows in (8192, 4099, 6001):

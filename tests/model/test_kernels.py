@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from plait.model import kernels, matmuls
+from tests.model.steps import logits_with_minus_infinity
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 pytestmark = [
@@ -78,6 +79,19 @@ def test_cross_entropy(draw, device, vocabulary):
     assert_rounded_once(log_total - target_logit, expected)
     kernels.logits_to_gradient(logits, log_total, targets, weights)
     assert_rounded_once(logits, *torch.autograd.grad(expected, wide, weights.double()))
+
+
+@pytest.mark.parametrize("vocabulary", [401, 512])
+def test_logits_of_minus_infinity_count_for_nothing(device, dtype, vocabulary):
+    logits, targets = (tensor.to(device) for tensor in logits_with_minus_infinity(vocabulary, dtype))
+    wide = exact(logits[:-1])
+    expected = F.cross_entropy(wide, targets[:-1], reduction="none")
+    log_total, target_logit = kernels.logit_statistics(logits, targets)
+    assert_rounded_once((log_total - target_logit)[:-1], expected)
+    assert log_total[-1] == -torch.inf
+    kernels.logits_to_gradient(logits, log_total, targets, (log_total > -torch.inf).float())
+    assert_rounded_once(logits[:-1], *torch.autograd.grad(expected.sum(), wide))
+    assert not logits[-1].any()
 
 
 def test_products_and_a_weight_gradient_that_is_not_rounded(draw):

@@ -4,7 +4,6 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +58,7 @@ class Fused:
             return self.plain(*args)
         try:
             return self.compiled(*args)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             cause = first_line(getattr(error, "inner_exception", error))
             warnings.warn(f"running slower, plain kernels; compiling needs Triton and gcc ({cause})", stacklevel=1)
             fast_paths.turn_off(self.name)
@@ -72,7 +71,7 @@ class Fused:
         with torch.no_grad():  # The grad mode is one more cause to compile again.
             if variant not in self._variants:
                 self._variants[variant] = self._compile(variant)
-            result = self._variants[variant](*given)
+            result = self._variants[variant](*self._marked(given))
             if self._in_place and not _has_dense_rows(args[0]):
                 args[0].copy_(given[0])
         return result
@@ -85,18 +84,33 @@ class Fused:
         )
 
     def _compile(self, variant: tuple[object, ...]) -> Callable[..., Any]:
+        plain, row_strides = self.plain, [arg.row_stride if isinstance(arg, Layout) else None for arg in variant]
+
+        def traced(*args: Any) -> Any:
+            # Left alone, torch takes the stride of a slice as unknown, and so loads its elements one at a time.
+            for arg, row_stride in zip(args, row_strides, strict=True):
+                if row_stride is not None:
+                    torch._check(arg.stride(0) == row_stride)
+            return plain(*args)
+
         # torch keeps compiled code by code object, and only a few for each, so every variant gets a copy.
-        code = self.plain.__code__.replace(co_name=f"{self.name}_{len(self._variants)}")
-        function = torch.compile(
-            FunctionType(code, self.plain.__globals__), fullgraph=True, dynamic=False, options=compat.kernel_options()
-        )
+        traced.__code__ = traced.__code__.replace(co_name=f"{self.name}_{len(self._variants)}")
+        traced.__name__ = self.name
+        function = torch.compile(traced, fullgraph=True, dynamic=False, options=compat.kernel_options())
         # The first call's sizes settle how sums are split and which block sizes win. So the first call is a warm-up
         # of a set size, and a run that starts on a short micro-batch gets the same code as any other.
         sizes = dict(self._dynamic)
         row = max(math.prod(_filled(arg.shape, sizes)[1:]) for arg in variant if isinstance(arg, Layout))
         sizes[0] = max(2, min(sizes[0], _MOST_WARM_UP_ELEMENTS // row))
-        function(*(_zeros(arg, sizes) if isinstance(arg, Layout) else arg for arg in variant))
+        function(*self._marked([_zeros(arg, sizes) if isinstance(arg, Layout) else arg for arg in variant]))
         return function
+
+    def _marked(self, args: list[Any]) -> list[Any]:
+        """Every call's are marked. Else sizes past a limit, such as 2^31 elements, would each compile anew."""
+        for arg, is_static in zip(args, self._is_static, strict=True):
+            if isinstance(arg, Tensor) and not is_static:
+                torch._dynamo.mark_dynamic(arg, list(self._dynamic))
+        return args
 
 
 def _has_dense_rows(tensor: Tensor) -> bool:
@@ -131,5 +145,4 @@ def _strides(shape: list[int] | torch.Size, row_stride: int | None) -> list[int]
 def _zeros(layout: Layout, sizes: dict[int, int]) -> Tensor:
     shape = _filled(layout.shape, sizes)
     tensor = torch.empty_strided(shape, _strides(shape, layout.row_stride), dtype=layout.dtype, device=layout.device)
-    torch._dynamo.mark_dynamic(tensor.zero_(), [dim for dim, size in enumerate(layout.shape) if size is None])
-    return tensor
+    return tensor.zero_()

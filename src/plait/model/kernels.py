@@ -46,8 +46,9 @@ def swiglu(gate_up: Tensor) -> Tensor:
 def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float()[:, None].chunk(2, -1)
     sigmoid = gate.sigmoid()
-    # A compiled cat works out both halves for every element, so the factor that they share stays outside it.
-    slopes = torch.cat((torch.addcmul(up, up, gate - gate * sigmoid), gate), 1)
+    # Not a cat, which torch 2.14 writes out in fp32 and reads back.
+    is_gate = torch.arange(2, device=gate.device)[:, None] == 0
+    slopes = torch.where(is_gate, torch.addcmul(up, up, gate - gate * sigmoid), gate)
     return slopes.mul_(sigmoid.mul_(gradient[:, None])).to(gate_up.dtype).flatten(1)
 
 
