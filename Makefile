@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KERNEL_VENVS ?= .venv-kernels/oldest .venv-kernels/newest
 
-.PHONY: test test-all demo
+.PHONY: test test-all test-kernels demo
 
 test: .venv/.test
 	$(BIN)/ruff check .
@@ -11,6 +12,11 @@ test: .venv/.test
 
 test-all: test
 	$(BIN)/pytest -m sweep
+
+test-kernels: $(KERNEL_VENVS:%=%/bin/pytest)
+	status=0; for pytest in $^; do for sm in 80 90; do \
+		CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $$pytest -q -p no:logging --confcutdir=tests/kernels tests/kernels --sm=$$sm || status=1; \
+	done; done; exit $$status
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -22,4 +28,11 @@ demo: .venv/.base
 
 .venv/.test: .venv/.base
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[test]"
+	touch $@
+
+.venv-kernels/oldest/bin/pytest: TORCH := torch==2.11.*
+.venv-kernels/newest/bin/pytest: TORCH := torch
+.venv-kernels/%/bin/pytest: pyproject.toml
+	$(PYTHON) -m venv .venv-kernels/$*
+	.venv-kernels/$*/bin/pip install --quiet --upgrade "$(TORCH)" pytest pytest-timeout --editable .
 	touch $@
