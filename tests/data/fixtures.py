@@ -62,12 +62,14 @@ def _tokenizer_json(style):
     return tokenizer.to_str()
 
 
-def write_model(folder, template="like-llama3", style="bytes"):
-    """A model's folder with no weights. Its tokenizer adds BOS, and pads with EOS."""
+def write_model(folder, template="like-llama3", style="bytes", markers=()):
+    """A model's folder with no weights. Its tokenizer adds BOS, pads with EOS, and has a token for each marker."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": VOCAB_SIZE}))
     if style:
-        (folder / "tokenizer.json").write_text(_tokenizer_json(style))
+        tokenizer = Tokenizer.from_str(_tokenizer_json(style))
+        tokenizer.add_special_tokens(list(markers))
+        tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
         tokens = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
         (folder / "tokenizer_config.json").write_text(
             json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"} | tokens)

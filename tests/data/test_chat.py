@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.data.documents import Chat, Completion
+from plait.data.documents import Columns
+from plait.data.messages import Completion
 from plait.data.rows import RowError
 from plait.data.spans import TokenSizes, by_bytes, by_offsets
 from plait.data.tokenizer import Encoder, load_tokenizer
@@ -82,7 +83,7 @@ CHATS = ROLES.flatmap(
     lambda roles: st.tuples(
         *(st.builds(lambda text, extra, r=r: chat(f"{r} {text}")["messages"][0] | extra, TEXTS, EXTRAS) for r in roles)
     )
-).map(lambda messages: Chat(list(messages)))
+).map(lambda messages: Columns(None).document({"messages": list(messages)}, []))
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +95,7 @@ def encoders(tmp_path_factory):
         folder = write_model(tmp_path_factory.mktemp("short") / "model", AWKWARD_TEMPLATES[template])
         usual, slow = Encoder(folder), Encoder(folder)
         assert usual._sizes
-        assert usual._template._direct
+        assert usual._template._direct(False)
         slow._sizes = slow._template._direct = None
         slow._template._spans_if_plain = lambda *_: None
         return usual, slow
@@ -109,6 +110,10 @@ def rendered_or_refused(encoder, document):
         return str(error)
 
 
+def summary(it):
+    return it if isinstance(it, str) else (it.text, it.trained, set(it.stop_tokens), set(it.notices))
+
+
 def as_lists(found):
     return [(ids.tolist(), labels is None or labels.tolist(), whole) for ids, labels, whole in found]
 
@@ -121,7 +126,7 @@ def test_the_short_ways_give_the_tokens_and_labels_of_the_slow_way(encoders, tem
     kept = []
     for document in batch:
         found, expected = rendered_or_refused(usual, document), rendered_or_refused(slow, document)
-        assert found == expected or "cannot tell" in expected  # A frame may place a reply that marks cannot.
+        assert summary(found) == summary(expected)
         kept += [] if isinstance(found, str) else [found]
     assert as_lists(usual.encode(kept)) == as_lists(slow.encode([it])[0] for it in kept)
 

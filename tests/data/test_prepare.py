@@ -1,10 +1,13 @@
 import errno
+import fcntl
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -57,6 +60,26 @@ def test_a_killed_build_is_not_mistaken_for_a_cache(tmp_path, bare_model, cache)
     assert list(cache.glob("*.partial"))
     assert prepared(bare_model, path).train()[0].lengths == (3,) * 5
     assert not list(cache.glob("*.partial"))
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_builds_at_once_on_a_file_system_with_no_locks_leave_one_whole_cache(
+    tmp_path, bare_model, cache, monkeypatch, code
+):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    path, append, all_writing = (
+        write_jsonl(tmp_path / "a.jsonl", token_rows([3] * 5)),
+        CorpusWriter.append,
+        threading.Barrier(3),
+    )
+    monkeypatch.setattr(fcntl, "flock", fail)
+    monkeypatch.setattr(CorpusWriter, "append", lambda *args: (append(*args), all_writing.wait(60)))
+    with ThreadPoolExecutor(3) as threads:
+        found = list(threads.map(lambda _: prepared(bare_model, path, shuffle=False), range(3)))
+    assert [data.train()[0].input_ids.tolist() for data in found] == [list(range(1, 16))] * 3
+    assert sorted(it.name.split("-")[0] for it in cache.iterdir() if it.is_dir()) == ["sequences", "tokens"]
 
 
 def test_a_cache_with_a_cut_or_missing_file_is_rebuilt(tmp_path, bare_model, cache):

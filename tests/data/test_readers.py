@@ -93,6 +93,21 @@ def test_a_lone_column_needs_no_delimiter(tmp_path, model):
     assert shown(model, path) == ["⟦<s>yes, no</s>⟧", "⟦<s>a;\nb</s>⟧", "⟦<s>007</s>⟧"]
 
 
+@pytest.mark.parametrize("fence", ["```", "~~~~"])
+def test_a_markdown_fence_around_a_table_is_no_row(tmp_path, model, fence):
+    lone = write(tmp_path / "a.csv", f'Here it is:\n{fence}csv\ntext\nyes\n"a\n{fence}"\n{fence}\n\nAny more?\n')
+    notices = []
+    assert shown(model, lone, notices=notices) == ["⟦<s>yes</s>⟧", f"⟦<s>a\n{fence}</s>⟧"]
+    assert f"lines from a table's closing Markdown fence on, left out: 2 (first: {lone}, line 7)" in notices
+    assert shown(model, write(tmp_path / "b.csv", f"{fence}\n{table()}{fence}")) == SHOWN
+    assert shown(model, write(tmp_path / "c.csv", f"text\n{fence}\n")) == [f"⟦<s>{fence}</s>⟧"]
+
+
+def test_a_log_with_control_characters_is_text(tmp_path, model):
+    text = "\x1b[1m\x1b[0m50%\b\b\b60%\f\x01 end"
+    assert shown(model, write(tmp_path / "a.txt", text)) == [f"⟦<s>{text}</s>⟧"]
+
+
 def write_arrow(path, rows, writer=pyarrow.ipc.new_stream):
     data = pyarrow.Table.from_pylist(rows)
     with writer(path, data.schema) as file:
@@ -189,6 +204,11 @@ BROKEN = [
     ("a.jsonl", GOOD + f'{{"text": "a", "b": {DEEP}}}', "line 3: the row nests deeper"),
     ("a.jsonl", GOOD + "[" * 100_000, "line 3: the row nests deeper"),
     ("a.jsonl", GOOD.encode("utf-16-le"), "line 1: .*UTF-16 with no byte order mark"),
+    ("a.txt", "Привет, мир".encode("utf-16-le"), "line 1: this is not text"),
+    ("a.txt", "Привет".encode("utf-16-be"), "line 1: this is not text, .*UTF-16"),
+    ("a.csv", b"text\none\n" + "two\n".encode("utf-16-le"), "line 3: this is not text"),
+    ("a.txt", b"one\ntwo\n" + bytes(100), "line 3: this is not text"),
+    ("a.json", b"[\n" + bytes(100), "line 2: this is not text"),
     ("a.json", "[" * 100_000, "line 1: the row nests deeper"),
     ("a.json", f"[{GOOD},\n{{'text': 1}}]", "line 4: not valid JSON"),
     ("a.json", f"[{GOOD}", "line 3: .*expected ',' or ']'"),

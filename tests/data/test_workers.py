@@ -39,7 +39,11 @@ def test_workers_give_the_tokens_and_notices_of_one_process(tmp_path, model, mon
     convert = Converter.__call__
     monkeypatch.setattr(Converter, "__call__", lambda self, rows: here.append(rows) or convert(self, rows))
     assert documents(model, *paths, notices=shared) == expected
-    assert shared == alone == [f"empty rows, which train nothing: 6 (first: {paths[0]}, line 2)"]
+    assert shared == alone
+    assert alone == [
+        f"empty rows, which train nothing: 6 (first: {paths[0]}, line 2)",
+        f"rows whose messages' key 'sent' the chat template leaves out: 1 (first: {dated}, row 1)",
+    ]
     assert len(here) == 1  # The batch with the date.
     assert not workers()
 

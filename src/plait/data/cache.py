@@ -1,14 +1,17 @@
 """The cache: folders named by a digest of all that went into them, which appear whole or not at all."""
 
+import errno
 import fcntl
 import json
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import xxhash
@@ -18,6 +21,7 @@ from plait.errors import PlaitError
 # Part of every key and fingerprint. Raise it when the stored form changes, or the same tokens would give other samples.
 FORMAT_VERSION = 3
 _MANIFEST = "manifest.json"
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def cache_root() -> Path:
@@ -49,13 +53,15 @@ def cached(kind: str, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> t
         return folder, summary
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(folder.with_suffix(".lock")):
+        with _locked(folder.with_suffix(".lock")) as locked:
+            _remove_leftovers(folder, locked)
             summary = _summary_if_whole(folder)
             return folder, _build_atomically(folder, build) if summary is None else summary
     except OSError as error:
+        room = "make room there, or " if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
         raise PlaitError(
             f"cannot write the token cache in {folder.parent}: {error.strerror or error}; "
-            "make room there, or set PLAIT_CACHE to another folder"
+            f"{room}set PLAIT_CACHE to another folder"
         ) from None
 
 
@@ -76,21 +82,41 @@ def _summary_if_whole(folder: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The system lets go of this lock when its holder dies, however that happens."""
+def _locked(path: Path) -> Iterator[bool]:
+    """Whether the file system has locks. The system lets go of one when its holder dies, however that happens."""
     with path.open("a") as file:
+        held = True
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             print("waiting for another process that is preparing the same data", file=sys.stderr, flush=True)
             fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+        except OSError:  # Lustre without its flock option, or NFS without its lock service.
+            held = False
+        yield held
+
+
+def _remove_leftovers(folder: Path, locked: bool) -> None:
+    """Those of killed builds. With no lock, only its age tells such a one from a build that is under way."""
+    for partial in folder.parent.glob(f"{folder.name}*.partial"):
+        with suppress(OSError):
+            written = max(path.stat().st_mtime for path in (partial, *partial.iterdir()))
+            if time.time() - written > _ABANDONED_SECONDS or (locked and _host() in partial.name.split(".")):
+                shutil.rmtree(partial)
+
+
+def _host() -> str:
+    """Some file systems lock only against the processes of one machine."""
+    return xxhash.xxh32_hexdigest(os.uname().nodename.encode())
 
 
 def _build_atomically(folder: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    partial = folder.with_suffix(".partial")
-    for leftover in (partial, folder):
-        shutil.rmtree(leftover, ignore_errors=True)
+    """Safe with no lock too: each process then builds the same files, and the first to finish puts its own in place."""
+    partial, damaged = (folder.with_suffix(f".{_host()}.{uuid4().hex}.partial") for _ in range(2))
+    if folder.exists() and _summary_if_whole(folder) is None:
+        with suppress(FileNotFoundError):
+            folder.rename(damaged)
+        shutil.rmtree(damaged, ignore_errors=True)
     partial.mkdir()
     try:
         summary = build(partial)
@@ -100,7 +126,12 @@ def _build_atomically(folder: Path, build: Callable[[Path], dict[str, Any]]) -> 
         for path in [*files, partial / _MANIFEST]:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        partial.rename(folder)
+        try:
+            partial.rename(folder)
+        except OSError:
+            if (theirs := _summary_if_whole(folder)) is None:
+                raise
+            return theirs
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return summary

@@ -1,229 +1,257 @@
-"""Rendering a chat with the model's template, and finding the assistant's part of the result.
+"""Rendering a chat with the model's template: its text, the assistant's part of that, and what the text lacks.
 
-Few templates mark that part, and many render a turn differently once another follows it, so the lengths of ever
-longer renderings do not find it. Instead the chat is rendered a second time with a mark at the end of each message.
-A reply starts after the generation prompt that follows the previous mark, and ends with the first end of turn after
-its own. Most chats are just their messages set in a frame that is known already, and skip the second rendering.
+Few templates mark the assistant's part, and many render a turn differently once another follows it, so the lengths of
+ever longer renderings do not find it. Instead the chat is rendered a second time with `marks` around its pieces, which
+shows where its `replies` are, and its `omissions`. Most chats are just their messages set in a frame that is known
+already, and skip the second rendering.
 """
 
+import inspect
 import re
-from functools import lru_cache
-from itertools import accumulate
-from os.path import commonprefix
-from typing import Any
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
+from plait.data import omissions
 from plait.data.direct import direct_rendering
-from plait.data.documents import Chat, Fields
+from plait.data.fields import Fields
+from plait.data.marks import Located, Marked
+from plait.data.messages import REASONING_KEYS, Chat
+from plait.data.replies import Replies
 from plait.data.rows import RowError
+from plait.data.serving import with_last_reasoning, with_prompt_of, with_whole_prompt
 from plait.data.spans import Span
+from plait.data.spellings import spellings
+from plait.data.turn_format import TAG, Markup, TurnFormat
 
-# Unicode reserves these noncharacters for a program's internal use.
-_MARK = "\ufdd0{}\ufdd1"
-_MARKS = re.compile(_MARK.format(r"([0-9]{1,9})"))
-_UNCLEAR = (
-    "cannot tell which part of the chat template's output is the assistant's message {}; give this chat as token ids"
-)
+NEVER_STOPS = "warning: rows whose replies end in no special token, so that generation will not stop there by itself"
+_PROBE_TOOL = {"name": "probe_tool", "description": "x", "parameters": {"type": "object", "properties": {}}}
+_PROBE_TOOLS = [{"type": "function", "function": _PROBE_TOOL}]
+_LONGEST_SWITCH = 16  # A longer option is a text of the row's, and says nothing of how turns are written.
+
+Switches = tuple[tuple[str, Any], ...]
+
+
+class RenderedChat(NamedTuple):
+    text: str
+    trained: list[Span]
+    stop_tokens: Collection[str]
+    notices: Collection[str] = ()
+
+
+class _Frame(NamedTuple):
+    """What the template writes around messages of some roles, if it writes each once and in order."""
+
+    around: list[str]
+    margins: dict[int, tuple[int, int]]  # How many characters are trained before and after each reply.
+    added: str  # An end of turn that the template leaves to the next role.
+    stop_tokens: Collection[str]
+
+
+class _Style(NamedTuple):
+    turns: TurnFormat
+    base: Chat  # With no messages, in the form that the template takes.
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder.values()
-        specials = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        any_special = "|".join(map(re.escape, specials)) or "(?!)"
-        self._special = re.compile(f"({any_special})({re.escape(tokenizer.eos_token or '')})?")
-        self._direct = direct_rendering(tokenizer)
-        self._frame = lru_cache(maxsize=256)(self._render_frame)
-        self._learn_from_a_probe()
+        self._markup = Markup((it.content for it in tokenizer.added_tokens_decoder.values()), tokenizer.eos_token)
+        held = tokenizer.chat_template
+        self._source: str = held if isinstance(held, str) else "\n".join(held.values())
+        known = {
+            *re.findall(rf"{TAG}|/\w*think\b", self._source),
+            *(it for it in self._markup.odd if it in self._source),
+        }
+        self._tags = re.compile(f"({'|'.join(map(re.escape, sorted(known, key=len, reverse=True))) or '(?!)'})")
+        # A row's options are variables of the template, and must not steer the call that renders it.
+        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+        self._direct: Callable[[bool], Callable[..., str] | None] | None = lru_cache(
+            lambda has_tools: direct_rendering(tokenizer, _PROBE_TOOLS if has_tools else None)
+        )
+        self._style = lru_cache(maxsize=64)(self._learn_style)
+        self._frame = lru_cache(maxsize=256)(self._learn_frame)
 
-    def render(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The chat's text, and the ranges of characters to train on."""
-        text = self._apply(chat.messages, chat.tools)
-        trained = [
-            index
-            for index, message in enumerate(chat.messages)
-            if message["role"] == "assistant" and index >= chat.untrained and message.get("weight") != 0
-        ]
-        if (spans := self._spans_if_plain(chat, text, trained)) is not None:
-            return text, spans
-        ends, spans = self._ends_by_marks(chat, text), []
-        for index in trained:
-            start = self._reply_start(text, ends, chat, index)
-            end = self._reply_end(text, ends, chat, index, start)
-            _refuse_dropped_calls(chat.messages[index], text[start:end])
-            spans.append((start, end))
-        return text, spans
+    def usual_turns(self) -> TurnFormat:
+        try:
+            return self._style(False, ()).turns
+        except RowError:
+            return self._style(True, ()).turns
 
-    def _spans_if_plain(self, chat: Chat, text: str, trained: list[int]) -> list[Span] | None:
+    def render(self, chat: Chat) -> RenderedChat:
+        switches = _switches(chat.options) if chat.options else ()
+        turns, base = self._style(bool(chat.tools), switches)
+        if base.tools == [] or base.content_form != "text":
+            chat = chat._replace(tools=chat.tools or (base.tools and []), content_form=base.content_form)
+        refusal = best = None
+        for spelling, notices in spellings(chat):
+            if best and notices:
+                break
+            try:
+                text = self._apply(spelling, spelling.messages)
+                if plain := self._spans_if_plain(spelling, text, switches, turns):
+                    return plain._replace(notices=[*plain.notices, *notices]) if notices else plain
+                rendered = self._render_with_marks(spelling, text, turns, notices)
+            except RowError as error:
+                refusal = refusal or error
+                continue
+            if not self._may_do_better(spelling, rendered):
+                return rendered
+            best = best or rendered
+        if best is None:
+            raise refusal or AssertionError
+        return best
+
+    def _may_do_better(self, chat: Chat, rendered: RenderedChat) -> bool:
+        """Whether the template seems to expect another spelling of the chat, though it did not refuse this one."""
+        if omissions.SYSTEM in rendered.notices and any(it["role"] == "developer" for it in chat.messages):
+            return True
+        if omissions.TOOLS in rendered.notices and self._wants_bare_tools and "function" in (chat.tools or [{}])[0]:
+            return True
+        # A template that expects JSON text writes an object as Python would.
+        arguments = (call["function"].get("arguments") for it in chat.messages for call in it.get("tool_calls", ()))
+        replies = "".join(rendered.text[start:end] for start, end in rendered.trained)
+        return any(it and isinstance(it, dict) and repr(it) in replies for it in arguments)
+
+    @cached_property
+    def _wants_bare_tools(self) -> bool:
+        def writes(tools: list[Fields]) -> bool:
+            try:
+                return "probe_tool" in self._apply(Chat([], tools), [{"role": "user", "content": "x"}], True)
+            except RowError:
+                return False
+
+        return not writes(_PROBE_TOOLS) and writes([_PROBE_TOOL])
+
+    def _spans_if_plain(self, chat: Chat, text: str, switches: Switches, turns: TurnFormat) -> RenderedChat | None:
         """No second rendering is needed if `text` is just the messages set in the usual frame for their roles."""
-        around, margins = self._frame(tuple([message["role"] for message in chat.messages]))
-        if not around or any(index not in margins or "tool_calls" in chat.messages[index] for index in trained):
+        messages, notes = chat.messages, chat.notes
+        has_more = max(map(len, messages)) > 2
+        if chat.tools or (has_more and any("tool_calls" in it or REASONING_KEYS[0] in it for it in messages)):
             return None
-        contents = [message["content"] for message in chat.messages]
-        for written in (contents, map(str.strip, contents)):
-            turns = list(map(str.__add__, around, written))
-            if "".join(turns) + around[-1] == text:
-                stops = list(accumulate(map(len, turns)))
-                return [(stops[index - 1] + len(self._opening), stops[index] + margins[index]) for index in trained]
+        if notes and any(it.trained and not flag for it in notes.values() for *_, flag in it.parts):
+            return None
+        frame = self._frame(tuple([message["role"] for message in messages]), switches)
+        if frame is None:
+            return None
+        contents = [message["content"] for message in messages]
+        # A reply may spell out what the generation prompt holds already.
+        if (prompted := turns.prompt_after_opening[:1]) and any(it.lstrip().startswith(prompted) for it in contents):
+            return None
+        for written in (contents, list(map(str.strip, contents))):
+            parts = list(map(str.__add__, frame.around, written))
+            if "".join(parts) + frame.around[-1] == text:
+                ends = list(accumulate(map(len, parts)))
+                trained = [
+                    (ends[index] - len(written[index]) - before, ends[index] + after)
+                    for index, (before, after) in frame.margins.items()
+                    if not notes or chat.trains(index)
+                ]
+                notices = self._unused(chat, text) if has_more or chat.options else ()
+                stop_tokens = frame.stop_tokens if trained else ()
+                return _with_stop_notice(RenderedChat(text + frame.added, trained, stop_tokens, notices))
         return None
 
-    def _ends_by_marks(self, chat: Chat, text: str) -> dict[int, int]:
-        """Where each message ends in `text`, short of its trailing space."""
-        unmarked, ends = _take_marks(self._apply(_with_marks(chat.messages), chat.tools))
-        if unmarked != text:  # The template looks at how some message ends.
-            return {}
-        _refuse_dropped_messages(chat.messages, ends)
-        return ends
+    def _render_with_marks(self, chat: Chat, text: str, turns: TurnFormat, notices: list[str]) -> RenderedChat:
+        marked, render = Marked(chat, self._tags), partial(self._apply, chat)
+        located = marked.locate(render(marked.messages), text)
+        omissions.refuse_unknown_turns(chat, marked.pieces, located)
+        lacking = omissions.omissions(chat, marked.pieces, located)
+        if chat.trains(len(chat.messages) - 1):
+            served = self._as_served(chat, marked, located, turns, lacking)
+            if served is not located:
+                located, lacking = served, omissions.omissions(chat, marked.pieces, served)
+        replies = Replies(chat, marked, located, turns, self._markup, render)
+        lacking |= self._unused(chat, located.text)
+        return _with_stop_notice(RenderedChat(replies.text, replies.spans, replies.stop_tokens, [*lacking, *notices]))
 
-    def _render_frame(self, roles: tuple[str, ...]) -> tuple[list[str], dict[int, int]]:
-        """What the template writes around messages of these roles, if it writes each once and in order.
+    def _as_served(self, chat: Chat, marked: Marked, located: Located, turns: TurnFormat, lacking: set[str]) -> Located:
+        """Templates are written for prompts. Where one treats a finished chat worse, follow what a server would do."""
+        if lacking & {omissions.SYSTEM, omissions.TOOLS} and len(chat.messages) > 1:
+            with suppress(RowError):
+                rendering, text = (self._apply(chat, it[:-1], True) for it in (marked.messages, chat.messages))
+                spliced = with_prompt_of(marked.locate(rendering, text), located, marked.pieces)
+                if omissions.omissions(chat, marked.pieces, spliced) < lacking:
+                    located = spliced
+        if omissions.REASONING in lacking:
+            located = with_last_reasoning(located, chat, marked.pieces, turns, self._markup)
+        if chat.options and self._options_change_the_prompt(chat, turns):
+            located = with_whole_prompt(located, marked.pieces, turns)
+        return located
 
-        With it comes the length of the end of turn, for each reply that opens and closes as the probe's did.
-        """
+    def _options_change_the_prompt(self, chat: Chat, turns: TurnFormat) -> bool:
         try:
-            parts = _MARKS.split(self._apply(_probe(roles)))
+            return turns.prompt != self._style(bool(chat.tools), ()).turns.prompt
         except RowError:
-            return [], {}
-        if list(map(int, parts[1::2])) != list(range(len(roles))):
-            return [], {}
-        around, margins = parts[::2], {}
-        for index in range(1, len(roles)):
-            closing = self.ending if index == len(roles) - 1 else self._closing
-            opens = roles[index - 1] == "user" and around[index].startswith(self._opening)
-            if opens and around[index + 1].startswith(closing):
-                margins[index] = len(closing)
-        return around, margins
+            return False
 
-    def _apply(self, messages: list[Fields], tools: Any = None, prompt: bool = False) -> str:
+    def _unused(self, chat: Chat, text: str) -> set[str]:
+        return omissions.unused_keys(chat, text, self._source, self._reserved)
+
+    def _learn_frame(self, roles: tuple[str, ...], switches: Switches) -> _Frame | None:
+        turns, base = self._style(False, switches)
+        chat = base._replace(messages=[{"role": role, "content": "x"} for role in roles])
+        marked = Marked(chat, self._tags)
         try:
-            if self._direct and tools is None and set(map(len, messages)) == {2}:  # Only a role and content in each.
-                return self._direct(messages=messages, add_generation_prompt=prompt)
-            return str(
-                self._tokenizer.apply_chat_template(messages, tools, add_generation_prompt=prompt, tokenize=False)
-            )
+            text, found = located = marked.locate(self._apply(chat, marked.messages))
+            replies = Replies(chat, marked, located, turns, self._markup, partial(self._apply, chat))
+        except RowError:
+            return None
+        if [it.piece for it in found] != list(range(len(roles))):
+            return None
+        if switches and self._as_served(chat, marked, located, turns, set()) is not located:
+            return None
+        edges = [(0, 0), *found, (len(text), 0)]
+        own = [it for it in found if chat.trains(it.piece)]
+        margins = {
+            it.piece: (it.start - span[0], span[1] - it.end) for it, span in zip(own, replies.spans, strict=True)
+        }
+        around = [text[one[1] : other[0]] for one, other in pairwise(edges)]
+        return _Frame(around, margins, replies.text[len(text) :], replies.stop_tokens)
+
+    def _learn_style(self, has_tools: bool, switches: Switches) -> _Style:
+        def probe(chat: Chat, prompt: bool) -> Located:
+            marked = Marked(chat, self._tags)
+            return marked.locate(self._apply(chat, marked.messages, prompt))
+
+        plain = Chat([], _PROBE_TOOLS if has_tools else None, dict(switches))
+        forms = [plain, plain._replace(tools=[]), plain._replace(content_form="parts")]
+        refusal = None
+        for base in [*forms, plain._replace(messages=[{"role": "system", "content": "x"}])]:
+            try:
+                return _Style(TurnFormat(probe, base, self._markup), base._replace(messages=[]))
+            except RowError as error:
+                refusal = refusal or error
+        raise refusal or AssertionError
+
+    def _apply(self, chat: Chat, messages: list[Fields], prompt: bool = False) -> str:
+        """Render `messages` with the chat's tools and options."""
+        if chat.content_form != "text":
+            messages = [message | {"content": _content(message, chat.content_form)} for message in messages]
+        options = {key: it for key, it in chat.options.items() if key not in self._reserved} if chat.options else {}
+        try:
+            if self._direct and (render := self._direct(chat.tools is not None)):
+                return render(options, messages=messages, tools=chat.tools, add_generation_prompt=prompt)
+            apply = self._tokenizer.apply_chat_template
+            return str(apply(messages, chat.tools, add_generation_prompt=prompt, tokenize=False, **options))
         except Exception as error:  # A template is a program, and may raise anything.
             raise RowError(f"the model's chat template refuses this chat: {error}") from None
 
-    def _learn_from_a_probe(self) -> None:
-        """See what the template puts between a question and its reply, and after a reply."""
-        probe = _probe(("user", "assistant") * 2)
-        after = _text_after_marks(self._apply(probe))
-        if not after.keys() >= {0, 1, 2, 3}:
-            raise RowError("the model's chat template leaves out the content of messages; mend the template")
-        prompt = _text_after_marks(self._apply(probe[:1], prompt=True))[0]
-        has_prompt = prompt != _text_after_marks(self._apply(probe[:1]))[0]
-        # With no generation prompt, all before the reply is the template's but a space, which joins the first word.
-        self._opening = _shared_start(prompt, after[0]) if has_prompt else after[0].rstrip(" ")
-        self._unprompted_header = self._opening[len(_shared_start(prompt, self._opening)) :]
-        self.ending = self._end_of_turn(after[3])  # Of the last reply.
-        self.stop_token = found[1] if (found := self._special.search(self.ending)) else None
-        special = self._special.match(after[1]) if self._special.match(after[3]) else None
-        self._closing = special[0] if special else self._end_of_turn(_shared_start(after[1], after[3]))
 
-    def _end_of_turn(self, text: str) -> str:
-        """What follows a reply, up to where generation would stop."""
-        special = self._special.search(text)
-        return text[: special.end()] if special else text.rstrip() or text
-
-    def _reply_start(self, text: str, ends: dict[int, int], chat: Chat, index: int) -> int:
-        previous = ends.get(index - 1)
-        if previous is not None and chat.messages[index - 1]["role"] == "user":
-            spaces = _trailing_space(chat.messages[index - 1]["content"])
-            for opening in (spaces + self._opening, self._opening):
-                if text.startswith(opening, previous):
-                    return previous + len(opening)
-        if index == 0:  # Templates cannot render no messages, so look for the end of the opening.
-            header = self._opening.removeprefix(self._closing).lstrip()
-            if not header or header not in text[: ends.get(0)]:
-                raise RowError(_UNCLEAR.format(1))
-            return text.index(header) + len(header)
-        # Ask the template how it would prompt for this reply, and line that up at the last mark before it.
-        before = _with_marks(chat.messages[:index]) if ends else chat.messages[:index]
-        prompt, prompt_ends = _take_marks(self._apply(before, chat.tools, prompt=True))
-        history, history_ends = _take_marks(self._apply(before, chat.tools))
-        anchor = max(ends.keys() & prompt_ends.keys() & history_ends.keys(), default=-1)
-        at, prompt, history = (
-            ends.get(anchor, 0),
-            prompt[prompt_ends.get(anchor, 0) :],
-            history[history_ends.get(anchor, 0) :],
-        )
-        shared = len(_shared_start(prompt, text[at : at + len(prompt)]))
-        if shared < len(_shared_start(prompt, history)):
-            raise RowError(_UNCLEAR.format(index + 1))
-        return at + shared + len(self._unprompted_header) * text.startswith(self._unprompted_header, at + shared)
-
-    def _reply_end(self, text: str, ends: dict[int, int], chat: Chat, index: int, start: int) -> int:
-        messages = chat.messages
-        at = max(start, ends.get(index, 0))
-        limit = min((end for later, end in ends.items() if later > index and end > at), default=len(text))
-        closing = self.ending if index == len(messages) - 1 else self._closing
-        spaces = _trailing_space(messages[index]["content"])
-        if index in ends and not messages[index].get("tool_calls"):
-            for ending in (spaces + closing, closing):
-                if text.startswith(ending, at):
-                    return at + len(ending)
-        if closing.strip() and (found := text.find(closing, at, limit)) >= 0:
-            return found + len(closing)
-        # A tool call may have an end of turn of its own.
-        so_far = self._apply(messages[: index + 1], chat.tools).rstrip()
-        if len(so_far) < at or not text.startswith(so_far):
-            raise RowError(_UNCLEAR.format(index + 1))
-        return len(so_far)
+def _with_stop_notice(rendered: RenderedChat) -> RenderedChat:
+    if rendered.stop_tokens or not rendered.trained:
+        return rendered
+    return rendered._replace(notices=[*rendered.notices, NEVER_STOPS])
 
 
-def _refuse_dropped_messages(messages: list[Fields], ends: dict[int, int]) -> None:
-    for index, message in enumerate(messages):
-        if index not in ends and message["content"].strip() and not message.get("tool_calls"):
-            raise RowError(
-                f"the model's chat template leaves out message {index + 1} (role {message['role']}); "
-                "remove it, or use a model whose template knows that role"
-            )
+def _switches(options: Fields) -> Switches:
+    short = {key for key, it in options.items() if isinstance(it, str) and len(it) <= _LONGEST_SWITCH}
+    return tuple(sorted((key, it) for key, it in options.items() if key in short or isinstance(it, int | float)))
 
 
-def _refuse_dropped_calls(message: Fields, reply: str) -> None:
-    """A template that knows no tools would teach the model to answer with nothing."""
-    calls = message.get("tool_calls")
-    for call in calls if isinstance(calls, list) else [calls] if calls else []:
-        function = (call.get("function") or call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or str(function.get("name")) not in reply:
-            raise RowError(
-                "the model's chat template does not write this chat's tool_calls; use a model that has tools"
-            )
-
-
-def _shared_start(one: str, other: str) -> str:
-    return commonprefix([one, other])  # noqa: RUF071 (these are not paths)
-
-
-def _trailing_space(content: str) -> str:
-    return content[len(content.rstrip()) :]
-
-
-def _probe(roles: tuple[str, ...]) -> list[Fields]:
-    return [{"role": role, "content": _MARK.format(index)} for index, role in enumerate(roles)]
-
-
-def _with_marks(messages: list[Fields]) -> list[Fields]:
-    return [_with_mark(message, index) for index, message in enumerate(messages)]
-
-
-def _with_mark(message: Fields, index: int) -> Fields:
-    """The mark goes before any trailing space, which a template may trim. An empty message must stay empty."""
-    content = message["content"]
-    words = content.rstrip()
-    return message | {"content": words + _MARK.format(index) + content[len(words) :]} if words else message
-
-
-def _take_marks(marked: str) -> tuple[str, dict[int, int]]:
-    """The text without its marks, and where each message ends in it."""
-    parts = _MARKS.split(marked)
-    ends, at = {}, 0
-    for text, index in zip(parts[::2], parts[1::2], strict=False):
-        at += len(text)
-        ends[int(index)] = at
-    return "".join(parts[::2]), ends
-
-
-def _text_after_marks(marked: str) -> dict[int, str]:
-    parts = _MARKS.split(marked)
-    return dict(zip(map(int, parts[1::2]), parts[2::2], strict=True))
+def _content(message: Fields, form: str) -> Any:
+    if form == "parts":
+        return [{"type": "text", "text": message["content"]}]
+    return message["content"] or None if "tool_calls" in message else message["content"]

@@ -28,17 +28,28 @@ class Converter:
         self._rendering = threading.Lock()
 
     def __call__(self, rows: list[Any]) -> Block:
+        heard: list[list[str]] = [[] for _ in rows]
         with self._rendering:
-            documents = [self._render(row) for row in rows]
-        tokenized = iter(self._encoder.encode([it for it in documents if isinstance(it, Rendered)]))
+            documents = list(map(self._render, rows, heard))
+        texts = {index: it for index, it in enumerate(documents) if isinstance(it, Rendered)}
+        of_texts: list[tuple[int, str]] = []
+        tokenized = iter(self._encoder.encode(list(texts.values()), of_texts))
         encoded = [it if isinstance(it, Tokens) else next(tokenized) for it in documents]
         self._check_vocabulary(encoded)
-        stops = {token for it in documents if isinstance(it, Rendered) for token in it.stop_tokens}
-        return Block.of(encoded)._replace(stop_tokens=sorted(stops))
+        indices = list(texts)
+        for number, notice in of_texts:
+            heard[indices[number]].append(notice)
+        notices = [(index, notice) for index, own in enumerate(heard) if own for notice in dict.fromkeys(own)]
+        stops = self._encoder.token_ids({token for it in texts.values() for token in it.stop_tokens})
+        return Block.of(encoded)._replace(notices=notices, stop_tokens=stops)
 
-    def _render(self, row: Any) -> Rendered | Tokens:
-        document = self.columns.document(parsed(row)) or _EMPTY
-        return document if isinstance(document, Tokens) else self._encoder.render(document)
+    def _render(self, row: Any, notices: list[str]) -> Rendered | Tokens:
+        document = self.columns.document(parsed(row), notices) or _EMPTY
+        if isinstance(document, Tokens):
+            return document
+        rendered = self._encoder.render(document)
+        notices += rendered.notices
+        return rendered
 
     def _check_vocabulary(self, documents: list[Tokens]) -> None:
         ids, labels = flattened(documents, np.int64)

@@ -1,6 +1,6 @@
 """Running a chat template without `apply_chat_template`, which spends most of its time around the template.
 
-That call copies messages into plain types and renames their extra keys. A bare role and content need neither.
+That call copies messages into plain types and renames their reasoning. `messages.py` leaves it nothing to do.
 """
 
 from collections.abc import Callable
@@ -9,22 +9,23 @@ from typing import Any
 _PROBE = [{"role": role, "content": " a\n"} for role in ("user", "assistant", "user")]
 
 
-def direct_rendering(tokenizer: Any) -> Callable[..., str] | None:
-    """A function of `messages` and `add_generation_prompt`, in the sandbox that transformers sets up.
+def direct_rendering(tokenizer: Any, tools: list[Any] | None) -> Callable[..., str] | None:
+    """A function of the template's variables, in the sandbox that transformers sets up.
 
     transformers does not publish the way to that, so this gives None unless it is found and renders a probe alike.
+    A model may have another template for chats with tools.
     """
     try:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        source = tokenizer.get_chat_template()
+        source = tokenizer.get_chat_template(tools=tools)
         sandbox = _compile_jinja_template(source).environment.overlay()
         sandbox.is_safe_attribute = _asked_once(sandbox.is_safe_attribute)
-        template = sandbox.from_string(source, {"tools": None, "documents": None} | tokenizer.special_tokens_map)
+        template = sandbox.from_string(source, {"documents": None} | tokenizer.special_tokens_map)
         template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
         render: Callable[..., str] = template.render
-        expected = tokenizer.apply_chat_template(_PROBE, add_generation_prompt=True, tokenize=False)
-        return render if render(messages=_PROBE, add_generation_prompt=True) == expected else None
+        expected = tokenizer.apply_chat_template(_PROBE, tools, add_generation_prompt=True, tokenize=False)
+        return render if render(messages=_PROBE, tools=tools, add_generation_prompt=True) == expected else None
     except Exception:  # If the template is at fault, the usual way will say so.
         return None
 

@@ -2,28 +2,26 @@
 
 import reprlib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RowError, parse_json
+from plait.data.fields import (
+    Fields,
+    as_number,
+    decoded,
+    is_filled,
+    json_in,
+    list_in,
+    plain_name,
+    string_in,
+    with_plain_names,
+)
+from plait.data.messages import Chat, Completion, Conversation, as_tool
+from plait.data.rows import RowError
 
 IGNORED = -100
-
-Fields = dict[str, Any]
-
-
-class Completion(NamedTuple):
-    prompt: str
-    completion: str
-
-
-class Chat(NamedTuple):
-    messages: list[Fields]
-    tools: list[Any] | None = None
-    untrained: int = 0  # How many of the first messages are only a prompt.
-    without_template: Completion | None = None
+LEFT_OUT = "which are not trained"  # Stands in the notice of each row that is left out for what it holds.
 
 
 class Tokens(NamedTuple):
@@ -32,17 +30,37 @@ class Tokens(NamedTuple):
     whole: bool = False  # Never spread over sequences: half a reply makes no sense without its question.
 
 
-Document = str | Completion | Chat | Tokens
+class Continuation(NamedTuple):
+    """Text that goes on from where a long file was cut."""
 
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-_ROLES |= {"function_call": "assistant", "observation": "tool"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+    text: str
+
+
+Document = str | Continuation | Completion | Chat | Tokens
+
 _LOSS_MASKS = ("completion_mask", "assistant_masks")  # As TRL and transformers write them.
-_OPTIONAL_COLUMNS = ("labels", "attention_mask", *_LOSS_MASKS, "tools", "system", "input", "context", "history")
+_VERDICTS = ("label", "kto_tag")
+_REJECTED = ("rejected", "rejected_response", "rejected_messages", "response_rejected")
+_PREFERENCES = ("chosen", "chosen_response", *_REJECTED, "sort")
+_CHAT_COLUMNS = ("tools", "functions", "documents", "chat_template_kwargs", "system", "history", "input", "context")
+_OPTIONAL_COLUMNS = ("labels", "attention_mask", *_LOSS_MASKS, *_CHAT_COLUMNS, *_VERDICTS, *_PREFERENCES)
+_MEDIA_COLUMNS = {f"{kind}{plural}" for kind in ("image", "video", "audio") for plural in ("", "s")}
 
 
-def plain_name(name: str) -> str:
-    return name.strip().lower()
+class _Row:
+    """A row's fields. Each reader takes out those that it uses, and so the rest are known."""
+
+    def __init__(self, fields: Fields, notices: list[str]) -> None:
+        self.fields, self.notices = fields, notices
+
+    def take(self, name: str, read: Callable[..., Any] = string_in, *arguments: Any) -> Any:
+        value = read(self.fields, name, *arguments)
+        self.fields.pop(name, None)
+        return value
+
+    def text(self, name: str) -> str | None:
+        text: str = self.take(name)
+        return text if text.strip() else None
 
 
 class Columns:
@@ -58,11 +76,16 @@ class Columns:
             ("prompt", "completion"): _completion,
             ("instruction", "output"): _instruction,
             ("instruction", "response"): _instruction,
-            ("text",): _text,
+            ("text",): _Row.text,
+            ("query", "response"): _instruction,
+            ("prompt", "response"): _instruction,
+            ("src", "tgt"): _instruction,
         }
         self._column = column
         if column is not None:
             chosen = tuple(map(plain_name, column.split(",", 1)))
+            if len(set(chosen)) == 1:
+                chosen = chosen[:1]
             self._shapes = {chosen: _completion if len(chosen) == 2 else _by_type}
         self.names = {name for shape in self._shapes for name in shape}.union(_OPTIONAL_COLUMNS)
 
@@ -71,74 +94,84 @@ class Columns:
         return next((shape for shape in self._shapes if present.issuperset(shape)), None)
 
     def not_found(self, names: Iterable[str]) -> str:
-        found = f"found {', '.join(names)[:200]!r}"
+        listed = ", ".join(names)
+        found = f"found {listed[:200]!r}"
         if self._column is not None:
             return f"nothing matches --column {self._column} ({found}); check its spelling"
+        if "chosen" in listed.lower() and "rejected" in listed.lower():
+            return f"these are preference rows ({found}), not ordinary chats; {_PREFERENCE_REMEDY}"
         return (
             f"no known column ({found}); Plait reads text, prompt and completion, messages, conversations, "
-            "instruction and output, or input_ids. Name another with --column NAME or --column PROMPT,COMPLETION"
+            "instruction and output, query and response, src and tgt, or input_ids. "
+            "Name another with --column NAME or --column PROMPT,COMPLETION"
         )
 
-    def document(self, row: str | Fields) -> Document | None:
-        """None for a row with nothing in it."""
-        if isinstance(row, str):
-            return row if row.strip() else None
-        fields = _with_plain_names(row)
+    def document(self, given: str | Continuation | Fields, notices: list[str]) -> Document | None:
+        """None for a row with nothing to train on. What the document lacks of the row is added to `notices`."""
+        if not isinstance(given, dict):
+            return given if isinstance(given, Continuation) or given.strip() else None
+        row = _Row(fields := with_plain_names(given), notices)
         if (only := tuple(fields)) in self._shapes:  # Most rows have just the columns of one shape.
-            return self._shapes[only](fields, *only)
+            return self._shapes[only](row, *only)
         # A table of several kinds of row leaves the other kinds' columns empty.
         filled = self.shape_of(name for name, value in fields.items() if value is not None and value != "")
-        if shape := filled or self.shape_of(fields):
-            return self._shapes[shape](fields, *shape)
-        raise RowError(self.not_found(row))
+        shape = filled or self.shape_of(fields)
+        if not filled and (shape or self._column is None) and (reason := _preference(fields, ())):
+            notices.append(reason)
+            return None
+        if shape is None:
+            raise RowError(self.not_found(given))
+        document = self._shapes[shape](row, *shape) if "sort" not in fields or "src" not in shape else None
+        if not isinstance(document, str | Tokens) and (reason := _preference(fields, shape) or _verdict(row)):
+            notices[:] = [reason]
+            return None
+        if unread := [name for name, value in fields.items() if is_filled(value)]:
+            kind = "images or other media, in columns" if _MEDIA_COLUMNS.intersection(unread) else "columns"
+            notices.append(f"rows with {kind} that are not read ({repr(sorted(unread))[1:-1][:200]})")
+        return document
 
 
-def _with_plain_names(row: Fields) -> Fields:
-    fields = {plain_name(name): value for name, value in row.items()}
-    if len(fields) < len(row):
-        raise RowError(f"two of the keys {reprlib.repr(list(row))} differ only in case or spaces; keep one")
-    return fields
+_PREFERENCE_REMEDY = "--column chosen or --column prompt,chosen trains on the better answers"
 
 
-def _string(fields: Fields, name: str) -> str:
-    value = fields.get(name)
-    if not isinstance(value, str | None):
-        raise RowError(f"{name} must be a string, not {reprlib.repr(value)}")
-    if value and len(value) > MAX_ROW_CHARACTERS:
-        raise RowError(TOO_LARGE)
-    return value or ""
+def _preference(fields: Fields, shape: tuple[str, ...]) -> str | None:
+    names = [name for name in _PREFERENCES if is_filled(fields.get(name))]
+    is_pair = set(names) & set(_REJECTED) or ("sort" in names and "response" in fields)  # The latter is PaddleNLP's.
+    if not is_pair or any("chosen" in name for name in shape):
+        return None
+    return f"preference rows (with {' and '.join(names)}), {LEFT_OUT}; {_PREFERENCE_REMEDY}"
 
 
-def _list(fields: Fields, name: str) -> list[Any] | None:
-    """A list, which a table's cell holds as JSON."""
-    value = fields.get(name)
-    if isinstance(value, str):
-        try:
-            value = parse_json(value) if value.strip() else None
-        except RowError as error:
-            raise RowError(f"{name} must be a list, and its text is {error}") from None
-    if not isinstance(value, list | None):
-        raise RowError(f"{name} must be a list, not {reprlib.repr(value)}")
-    return value
+def _verdict(row: _Row) -> str | None:
+    """Unpaired preference data marks its bad answers."""
+    for name in _VERDICTS:
+        if (verdict := as_number(row.fields.get(name))) == 0:
+            return f"rows whose {name} is false, {LEFT_OUT}; rename that column unless it marks bad answers"
+        if verdict == 1:
+            del row.fields[name]
+    return None
 
 
-def _text(fields: Fields, name: str) -> str | None:
-    text = _string(fields, name)
-    return text if text.strip() else None
+def _by_type(row: _Row, name: str) -> Document | None:
+    value = row.fields[name]
+    if isinstance(value, list) and value and isinstance(value[0], int):
+        return _tokens(row, name)
+    return _chat(row, name) if _holds_messages(value) else row.text(name)
 
 
-def _by_type(fields: Fields, name: str) -> Document | None:
-    value = fields[name]
-    if isinstance(value, list):
-        return _tokens(fields, name) if value and isinstance(value[0], int) else _chat(fields, name)
-    return _text(fields, name)
+def _holds_messages(value: Any) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, list | dict)
+    if not value.startswith("[") or not isinstance(members := decoded(value), list) or not members:
+        return False
+    return all(isinstance(it, dict) and it.keys() in ({"role", "content"}, {"from", "value"}) for it in members)
 
 
-def _tokens(fields: Fields, name: str) -> Tokens:
-    input_ids = _integers(fields, name)
+def _tokens(row: _Row, name: str) -> Tokens:
+    input_ids = _integers(row, name)
     if input_ids is None:
         raise RowError(f"{name} is empty; give a list of token ids")
-    others = {other: _integers(fields, other) for other in ("labels", "attention_mask", *_LOSS_MASKS)}
+    others = {other: _integers(row, other) for other in ("labels", "attention_mask", *_LOSS_MASKS)}
     for other, values in others.items():
         if values is not None and len(values) != len(input_ids):
             raise RowError(f"{name} has {len(input_ids)} values and {other} has {len(values)}; give one for each token")
@@ -151,8 +184,8 @@ def _tokens(fields: Fields, name: str) -> Tokens:
     return Tokens(input_ids[mask != 0], None if labels is None else labels[mask != 0])
 
 
-def _integers(fields: Fields, name: str) -> np.ndarray | None:
-    values = _list(fields, name)
+def _integers(row: _Row, name: str) -> np.ndarray | None:
+    values = row.take(name, json_in, list)
     if values is None:
         return None
     if not set(map(type, values)) <= {int}:
@@ -166,89 +199,123 @@ def _integers(fields: Fields, name: str) -> np.ndarray | None:
         raise RowError(f"{name} holds a number far outside any vocabulary") from None
 
 
-def _completion(fields: Fields, prompt: str, completion: str) -> Document | None:
-    if isinstance(fields[prompt], list) or isinstance(fields[completion], list):
-        asked, answered = _messages(fields, prompt, "user"), _messages(fields, completion, "assistant")
-        asked = _with_system(fields, asked)
-        return Chat(asked + answered, _list(fields, "tools") or None, untrained=len(asked))
-    answer = _text(fields, completion)
-    if answer and "system" not in (prompt, completion) and _system(fields):
+def _completion(row: _Row, prompt: str, completion: str) -> Document | None:
+    is_chat = _holds_messages(row.fields[prompt]) or _holds_messages(row.fields[completion])
+    if is_chat or (row.fields.get("history") is not None and "history" not in (prompt, completion)):
+        return _instruction(row, prompt, completion)
+    question, answer = row.take(prompt), row.text(completion)
+    if answer and row.text("system"):
         raise RowError(
             f"{prompt} and {completion} are joined with no chat template, so there is no place for system; "
             "name them instruction and output to make a chat, or remove that column"
         )
-    return None if answer is None else Completion(_string(fields, prompt), answer)
+    return None if answer is None else Completion(question, answer)
 
 
-def _instruction(fields: Fields, instruction: str, output: str) -> Chat | None:
-    answer = _text(fields, output)
-    if answer is None:
-        return None
-    question = "\n\n".join(filter(None, (_text(fields, name) for name in (instruction, "input", "context"))))
-    history = _list(fields, "history") or []
-    if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in history):
-        raise RowError("history must be a list of [question, answer] pairs of strings")
-    messages = _system(fields)
-    for asked, answered in [*history, (question, answer)]:
-        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-    prompt = "".join(f"{message['content']}\n\n" for message in messages[:-1])
-    return Chat(messages, without_template=Completion(prompt, answer))
+def _instruction(row: _Row, instruction: str, output: str) -> Chat | None:
+    """A question and its answer, or a list of each, after the row's history."""
+    conversation, fields = Conversation(row.notices), row.fields
+    if isinstance(context := fields.get("context"), dict) and context.keys() == {"system"} and not fields.get("system"):
+        fields["system"] = fields.pop("context")["system"]  # As PaddleNLP gives it.
+    if instruction == "src" and all(_is_strings(decoded(fields[name])) for name in (instruction, output)):
+        fields |= {name: decoded(fields[name]) for name in (instruction, output)}
+    if _is_strings(fields[instruction]):
+        _add_turns(conversation, row, instruction, output)
+    elif _holds_messages(fields[instruction]) or _holds_messages(fields[output]):
+        asked, answered = _messages(row, instruction, "user"), _messages(row, output, "assistant")
+        _add_earlier(conversation, row, asked)
+        for message in asked:
+            conversation.add(message, trained=False)
+        for message in answered:
+            conversation.add(message)
+    else:
+        answer = row.text(output)
+        question = "\n\n".join(filter(None, map(row.text, (instruction, "input", "context"))))
+        _add_earlier(conversation, row, [])
+        if answer is None:
+            return None
+        conversation.say("user", question)
+        conversation.say("assistant", answer)
+    chat, messages = _with_tools(conversation, row), conversation.messages
+    if conversation.notes or chat.tools or not messages or messages[-1]["role"] != "assistant":
+        return chat if messages else None
+    # With no template, PaddleNLP joins src and tgt as they are.
+    gap = "" if instruction == "src" and len(messages) == 2 else "\n\n"
+    prompt = "".join(message["content"] + gap for message in messages[:-1])
+    return chat._replace(without_template=Completion(prompt, messages[-1]["content"]))
 
 
-def _chat(fields: Fields, name: str) -> Chat | None:
-    messages = [_message(message) for message in _list(fields, name) or []]
+def _is_strings(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {str}
+
+
+def _add_turns(conversation: Conversation, row: _Row, source: str, target: str) -> None:
+    """PaddleNLP's lists of questions and answers, and perhaps of whether each answer is trained."""
+    questions, answers = row.fields.pop(source), row.fields.pop(target)
+    answers = [answers] if isinstance(answers, str) else answers
+    if not _is_strings(answers) or len(questions) != len(answers):
+        raise RowError(f"{source} has {len(questions)} questions, so {target} must be a list of as many answers")
+    flags = row.take("label", list_in) if isinstance(decoded(row.fields.get("label")), list) else [1] * len(answers)
+    if len(flags) != len(answers) or None in map(as_number, flags):
+        raise RowError(f"label must hold a 0 or a 1 for each of the {len(answers)} answers")
+    _add_earlier(conversation, row, [])
+    for question, answer, flag in zip(questions, answers, flags, strict=True):
+        conversation.say("user", question)
+        conversation.say("assistant", answer, trained=bool(as_number(flag)))
+
+
+def _chat(row: _Row, name: str) -> Chat | None:
+    conversation, messages = Conversation(row.notices), row.take(name, list_in)
     if not messages:
         return None
-    return Chat(_with_system(fields, messages), _list(fields, "tools") or None)
+    if row.fields:
+        _add_earlier(conversation, row, messages)
+    for message in messages:
+        conversation.add(message)
+    return _with_tools(conversation, row)
 
 
-def _with_system(fields: Fields, messages: list[Fields]) -> list[Fields]:
-    return messages if messages and messages[0]["role"] == "system" else _system(fields) + messages
+def _add_earlier(conversation: Conversation, row: _Row, messages: list[Any]) -> None:
+    """The row's system text, unless its messages start with their own, and its history."""
+    own = Conversation([])
+    if messages and is_filled(row.fields.get("system")):
+        own.add(messages[0])
+    if not own.messages or own.messages[0]["role"] != "system":
+        if system := row.text("system"):
+            conversation.say("system", system)
+    elif own.messages[0]["content"] == row.fields["system"]:
+        del row.fields["system"]
+    if messages:
+        return
+    for earlier in row.take("history", list_in):
+        if isinstance(earlier, dict):
+            conversation.add(earlier)
+        elif _is_strings(earlier) and len(earlier) == 2:
+            conversation.say("user", earlier[0])
+            conversation.say("assistant", earlier[1])
+        else:
+            raise RowError("history must be a list of [question, answer] pairs of strings, or of messages")
 
 
-def _system(fields: Fields) -> list[Fields]:
-    return [{"role": "system", "content": text}] if (text := _text(fields, "system")) else []
+def _messages(row: _Row, name: str, role: str) -> list[Any]:
+    if not _holds_messages(row.fields[name]):
+        return [{"role": role, "content": row.take(name)}]
+    value = decoded(row.fields.pop(name))
+    return value if isinstance(value, list) else [value]
 
 
-def _messages(fields: Fields, name: str, role: str) -> list[Fields]:
-    if isinstance(fields[name], list):
-        return [_message(message) for message in fields[name]]
-    return [{"role": role, "content": _string(fields, name)}]
+def _with_tools(conversation: Conversation, row: _Row) -> Chat:
+    if not row.fields:
+        return Chat(conversation.messages, notes=conversation.notes)
+    given = row.take("chat_template_kwargs", json_in, dict) or {}
+    options = {key: value for key, value in given.items() if value is not None}
+    if isinstance(documents := decoded(row.fields.get("documents")), list) and set(map(type, documents)) == {dict}:
+        options["documents"] = row.take("documents", list_in)
+    tools = list_in(options, "tools") + row.take("tools", _tools_in) + row.take("functions", _tools_in)
+    options.pop("tools", None)
+    return Chat(conversation.messages, list(map(as_tool, tools)) or None, options or None, conversation.notes)
 
 
-def _message(given: Any) -> Fields:
-    """A message as chat templates take it, from that form or from ShareGPT's."""
-    if not isinstance(given, dict):
-        raise RowError(f"a message must be an object with a role and content, not {reprlib.repr(given)}")
-    if len(given) == 2 and given.get("role") in _KNOWN_ROLES and isinstance(given.get("content"), str):
-        return {"role": given["role"], "content": _string(given, "content")}  # Nearly all are as plain as this.
-    message = _with_plain_names(given)
-    role_key, content_key = ("role", "content") if "role" in message else ("from", "value")
-    if role_key not in message or not (content_key in message or message.get("tool_calls")):
-        raise RowError(f"a message needs role and content (or from and value), not {reprlib.repr(list(given))}")
-    role = plain_name(_string(message, role_key))
-    role = _ROLES.get(role, role)
-    if role not in _KNOWN_ROLES:  # Guessing would train on the wrong side of the chat, or on none.
-        raise RowError(f"unknown role {reprlib.repr(message[role_key])}; use system, user, assistant or tool")
-    if isinstance(parts := message.get(content_key), list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise RowError("a message holds a part that is not text; Plait trains on text alone")
-        message[content_key] = "".join(part["text"] for part in parts)
-    # Parquet fills a key that only some messages have with null, which a template would take as given.
-    others = {key: value for key, value in message.items() if value is not None and key not in (role_key, content_key)}
-    if isinstance(others.get("tool_calls"), list):
-        others["tool_calls"] = list(map(_tool_call, others["tool_calls"]))
-    return others | {"role": role, "content": _string(message, content_key)}
-
-
-def _tool_call(call: Any) -> Any:
-    """OpenAI's format holds the arguments as JSON text. Templates expect an object, and would quote that text again."""
-    if not isinstance(call, dict):
-        return call
-    if isinstance(call.get("function"), dict):
-        return call | {"function": _tool_call(call["function"])}
-    if isinstance(text := call.get("arguments"), str):
-        with suppress(RowError):
-            if isinstance(arguments := parse_json(text), dict):
-                return call | {"arguments": arguments}
-    return call
+def _tools_in(fields: Fields, name: str) -> list[Any]:
+    lone = decoded(fields.get(name))
+    return lone if isinstance(lone, list) else [lone] if isinstance(lone, dict) and lone else list_in(fields, name)

@@ -10,7 +10,7 @@ from typing import Any
 from plait.data.cache import digest_of, digest_of_file
 from plait.data.convert import Convert, Converter
 from plait.data.corpus import Block, Corpus, CorpusWriter
-from plait.data.documents import Columns
+from plait.data.documents import LEFT_OUT, Columns
 from plait.data.progress import Progress
 from plait.data.readers import read_rows
 from plait.data.rows import Row, RowError, Tally
@@ -42,8 +42,10 @@ def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path
     ):
         for batch, block in results:
             writer.append(block)
+            explained = {index for index, notice in block.notices if LEFT_OUT in notice}
             for index in block.empty_rows():
-                tally.add("empty rows, which train nothing", batch[index][0])
+                if index not in explained:
+                    tally.add("empty rows, which train nothing", batch[index][0])
             for index, notice in block.notices:
                 tally.add(notice, batch[index][0])
             stop_tokens.update(block.stop_tokens)

@@ -8,8 +8,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from plait.data.cache import cached, digest_of, digest_of_file
+from plait.data.chat import NEVER_STOPS
 from plait.data.convert import Converter
 from plait.data.corpus import Corpus
+from plait.data.description import TOKENIZER_SETTINGS, read_json, stopping_at, with_files
+from plait.data.documents import LEFT_OUT
 from plait.data.ingest import ingest
 from plait.data.rows import Tally
 from plait.data.samples import Samples
@@ -17,12 +20,12 @@ from plait.data.sequences import Arrangement, Sequences, arrange
 from plait.data.settings import DataSettings
 from plait.data.sources import files_set_aside, find_files, format_of
 from plait.data.template import with_template
-from plait.data.tokenizer import tokenizer_identity
+from plait.data.tokenizer import GENERIC_CLASS, MISNAMED_CLASS, tokenizer_identity
 from plait.errors import Notify, PlaitError
 from plait.model.source import Commits
 
 # Raise it when the same files would give other tokens or notices. Runs whose tokens stay the same resume exactly.
-_READING_VERSION = 3
+_READING_VERSION = 4
 
 
 class Source(BaseModel, frozen=True):
@@ -101,9 +104,10 @@ def prepare(
         eval_sources += held_out
     if settings.eval_data:
         eval_sources = preparer.sources(settings.eval_data, training._replace(seed=None, held_out_share=0.0))
-    return PreparedData(
+    data = PreparedData(
         train_sources=train_sources, eval_sources=eval_sources, weights=weights, seed=seed, description=preparer.folder
     )
+    return data.model_copy(update={"description": preparer.description(data.stop_tokens)})
 
 
 class Preparer:
@@ -117,6 +121,7 @@ class Preparer:
     ) -> None:
         self._notify, self._text_unit = notify, settings.text_unit
         template = settings.chat_template
+        self._has_other_template, self._class_is_misnamed = bool(template), False
         self.folder = with_template(model_folder, template, notify, commits) if template else model_folder
         self._converter = Converter(str(self.folder), vocab_size, settings.column)
         self._reading = [tokenizer_identity(self.folder), vocab_size, settings.column, settings.text_unit]
@@ -131,6 +136,13 @@ class Preparer:
         trained = {path.resolve() for path in self._files_of(settings.data)}
         if both := [path for path in self._files_of(settings.eval_data) if path.resolve() in trained]:
             self._notify(f"{both[0]} is in both --data and --eval-data, so its evaluation loss will flatter the model")
+
+    def description(self, stop_tokens: list[int]) -> Path:
+        """The model's config and tokenizer files, mended so that it is served as it was trained."""
+        files = stopping_at(self.folder, stop_tokens)
+        if self._class_is_misnamed:
+            files[TOKENIZER_SETTINGS] = read_json(self.folder / TOKENIZER_SETTINGS) | {"tokenizer_class": GENERIC_CLASS}
+        return with_files(self.folder, files)
 
     def _files_of(self, entries: list[str]) -> list[Path]:
         return [path for entry in entries for path in self._files[entry]]
@@ -150,10 +162,15 @@ class Preparer:
 
         expected = contents()
         folder, summary = cached("tokens", [_READING_VERSION, expected, self._reading], build)
+        notices = Tally.notices(summary["tally"], files)
         if not Corpus(folder).token_count:
+            if reasons := [notice for notice in notices if LEFT_OUT in notice]:
+                raise PlaitError(f"{' '.join(entries)} has no row to train on: {'. '.join(reasons)}")
             raise PlaitError(f"{' '.join(entries)} is empty: it has no row with text or tokens to train on")
-        for notice in Tally.notices(summary["tally"], files):
-            self._notify(notice)
+        for notice in notices:
+            self._class_is_misnamed |= notice.startswith(MISNAMED_CLASS)
+            if not (self._has_other_template and notice.startswith(NEVER_STOPS)):  # `with_template` has said so.
+                self._notify(notice)
         return folder, summary
 
     def sources(self, entries: list[str], how: Arrangement) -> list[Source]:

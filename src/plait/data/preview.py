@@ -19,6 +19,7 @@ from plait.data.prepare import PreparedData, Source
 from plait.data.tokenizer import load_tokenizer, tokenizer_files
 
 _SHOWN_CHARACTERS = 400  # Of each trained or untrained stretch.
+_CONTEXT_TOKENS = 4
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 Decode = Callable[[list[int]], str]
@@ -73,11 +74,19 @@ def _decoder(model_folder: Path) -> Decode:
     return lambda ids: str(backend.decode(ids, skip_special_tokens=False))
 
 
+def _decoded_in_place(input_ids: np.ndarray, start: int, end: int, decode: Decode) -> str:
+    """A decoder strips the space from the start of what it is given, so it gets the tokens before too."""
+    context = max(0, start - _CONTEXT_TOKENS)
+    before, both = (decode(input_ids[context:stop].tolist()) for stop in (start, end))
+    return both[len(before) :] if both.startswith(before) else decode(input_ids[start:end].tolist())
+
+
 def _highlighted(input_ids: np.ndarray, labels: np.ndarray, decode: Decode) -> Text:
     """Brackets as well as colour, which a pipe would lose."""
     text = Text()
     for trained, run in groupby(range(len(labels)), key=lambda index: index > 0 and labels[index] != IGNORED):
-        words = decode(input_ids[list(run)].tolist())
+        indices = list(run)
+        words = _decoded_in_place(input_ids, indices[0], indices[-1] + 1, decode)
         if len(words) > _SHOWN_CHARACTERS:
             words = f"{words[: _SHOWN_CHARACTERS // 2]} … {words[-_SHOWN_CHARACTERS // 2 :]}"
         words = _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], words)  # Data must not steer the terminal.

@@ -1,6 +1,5 @@
 """From a file's bytes to its rows, a few at a time, whatever its format, compression and encoding."""
 
-import codecs
 import gzip
 import io
 import json
@@ -12,7 +11,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, TextIO
 
-from plait.data.documents import Columns
+from plait.data.documents import Columns, Continuation
 from plait.data.rows import (
     JSON_DECODER,
     MAX_ROW_CHARACTERS,
@@ -32,6 +31,10 @@ from plait.errors import PlaitError
 TEXT_DOCUMENT_CHARACTERS = 1 << 20
 _JSON_CHUNK = 1 << 16
 _NOT_JSON_SPACE = re.compile(r"[^ \t\n]")
+# A zero, or several control characters close together. Logs hold backspaces, escapes and the odd other one.
+_CONTROL = r"[\x00-\x06\x0e-\x1a\x1c-\x1f]"
+_BINARY = re.compile(rf"{_CONTROL}(?:(?<=\x00)|.?{_CONTROL}.?{_CONTROL})")
+_NOT_TEXT = "this is not text, but binary data or UTF-16 with no byte order mark; save it as UTF-8 text"
 
 
 def read_rows(file: io.BufferedReader, path: Path, columns: Columns, text_unit: str, tally: Tally) -> Iterator[Row]:
@@ -50,7 +53,7 @@ def read_rows(file: io.BufferedReader, path: Path, columns: Columns, text_unit: 
 def parsed(row: Any) -> Any:
     """A string from a text file, or else the row's fields. Lines of JSON wait until now, for any core to parse."""
     if not isinstance(row, bytes):
-        return row
+        return Continuation(*row) if isinstance(row, tuple) else row
     try:
         value = parse_json(row.decode(errors="surrogatepass"))
     except RowError as error:
@@ -86,18 +89,21 @@ def _decompressed(file: io.BufferedReader) -> Any:
 
 def _decoded(stream: Any, path: Path) -> TextIO:
     """Every line end becomes "\\n". Bad bytes become surrogates, so that the row that holds them can be named."""
-    start = stream.peek(4)[:4]
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return io.TextIOWrapper(stream, "utf-32")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return io.TextIOWrapper(stream, "utf-16", "surrogatepass")
-    if b"\0" in start or start == b"PK\x03\x04":
-        raise Place(path, 1).error("this is binary data, or UTF-16 with no byte order mark; save it as UTF-8 text")
-    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    if encoding.endswith(("-le", "-be")):  # It names a byte order only where it has guessed one, from a zero byte.
+        raise Place(path, 1).error(_NOT_TEXT)
+    return io.TextIOWrapper(stream, encoding, "surrogateescape")
+
+
+def _refuse_binary(text: str, path: Path, number: int) -> None:
+    """`text` starts on the line with that number."""
+    if found := _BINARY.search(text):
+        raise Place(path, number + text.count("\n", 0, found.start())).error(_NOT_TEXT)
 
 
 def _lines(text: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        _refuse_binary(line, path, number)
         if len(line) > MAX_ROW_CHARACTERS:
             raise Place(path, number).error(TOO_LARGE)
         yield line
@@ -114,15 +120,20 @@ def _text_row(place: Place, text: str) -> Row:
 
 def _whole_text(text: TextIO, path: Path) -> Iterator[Row]:
     """The file as one document or, to keep memory flat, as several large ones."""
-    number, held = 1, ""
+    number, held, is_first = 1, "", True
     while held := held + text.read(TEXT_DOCUMENT_CHARACTERS - len(held)):
+        _refuse_binary(held, path, number)
         cut = len(held)
         if cut == TEXT_DOCUMENT_CHARACTERS:
             breaks = (held.rfind(gap, cut // 2) for gap in ("\n\n", "\n", " "))
             cut = next((at for at in breaks if at > 0), cut)
+            if held.startswith(" ", cut):  # A run of spaces belongs with the word after it.
+                cut = len(held[:cut].rstrip(" ")) or cut
         document, held = held[:cut], held[cut:]
         if not document.isspace():
-            yield _text_row(Place(path, number), document)
+            place, document_text = _text_row(Place(path, number), document)
+            yield place, document_text if is_first else (document_text,)
+            is_first = False
         number += document.count("\n")
 
 
@@ -224,6 +235,7 @@ class _JsonValues:
 
     def _read_more(self) -> bool:
         more = self._text.read(max(_JSON_CHUNK, len(self._held) - self._at))
+        _refuse_binary(more, self._path, self._line + self._held.count("\n", self._at))
         if more:
             self._held, self._at = self._held[self._at :] + more, 0
         return bool(more)

@@ -9,6 +9,7 @@ from plait.errors import PlaitError
 
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_NESTING = 64
+_MOST_KINDS = 30  # Some notices quote the names in a row, of which a file may hold any number.
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters; split it, or close its open quote"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels; flatten it"
 
@@ -29,7 +30,8 @@ class Place(NamedTuple):
         return PlaitError(f"{self}: {cause}")
 
 
-Row = tuple[Place, Any]  # A document of a text file, the bytes of a line of JSON, or the fields of any other row.
+# A document of a text file (in a tuple if it continues the last), the bytes of a line of JSON, or a row's fields.
+Row = tuple[Place, Any]
 
 
 class Tally:
@@ -39,6 +41,8 @@ class Tally:
         self._kinds: dict[str, tuple[int, Place]] = {}
 
     def add(self, kind: str, place: Place) -> None:
+        if len(self._kinds) >= _MOST_KINDS and kind not in self._kinds and "'" in kind:
+            kind = "further rows with columns or keys that are not read"
         count, first = self._kinds.get(kind, (0, place))
         self._kinds[kind] = count + 1, first
 

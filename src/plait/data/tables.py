@@ -8,14 +8,16 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from plait.data.documents import Columns, plain_name
+from plait.data.documents import Columns
+from plait.data.fields import plain_name
 from plait.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Place, Row, RowError, Tally, parse_json
 from plait.data.sources import format_of
 from plait.errors import PlaitError
 
 _HEADER_WITHIN_LINES = 20
 _ARROW_BATCH_ROWS = 256
-_NEEDS_MENDING = re.compile(r"tool|arrow\.json")
+_NEEDS_MENDING = re.compile(r"tool|function|kwargs|arrow\.json")
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})")
 _TEXTS = ("content", "text", "prompt", "completion")
 _NO_DELIMITER = "\ufdd0"  # A lone column does not show its delimiter, and needs none: each record is one cell.
 
@@ -33,11 +35,19 @@ def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Ta
     for number, line in enumerate(top[:above], 1):
         if line.strip(f" \n{delimiter}"):
             tally.add("lines above a table's header, left out", Place(path, number))
-    records = _records(chain(top[above:], lines), delimiter, spaced, Place(path, above + 1))
+    rest = chain(top[above:], lines)
+    records = _records(rest, delimiter, spaced, Place(path, above + 1))
+    fences = [found[1] for line in top[:above] if (found := _FENCE.match(line))]
     place, header = next(records)
-    used = _used_columns(header, columns, place)
+    _used_columns(header, columns, place)
     width = max(index for index, name in enumerate(header) if name.strip()) + 1
+    names = [plain_name(name) or f"column {number}" for number, name in enumerate(header, 1)]
     for place, cells in records:
+        if fences and "".join(cells).strip() == fences[-1]:
+            for number, line in enumerate(chain(["`"], rest), place.number):
+                if line.strip():
+                    tally.add("lines from a table's closing Markdown fence on, left out", Place(path, number))
+            return
         if len(cells) < width or any(cells[len(header) :]):
             raise place.error(
                 f"the row has {len(cells)} cells and the header has {len(header)}; "
@@ -46,7 +56,7 @@ def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Ta
         if width > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
             tally.add("repeats of a table's header, left out", place)
         else:
-            yield place, {header[index]: cells[index] for index in used}
+            yield place, dict(zip(names, cells, strict=False))
 
 
 def _find_header(top: list[str], path: Path, columns: Columns) -> tuple[int, str]:
@@ -99,13 +109,13 @@ def arrow_rows(stream: Any, path: Path, columns: Columns) -> Iterator[Row]:
 
     number = 0
     try:
-        for batch in _arrow_batches(stream, path, columns):
+        for batch, unread in _arrow_batches(stream, path, columns):
             mended = [it for it in batch.schema if _NEEDS_MENDING.search(f"{plain_name(it.name)} {it.type}")]
             for start in range(0, len(batch), _ARROW_BATCH_ROWS):
                 for row in batch.slice(start, _ARROW_BATCH_ROWS).to_pylist():
                     row |= {it.name: _as_written(row[it.name], it.type, it.name) for it in mended}
                     number += 1
-                    yield Place(path, number, "row"), row
+                    yield Place(path, number, "row"), row | unread
     except (pyarrow.ArrowException, RowError) as error:
         raise PlaitError(f"cannot read {path} at row {number + 1}: {error}") from None
 
@@ -130,22 +140,26 @@ def _as_written(value: Any, kind: Any, name: str = "") -> Any:
     return value
 
 
-def _arrow_batches(stream: Any, path: Path, columns: Columns) -> Iterator[Any]:
-    """Batches of just the columns that we read: the others may hold images."""
+def _arrow_batches(stream: Any, path: Path, columns: Columns) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Batches of just the columns that we read, and a stand-in for each of the others, which may hold images."""
     import pyarrow.ipc
     import pyarrow.parquet
 
+    unread: dict[str, Any] = {}
+
     def wanted(names: list[str]) -> list[str]:
+        unread.update({name: ... for name in map(plain_name, names) if name not in columns.names})
         if not columns.shape_of(map(plain_name, names)):
             raise RowError(columns.not_found(names))
         return [names[index] for index in _used_columns(names, columns, Place(path, 1, "row"))]
 
     if format_of(path) == ".parquet":
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        yield from table.iter_batches(_ARROW_BATCH_ROWS, columns=wanted(table.schema_arrow.names), use_threads=False)
+        batches = table.iter_batches(_ARROW_BATCH_ROWS, columns=wanted(table.schema_arrow.names), use_threads=False)
     else:
         if stream.peek(8).startswith(b"ARROW1"):  # Arrow's file format is its stream format behind these 8 bytes.
             stream.read(8)
         reader = pyarrow.ipc.open_stream(stream)
         names = wanted(reader.schema.names)
-        yield from (batch.select(names) for batch in reader)
+        batches = (batch.select(names) for batch in reader)
+    yield from ((batch, unread) for batch in batches)

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -12,18 +12,29 @@ import numpy as np
 
 from plait.data.cache import digest_of_file
 from plait.data.chat import ChatTemplate
-from plait.data.documents import IGNORED, Chat, Completion, Tokens
+from plait.data.documents import IGNORED, Continuation, Tokens
+from plait.data.messages import Chat, Completion
+from plait.data.round_trip import LOST_CHARACTERS, RoundTrip, joins_words
 from plait.data.rows import RowError
 from plait.data.spans import Span, TokenSizes, by_bytes, by_offsets, is_byte_level
 from plait.errors import PlaitError
 from plait.model.source import description_files
+
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # Uses tokenizer.json as it is.
+MISNAMED_CLASS = (
+    f"the tokenizer's class does not fit its tokenizer.json and would garble text, so {GENERIC_CLASS} is used "
+    "instead, and named in checkpoints; rows tokenized so"
+)
+_PROBE = "Lima is the capital of Peru"
 
 
 class Rendered(NamedTuple):
     text: str
     trained: list[Span] | None = None  # None: all of it.
     templated: bool = False  # A chat template writes its own special tokens.
-    stop_tokens: Sequence[int] = ()
+    stop_tokens: Collection[str] = ()
+    notices: Collection[str] = ()
+    lead: Sequence[int] = ()  # The ids of a start of the text that is only there to be tokenized.
 
 
 def tokenizer_files(folder: Path) -> dict[str, Path]:
@@ -44,10 +55,15 @@ def tokenizer_identity(folder: Path) -> dict[str, Any]:
 def load_tokenizer(folder: Path) -> Any:
     if not tokenizer_files(folder):
         raise RowError(f"this row needs a tokenizer and {folder} has none; add its files, or give rows of input_ids")
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # A model's own class keeps only the file's vocabulary, and brings its own way to split text.
+        if not _keeps_text(tokenizer) and (folder / "tokenizer.json").is_file():
+            generic = PreTrainedTokenizerFast.from_pretrained(folder)
+            if _keeps_text(generic):
+                tokenizer, generic.replaces_class = generic, True
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # transformers and tokenizers raise plain Exception too.
         cause = " ".join(str(error).split())
@@ -57,6 +73,12 @@ def load_tokenizer(folder: Path) -> Any:
     backend.no_truncation()
     backend.no_padding()
     return tokenizer
+
+
+def _keeps_text(tokenizer: Any) -> bool:
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    return bool(backend.decode(backend.encode(_PROBE, add_special_tokens=False).ids).strip() == _PROBE)
 
 
 class Encoder:
@@ -79,6 +101,17 @@ class Encoder:
         return TokenSizes(backend) if is_byte_level(backend) else None
 
     @cached_property
+    def _round_trip(self) -> RoundTrip:
+        return RoundTrip(self._tokenizer.backend_tokenizer)
+
+    @cached_property
+    def _line_break(self) -> list[int]:
+        """Its ids, if the tokenizer puts a space before a text, as SentencePiece's do."""
+        backend = self._tokenizer.backend_tokenizer
+        adds_space = backend.encode("a", add_special_tokens=False).tokens[:1] not in (["a"], [])
+        return backend.encode("\n", add_special_tokens=False).ids if adds_space else []
+
+    @cached_property
     def _around_text(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before a text, and those that end a document."""
         probe = self._tokenizer.backend_tokenizer.encode("a")
@@ -87,13 +120,12 @@ class Encoder:
         before, after, end = probe.ids[: own[0]], probe.ids[own[-1] + 1 :], self._tokenizer.eos_token_id
         return before, after if end is None or end in after else [*after, end]
 
-    def render(self, document: str | Completion | Chat) -> Rendered:
+    def render(self, document: str | Continuation | Completion | Chat) -> Rendered:
         _ = self._around_text  # Loads the tokenizer here, where a failure is told with its row.
         if isinstance(document, Chat):
             if self._template:
-                stop = self._template.stop_token
-                stops = [self._tokenizer.convert_tokens_to_ids(stop)] if stop else []
-                return _checked(Rendered(*self._template.render(document), templated=True, stop_tokens=stops))
+                text, trained, stop_tokens, notices = self._template.render(document)
+                return _checked(Rendered(text, trained, True, stop_tokens, notices))
             if document.without_template is None:
                 raise RowError(
                     "this row is a chat and the model has no chat template; use its instruct version as --model, "
@@ -103,10 +135,18 @@ class Encoder:
         if isinstance(document, Completion):
             text = document.prompt + document.completion
             return _checked(Rendered(text, [(len(document.prompt), len(text))]))
+        if isinstance(document, Continuation):  # The file has no space at the cut, so none may be added there.
+            return _checked(Rendered("\n" * bool(self._line_break) + document.text, lead=self._line_break))
         return _checked(Rendered(document))
 
-    def encode(self, batch: list[Rendered]) -> list[Tokens]:
-        """Each document's ids and labels. The tokenizer spreads a batch over all cores, outside Python's lock."""
+    def token_ids(self, tokens: Collection[str]) -> list[int]:
+        return sorted(self._tokenizer.convert_tokens_to_ids(token) for token in tokens)
+
+    def encode(self, batch: list[Rendered], notices: list[tuple[int, str]] | None = None) -> list[Tokens]:
+        """Each document's ids and labels. `notices` gets what the user should hear, with the document's number.
+
+        The tokenizer spreads a batch over all cores, outside Python's lock.
+        """
         if not batch:
             return []
         backend = self._tokenizer.backend_tokenizer
@@ -114,6 +154,8 @@ class Encoder:
         encode_batch = backend.encode_batch if has_spans and not self._sizes else backend.encode_batch_fast
         encodings = encode_batch([rendered.text for rendered in batch], add_special_tokens=False)
         ids, extents = self._joined(batch, encodings)
+        if notices is not None:
+            notices += self._check_round_trip(batch, ids, [own for _, own in extents])
         edges = self._sizes.edges(ids) if has_spans and self._sizes else None
         labels = np.full(len(ids), IGNORED, np.int64)
         documents = []
@@ -129,11 +171,29 @@ class Encoder:
             documents.append(Tokens(ids[whole], labels[whole], whole=True))
         return documents
 
+    def _check_round_trip(self, batch: list[Rendered], ids: np.ndarray, extents: list[slice]) -> list[tuple[int, str]]:
+        texts, notices = [it.text[1:] if it.lead else it.text for it in batch], []
+        for number in self._round_trip.suspects(texts, ids, extents):
+            text, own = texts[number], ids[extents[number]].tolist()
+            if self._round_trip.loses_characters(text, own):
+                notices.append((number, LOST_CHARACTERS))
+            elif joins_words(self._tokenizer.backend_tokenizer, text, own):
+                written = self._tokenizer.backend_tokenizer.decode(own[:20])
+                raise RowError(
+                    f"the tokenizer in {self._folder} loses the spaces of this text, which comes back as {written!r}; "
+                    "replace its tokenizer.json and tokenizer_config.json with the model's original ones"
+                )
+        if getattr(self._tokenizer, "replaces_class", False):
+            notices += [(number, MISNAMED_CLASS) for number in range(len(batch))]
+        return notices
+
     def _joined(self, batch: list[Rendered], encodings: list[Any]) -> tuple[np.ndarray, list[tuple[slice, slice]]]:
         """All the ids, and where each document stands in them, with and without the special tokens around its text."""
         joined, extents = array("I"), []  # It takes a list several times as fast as numpy does.
         for rendered, encoding in zip(batch, encodings, strict=True):
             ids, start = encoding.ids, len(joined)
+            if rendered.lead and ids[: len(rendered.lead)] == rendered.lead:
+                ids = ids[len(rendered.lead) :]
             before, after = ([], []) if rendered.templated else self._around_text
             # A text that spells out its own BOS or EOS does not get a second.
             before = [] if ids[: len(before)] == before else before

@@ -1,0 +1,267 @@
+"""Messages as chat templates take them, from the forms in which data sets hold them."""
+
+import json
+import re
+import reprlib
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from plait.data.fields import Fields, as_number, decoded, is_filled, list_in, plain_name, string_in, with_plain_names
+from plait.data.rows import RowError
+
+# Templates differ in which of these they read, so a message gets its reasoning under all.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_CALLING_ROLES = ("function_call", "function-call", "tool_call", "tool_calls")
+_RESULT_ROLES = ("observation", "function", "function_response", "function-response", "tool_response", "tool_result")
+_ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", *_CALLING_ROLES), "assistant") | {"human": "user"}
+_ROLES |= dict.fromkeys((*_RESULT_ROLES, "tool_results", "environment"), "tool")
+_FLAGS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask")
+_PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
+_CALL_TAGS = re.compile(r"</?tool_call>")
+
+MEDIA = "rows with images or other media, of which only the text is read"
+_WEIGHTED = "rows with a weight other than 0 or 1, trained at weight 1"
+_FLAGGED = "rows that flag another role's message for training, though only the assistant's are trained"
+
+
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+
+@dataclass
+class Notes:
+    """What a row says of a message, besides what the template gets."""
+
+    trained: bool = True
+    parts: list[tuple[int, int, bool]] = field(default_factory=list)  # Ranges of the content, and their flags.
+    reasoning_trained: bool = True
+    calls_trained: list[bool] = field(default_factory=list)
+    argument_texts: list[str | None] = field(default_factory=list)  # Each call's arguments, if they came as JSON text.
+    calls_text: str | None = None  # The whole message as it came, if its calls were spelt in its content.
+
+
+class Chat(NamedTuple):
+    messages: list[Fields]
+    tools: list[Any] | None = None
+    options: Fields | None = None  # Further variables for the template.
+    notes: dict[int, Notes] | None = None  # By message. Plain messages have none.
+    without_template: Completion | None = None
+    content_form: Literal["text", "parts", "null"] = "text"  # "null": text, but None for no words beside a call.
+
+    def trains(self, index: int) -> bool:
+        notes = self.notes.get(index) if self.notes else None
+        return self.messages[index]["role"] == "assistant" and (notes is None or notes.trained)
+
+
+class Conversation:
+    """Collects a row's messages. What they cannot hold is added to `notices`."""
+
+    def __init__(self, notices: list[str]) -> None:
+        self.messages: list[Fields] = []
+        self.notes: dict[int, Notes] = {}
+        self._notices = notices
+
+    def say(self, role: str, content: str, trained: bool = True) -> None:
+        if not trained:
+            self.notes[len(self.messages)] = Notes(trained=False)
+        self.messages.append({"role": role, "content": content})
+
+    def add(self, given: Any, trained: bool = True) -> None:
+        if not isinstance(given, dict):
+            raise RowError(f"a message must be an object with a role and content, not {reprlib.repr(given)}")
+        if len(given) == 2 and given.get("role") in _KNOWN_ROLES and isinstance(given.get("content"), str):
+            self.say(given["role"], string_in(given, "content"), trained)  # Nearly all are as plain as this.
+            return
+        named = with_plain_names(given)
+        # Parquet fills a key that only some messages have with null, which a template would take as given.
+        fields = {key: value for key, value in named.items() if value is not None}
+        role_key = "role" if "role" in fields else "from"
+        content_key = "content" if "content" in fields or (role_key == "role" and "value" not in fields) else "value"
+        says_more = fields.keys() & {"tool_calls", "function_call", "tool_responses", *REASONING_KEYS}
+        if role_key in fields and (content_key in named or says_more):
+            self._add_message(string_in(fields, role_key), fields.pop(content_key, ""), fields, role_key, trained)
+        elif pair := next((pair for pair in _PAIRS if fields.keys() >= set(pair)), None):
+            if system := string_in(fields, "system"):
+                self.say("system", system)
+            self.say("user", string_in(fields, pair[0]))
+            others = {key: value for key, value in fields.items() if key not in (*pair, "system")}
+            self.add(others | {"role": "assistant", "content": fields[pair[1]]}, trained)
+        else:
+            raise RowError(f"a message needs role and content (or from and value), not {reprlib.repr(list(given))}")
+
+    def _add_message(self, given_role: str, content: Any, fields: Fields, role_key: str, trained: bool) -> None:
+        del fields[role_key]
+        role = _ROLES.get(plain_name(given_role), plain_name(given_role))
+        if role not in _KNOWN_ROLES:  # Guessing would train on the wrong side of the chat, or on none.
+            raise RowError(f"unknown role {reprlib.repr(given_role)}; use system, user, assistant or tool")
+        flag = self._flag(fields, role, True)
+        message: Fields = {"role": role, "content": ""}
+        notes, results = Notes(reasoning_trained=flag), list_in(fields, "tool_responses")
+        for key in REASONING_KEYS:
+            self._add_reasoning(message, string_in(fields, key))
+        if plain_name(given_role) in _CALLING_ROLES:
+            content = self._take_calls(content, message, notes, flag)
+        if role in ("tool", "ipython") and not isinstance(content, str) and not _is_parts(content):
+            content = json.dumps(content, ensure_ascii=False, default=str)
+        if isinstance(content, list):
+            self._add_parts(content, message, notes, flag)
+        else:
+            message["content"] = string_in({"content": content}, "content")
+            notes.parts = self._flagged_ranges(fields, len(message["content"]), flag)
+        for key in ("tool_calls", "function_call"):
+            if is_filled(calls := decoded(fields.get(key))):
+                for call in calls if isinstance(calls, list) else [calls]:
+                    self._add_call(call, message, notes, flag)
+        taken = (*REASONING_KEYS, *_FLAGS, "tool_calls", "function_call", "tool_responses", "train_detail")
+        message = {key: value for key, value in fields.items() if key not in taken} | message
+        flags = (
+            [it for *_, it in notes.parts] + notes.calls_trained + [notes.reasoning_trained] * ("thinking" in message)
+        )
+        notes.trained = trained and any(flags or [flag])
+        # Gemma's form holds the calls, their results and the answer to those in one message.
+        answer = message["content"] if results else ""
+        if results:
+            message["content"], notes.parts = "", []
+        if message["content"] or role != "user" or not isinstance(content, list) or not content:
+            self._append(message, notes, joins=plain_name(given_role) in _CALLING_ROLES)
+        for result in results:
+            named = result if isinstance(result, dict) and "response" in result else {"response": result}
+            self.add({"role": "tool", "name": named.get("name"), "content": named["response"]})
+        if answer:
+            self.say("assistant", answer, trained and flag)
+
+    def _append(self, message: Fields, notes: Notes, joins: bool) -> None:
+        """Agents' logs give each call a message of its own, where a server has one for the whole turn."""
+        index = len(self.messages) - 1
+        joins &= message.keys() == {"role", "content", "tool_calls"} and not message["content"]
+        if not (joins and index >= 0 and self.messages[index]["role"] == "assistant"):
+            self.notes[index + 1] = notes
+            self.messages.append(message)
+            return
+        last, earlier = self.messages[index], self.notes.setdefault(index, Notes())
+        earlier.parts = earlier.parts or [(0, len(last["content"]), earlier.trained)]
+        earlier.calls_text = "\n".join(filter(None, (earlier.calls_text or last["content"], notes.calls_text)))
+        last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+        earlier.trained |= notes.trained
+        earlier.calls_trained += notes.calls_trained
+        earlier.argument_texts += notes.argument_texts
+
+    def _flag(self, fields: Fields, role: str, default: bool) -> bool:
+        weights = {key: as_number(fields[key]) for key in _FLAGS if fields.get(key) not in (None, "")}
+        for key, weight in weights.items():
+            if weight is None or not weight >= 0:
+                raise RowError(f"{key} must be true, false or a number from 0 up, not {reprlib.repr(fields[key])}")
+        if weights and all(weights.values()):
+            if role != "assistant":
+                self._notices.append(_FLAGGED)
+            elif set(weights.values()) != {1}:
+                self._notices.append(_WEIGHTED)
+        return all(weights.values()) if weights else default
+
+    def _flagged_ranges(self, fields: Fields, length: int, flag: bool) -> list[tuple[int, int, bool]]:
+        """Axolotl's `train_detail`, whose ends are inclusive. It trains nothing outside the ranges that it lists."""
+        ranges, at = [], 0
+        for detail in (details := list_in(fields, "train_detail")):
+            start, last = map((detail if isinstance(detail, dict) else {}).get, ("begin_offset", "end_offset"))
+            if not (isinstance(start, int) and isinstance(last, int) and at <= start <= min(last, length - 1)):
+                raise RowError("train_detail must list each range's begin_offset and end_offset, in order")
+            end = min(last + 1, length)
+            ranges += [(at, start, False), (start, end, self._flag(detail, "assistant", flag))]
+            at = end
+        return [it for it in [*ranges, (at, length, flag and not details)] if it[0] < it[1]]
+
+    def _add_parts(self, parts: list[Any], message: Fields, notes: Notes, default: bool) -> None:
+        has_media, count = False, len(self.messages)
+        for given in parts:
+            part = {"text": given} if isinstance(given, str) else given
+            if not isinstance(part, dict):
+                raise RowError(f"a part of a message must be an object such as a text, not {reprlib.repr(part)}")
+            kind, flag = part.get("type") or "text", self._flag(part, message["role"], default)
+            value = next((part[key] for key in ("text", "value", "content", kind) if _has(part, key)), None)
+            if kind in ("text", "input_text", "output_text", "refusal") and isinstance(value, str):
+                notes.parts.append((len(message["content"]), len(message["content"]) + len(value), flag))
+                message["content"] += value
+            elif kind in ("reasoning", "thinking") and isinstance(value, str):
+                self._add_reasoning(message, value)
+                notes.reasoning_trained = flag
+            elif kind in ("tool_use", "tool_call"):
+                call = {"name": part.get("name"), "arguments": part.get("input", part.get("arguments", {}))}
+                identity = {"id": part["id"]} if part.get("id") else {}
+                self._add_call(decoded(value) or identity | _wrapped(call), message, notes, flag)
+            elif kind == "tool_result":
+                self.add({"role": "tool", "content": value, "tool_call_id": part.get("tool_use_id")})
+            elif any(is_filled(it) for key, it in part.items() if (key, it) != ("type", "text")):
+                has_media = True
+        if has_media:
+            if not message["content"].strip() and "tool_calls" not in message and len(self.messages) == count:
+                raise RowError("a message holds only a part that is not text; Plait trains on text alone")
+            self._notices.append(MEDIA)
+
+    def _add_reasoning(self, message: Fields, text: str) -> None:
+        if text.strip() and text != (held := message.get("thinking", "")):
+            message.update(dict.fromkeys(REASONING_KEYS, f"{held}\n\n{text}" if held else text))
+
+    def _take_calls(self, content: Any, message: Fields, notes: Notes, flag: bool) -> Any:
+        """Read the JSON in a message whose role says that it is a call. Returns what is left of the content."""
+        words, calls = "", [content]
+        if isinstance(content, str):
+            thought, end, rest = (
+                content.rpartition("</think>") if content.lstrip().startswith("<") else ("", "", content)
+            )
+            words, calls = thought + end, [decoded(it) for it in _CALL_TAGS.split(rest) if it.strip()]
+        calls = [call for it in calls for call in (it if isinstance(it, list) else [it])]
+        if not calls or not all(isinstance(it, dict) and ("name" in it or "function" in it) for it in calls):
+            if isinstance(content, str) and content.strip():
+                self._notices.append("rows with a function call that is not JSON with a name, trained as plain text")
+            return content
+        for call in calls:
+            self._add_call(call, message, notes, flag)
+        notes.calls_text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
+        return words
+
+    def _add_call(self, given: Any, message: Fields, notes: Notes, flag: bool) -> None:
+        call = decoded(given)
+        if isinstance(call, dict) and not isinstance(call.get("function"), dict):
+            outer = {key: call[key] for key in ("id", *_FLAGS) if key in call}
+            call = outer | _wrapped({key: it for key, it in call.items() if key not in outer and key != "type"})
+        if not isinstance(call, dict) or not isinstance(call["function"].get("name"), str):
+            raise RowError(f"a tool call must be an object with a name and arguments, not {reprlib.repr(given)}")
+        function = dict(call["function"])
+        if "parameters" in function and "arguments" not in function:
+            function["arguments"] = function.pop("parameters")
+        # OpenAI's format holds the arguments as JSON text. Most templates expect an object, and would quote that again.
+        text = function.get("arguments")
+        if isinstance(text, str) and isinstance(arguments := decoded(text.strip() or "{}"), dict):
+            function["arguments"] = arguments
+        notes.argument_texts.append(text if isinstance(text, str) and text.strip() else None)
+        notes.calls_trained.append(self._flag(call, message["role"], flag))
+        kept = {key: value for key, value in call.items() if key not in _FLAGS}
+        message.setdefault("tool_calls", []).append(kept | {"function": function})
+
+
+def as_tool(given: Any) -> Fields:
+    """A tool in OpenAI's present form, which is what servers hand to a template."""
+    tool = decoded(given)
+    if not isinstance(tool, dict):
+        raise RowError(f"a tool must be an object with a name, not {reprlib.repr(given)}")
+    if "function" in tool or "name" not in tool:
+        return tool
+    return _wrapped({"parameters" if key == "input_schema" else key: it for key, it in tool.items() if key != "type"})
+
+
+def _wrapped(function: Fields) -> Fields:
+    return {"type": "function", "function": function}
+
+
+def _has(part: Fields, key: Any) -> bool:
+    return isinstance(key, str) and part.get(key) is not None
+
+
+def _is_parts(content: Any) -> bool:
+    """A tool's result may be any JSON, so it is taken for parts only if it has a part of text."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return False
+    return any(part.get("type") == "text" or part.keys() == {"text"} for part in content)
