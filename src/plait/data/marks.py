@@ -140,7 +140,7 @@ def _aligned(source: str, target: str, places: list[int]) -> list[int]:
     tail = shared_end(source[head:], target[head:])
     words = [_WORDS.findall(text[head : len(text) - tail]) for text in (source, target)]
     ours, theirs = (list(accumulate(map(len, it), initial=head)) for it in words)
-    matches = SequenceMatcher(None, *words).get_matching_blocks()
+    matches = SequenceMatcher(None, words[0], words[1]).get_matching_blocks()
     blocks = [(0, 0, head), *((ours[a], theirs[b], ours[a + size] - ours[a]) for a, b, size in matches[:-1])]
     blocks.append((len(source) - tail, len(target) - tail, tail))
     starts = [start for start, _, _ in blocks]

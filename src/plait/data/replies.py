@@ -119,8 +119,8 @@ class Replies:
             for ending in (rest[len(rest.rstrip()) :] + closing, closing):
                 if closing and tail.startswith(ending):
                     return at + len(ending)
-        for ending in (*closings, *map(markup.last_token, closings)):
-            if ending and ending.strip() and (offset := tail.find(ending)) >= 0:
+        for ending in (*closings, *(markup.last_token(it) or "" for it in closings)):
+            if ending.strip() and (offset := tail.find(ending)) >= 0:
                 return at + offset + len(ending)
         # A tool call may have an end of turn of its own. See how far the template writes when the reply is the last.
         tail = self.text[last.end : following.start if following else None]

@@ -66,9 +66,10 @@ def resume_position(settings: DataSettings, data: PreparedData, trainer: dict[st
         )
     same_rows = before.model_copy(update={"seq_len": settings.seq_len})
     if not (same_tokens and data.fingerprint_under(same_rows) == data.fingerprint):
+        cause = "its order or selection" if same_tokens else "the files, or the template or version that reads them"
         notify(
-            f"warning: the data has changed since the checkpoint; training goes on at its sequence {seen}, so this "
-            "epoch may repeat some documents and miss others. --restart-epoch begins the epoch again"
+            f"warning: the data has changed since the checkpoint ({cause}); training goes on at its sequence {seen}, "
+            "so this epoch may repeat some documents and miss others. --restart-epoch begins the epoch again"
         )
     return seen
 

@@ -83,7 +83,7 @@ def _serve(pipe: Connection, converter: Converter) -> None:
         while True:
             rows = marshal.loads(pipe.recv_bytes())
             try:
-                reply = tuple(converter(rows))
+                reply: Any = tuple(converter(rows))
             except (RowError, PlaitError):
                 reply = None
             pipe.send_bytes(marshal.dumps(reply))
