@@ -16,6 +16,7 @@ from plait.model.fused import Fused
 from plait.model.matmuls import Kept, Matmuls, matmul
 from plait.model.shapes import FP8_ALIGNMENT
 
+SCALED_MM = "scaled_mm"
 PRECISE, WIDE = torch.float8_e4m3fn, torch.float8_e5m2  # Gradients need the range more than the digits.
 
 # A padded matrix's elements come in whole groups of this many. Seen as rows of that width, all matrices look alike, so
@@ -116,5 +117,5 @@ def plain_product(left: Tensor, right: Tensor, left_unit: Tensor, right_unit: Te
 
 
 def _product(left: Tensor, right: Tensor, left_unit: Tensor, right_unit: Tensor, fast: bool = False) -> Tensor:
-    multiply = scaled_product if not left.is_cpu and fast_paths.is_on("scaled_mm") else plain_product
+    multiply = scaled_product if not left.is_cpu and fast_paths.is_on(SCALED_MM) else plain_product
     return multiply(left, right, left_unit, right_unit, fast)

@@ -1,7 +1,7 @@
 """The loss of a transformers model on packed samples, with no knowledge of its architecture."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,12 @@ from torch import Tensor, nn
 
 from plait.data.documents import IGNORED
 from plait.data.samples import Sample
+from plait.device.transfers import upload
 from plait.errors import PlaitError
+from plait.model import attention, hf_masks
 from plait.model.batch import shifted_labels
+from plait.model.hf_class import short_length
+from plait.model.shapes import token_alignment
 from plait.parallel.timeline import Timeline
 
 # Autograd keeps some 14 bytes for each.
@@ -60,25 +64,31 @@ def group_by_length(documents: list[Document], short_length: int | None) -> list
 class CausalLoss:
     """Makes logits only for the tokens that have a target, and only a slice of those at a time."""
 
-    def __init__(self, model: Any, device: torch.device, timeline: Timeline) -> None:
+    def __init__(self, model: Any, device: torch.device, timeline: Timeline, seq_len: int) -> None:
         self._model, self._device, self._timeline = model.eval(), device, timeline
+        self._limits = seq_len, short_length(model.config) or seq_len  # Padding takes no row past either.
         probe = _probe(len(model.get_input_embeddings().weight)).to(device)
-        with _explaining_failure(model):
+        with _explaining_failure(model), attention.back_ends(device):
             logits = _check_causal(model, probe)
+            self._can_slice = _can_slice(model, probe, logits)
+            self._skips_packing_test = device.type == "cuda" and hf_masks.never_packs(model, probe)
         self._at_once = max(1, LOGITS_AT_ONCE[device.type] // logits.shape[-1])
-        self._can_slice = _can_slice(model, probe, logits)
 
     def __call__(self, documents: list[Document], backward: Backward | None) -> Tensor:
         """The summed loss. Rows are padded on the right, where a causal model does not look, so they need no mask."""
-        ids, places, targets = (torch.from_numpy(array).to(self._device) for array in _pad(documents))
+        longest = max(len(document.input_ids) for document in documents)
+        aligned = longest + -longest % token_alignment(self._device.type)
+        width = min([aligned, *(limit for limit in self._limits if limit >= longest)])
+        ids, places, targets = (upload(torch.from_numpy(array), self._device) for array in _pad(documents, width))
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         slicer = _Slicer(self._model, ids, places) if self._can_slice else None
         starts = range(0, max(1, len(places)), self._at_once if slicer else ids.numel())
-        with torch.set_grad_enabled(backward is not None):
+        unpacked = hf_masks.answering(lambda positions: None) if self._skips_packing_test else nullcontext()
+        with torch.set_grad_enabled(backward is not None), attention.back_ends(self._device), unpacked:
             for start in starts:
                 rows, last = slice(start, start + starts.step), start == starts[-1]
                 with self._timeline.span("forward", chunk=0):
-                    logits = slicer.logits(rows, last) if slicer else _logits(self._model, ids).flatten(0, 1)[places]
+                    logits = slicer.logits(rows, last) if slicer else _pick(_logits(self._model, ids), ids, places)
                     loss = F.cross_entropy(logits.float(), targets[rows], reduction="sum")
                     del logits
                 total += loss.detach()
@@ -105,7 +115,7 @@ class _Slicer:
 
         def hand_over(_head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
             if self._hidden is None:
-                self._hidden = arguments[0].reshape(self._ids.numel(), -1)[self._places]
+                self._hidden = _pick(arguments[0], self._ids, self._places)
             if last or not self._hidden.requires_grad:
                 return self._hidden[None, rows]
             self._cut_off.append(self._hidden[rows].detach().requires_grad_())
@@ -141,14 +151,19 @@ def _repeating(module: nn.Module, answers: list[Any]) -> Iterator[None]:
         del vars(module)["forward"]
 
 
-def _pad(documents: list[Document]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _pad(documents: list[Document], width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows of ids, the places in them that have a target, and those targets."""
-    shape = len(documents), max(len(document.input_ids) for document in documents)
+    shape = len(documents), width
     ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
     for row, (row_ids, row_targets, _) in enumerate(documents):
         ids[row, : len(row_ids)], targets[row, : len(row_ids)] = row_ids, row_targets
     places = np.flatnonzero(targets != IGNORED)
     return ids, places, targets.ravel()[places]
+
+
+def _pick(values: Tensor, ids: Tensor, places: Tensor) -> Tensor:
+    """The rows of some tokens. On a GPU, the backward pass of plain indexing would sort the places first."""
+    return values.reshape(ids.numel(), -1).index_select(0, places)
 
 
 def _logits(model: Any, ids: Tensor) -> Tensor:

@@ -2,6 +2,14 @@
 
 from typing import NamedTuple
 
+import torch
+
+from plait.layout.degrees import Layout, aligned_split
+from plait.layout.heads import Heads
+from plait.model.families import Architecture
+from plait.model.shapes import token_multiple
+from plait.model.vocabulary import logit_rows
+
 
 class Widths(NamedTuple):
     seq_len: int
@@ -17,3 +25,28 @@ class Widths(NamedTuple):
     logit_rows: int  # The most tokens whose logits exist at once.
     qk_norm: bool
     eps: float
+
+    @classmethod
+    def of(
+        cls, model: Architecture, layout: Layout, rank: int, size: tuple[int, int], device: torch.device, fp8: bool
+    ) -> "Widths":
+        """`size` is the length of a sequence, and the most of them in a micro-batch."""
+        (seq_len, sequences), tp, sep = size, layout.index(rank, "tp"), layout.index(rank, "sep")
+        tokens = seq_len * sequences + -(seq_len * sequences) % token_multiple(layout, device.type, fp8)
+        heads = model.num_attention_heads, model.num_key_value_heads
+        held, share = Heads.of(*heads, layout.tp)[tp], Heads.of(*heads, layout.tp * layout.sep)[tp * layout.sep + sep]
+        return cls(
+            seq_len=seq_len,
+            tokens=tokens,
+            segment=tokens // layout.sep,
+            residual=tokens // layout.sep // layout.tp,
+            hidden=model.hidden_size,
+            projected=(len(held.query), len(held.kv)),
+            attended=(len(share.query), len(share.kv)),
+            head_dim=model.head_dim,
+            inner=len(aligned_split(model.intermediate_size, layout.tp)[tp]),
+            vocabulary=len(aligned_split(model.vocab_size, layout.tp)[tp]),
+            logit_rows=min(tokens // layout.sep, logit_rows(model.vocab_size, layout.tp, device)),
+            qk_norm=model.qk_norm,
+            eps=model.rms_norm_eps,
+        )

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,12 @@ from torch import Tensor
 from plait import compat
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Transfer(Protocol):
+    """A send or a receive that has begun."""
+
+    def wait(self) -> object: ...
 
 
 def _traced(collective: Method) -> Method:
@@ -47,7 +53,7 @@ class Group:
     def reduce_scatter(self, whole: Tensor) -> Tensor:
         """Sum this rank's even cut of dimension 0 over the group, in place, and return that cut."""
         cuts, mine = whole.tensor_split(self.size), self.cut(whole)
-        if self.size > 1 and whole.is_cuda:
+        if self.size > 1 and self._uses_nccl(whole):
             self.bytes_sent += whole.nbytes - mine.nbytes
             compat.reduce_scatter_single(mine, whole, group=self.handle)
         elif self.size > 1:  # Plain transfers are four times as fast as gloo's own collective.
@@ -61,7 +67,7 @@ class Group:
     def all_gather(self, whole: Tensor) -> Tensor:
         """Fill in the other ranks' even cuts of dimension 0, in place."""
         cuts, mine = whole.tensor_split(self.size), self.cut(whole)
-        if self.size > 1 and whole.is_cuda:
+        if self.size > 1 and self._uses_nccl(whole):
             self.bytes_sent += whole.nbytes - mine.nbytes
             compat.all_gather_single(whole, mine, group=self.handle)
         elif self.size > 1:
@@ -98,13 +104,13 @@ class Group:
         dist.all_to_all_single(incoming, outgoing, receive_sizes, send_sizes, group=self.handle)
         return incoming
 
-    def send(self, tensor: Tensor, peer: int) -> dist.Work:
+    def send(self, tensor: Tensor, peer: int) -> Transfer:
         self.bytes_sent += tensor.nbytes
         work = dist.isend(tensor, self.ranks[peer], group=self.handle)
         assert work is not None
         return work
 
-    def receive(self, tensor: Tensor, peer: int) -> dist.Work:
+    def receive(self, tensor: Tensor, peer: int) -> Transfer:
         work = dist.irecv(tensor, self.ranks[peer], group=self.handle)
         assert work is not None
         return work
@@ -113,15 +119,16 @@ class Group:
     def exchange(self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]]) -> None:
         """Send and receive all at once; ranks with nothing to trade need not call. Transfers match in order."""
         sends, receives = list(sends), list(receives)
-        if any(tensor.is_cuda for _, tensor in sends + receives):  # One by one, NCCL's would wait for each other.
+        works: Sequence[Transfer]
+        if any(self._uses_nccl(it) for _, it in sends + receives):  # One by one, NCCL's would wait for each other.
             self.bytes_sent += sum(tensor.nbytes for _, tensor in sends)
             transfers = [(dist.irecv, *pair) for pair in receives] + [(dist.isend, *pair) for pair in sends]
             works = dist.batch_isend_irecv(
                 [dist.P2POp(op, tensor, self.ranks[peer], self.handle) for op, peer, tensor in transfers]
             )
         else:
-            works = [self.receive(tensor, peer) for peer, tensor in receives]
-            works += [self.send(tensor, peer) for peer, tensor in sends]
+            arrivals = [self.receive(tensor, peer) for peer, tensor in receives]
+            works = arrivals + [self.send(tensor, peer) for peer, tensor in sends]
         for work in works:
             work.wait()
 
@@ -131,6 +138,9 @@ class Group:
         longest = int(self.concatenate(torch.tensor([len(text)])).max())
         texts = self.concatenate(torch.nn.functional.pad(text, (0, longest - len(text)), value=ord(" ")))
         return [json.loads(part.numpy().tobytes()) for part in texts.tensor_split(self.size)]
+
+    def _uses_nccl(self, tensor: Tensor) -> bool:
+        return tensor.is_cuda
 
     def _peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.index]

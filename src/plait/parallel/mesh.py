@@ -1,5 +1,6 @@
 """One rank's place in a layout: its device and its groups."""
 
+import threading
 from datetime import timedelta
 
 import torch
@@ -7,6 +8,9 @@ import torch.distributed as dist
 
 from plait.layout.degrees import AXES, SHARD_AXES, Axis, Layout
 from plait.parallel.group import Group
+from plait.parallel.host_group import HostGroup
+
+_ABORT_SECONDS = 30.0
 
 
 class Mesh:
@@ -17,23 +21,36 @@ class Mesh:
         self.device = device
         self.timeout = timeout
         self.rank = dist.get_rank() if layout.world_size > 1 else 0
-        self._groups: list[Group] = []
-        self.tp = self._group("tp")
-        self.sep = self._group("sep")
-        self.pp = self._group("pp")
-        self.dp = self._group("dp")
-        self.shard = self._group(*SHARD_AXES)
-        self.world = self._group(*AXES)
-        # NCCL sets a group up in its first call, which must involve every member.
-        self.world.all_reduce(torch.zeros(1, device=device))
+        self._handles: list[dist.ProcessGroup] = []
+        self._make_groups("nccl" if device.type == "cuda" else "gloo", Group)
         # All ranks again, on the CPU: for JSON and checkpoint data.
-        self.control = self._group(*AXES, on_cpu=True) if device.type == "cuda" else self.world
+        self.control = self._group(AXES, "gloo", Group) if device.type == "cuda" else self.world
+
+    def leave_nccl(self) -> None:
+        """Go through host memory from now on. A collective, for before anything else holds a group."""
+        nccl = [handle for handle in self._handles if handle is not self.control.handle]
+        self._handles = [handle for handle in self._handles if handle not in nccl]
+        # Aborting ends the kernels that still wait for a peer. One abort may wait for another, or for ever.
+        aborts = [threading.Thread(target=handle.abort, daemon=True) for handle in nccl]
+        for abort in aborts:
+            abort.start()
+        for abort in aborts:
+            abort.join(_ABORT_SECONDS / len(aborts))
+        self._make_groups("gloo", HostGroup)
 
     def close(self) -> None:
-        while self._groups:
-            dist.destroy_process_group(self._groups.pop().handle)
+        while self._handles:
+            dist.destroy_process_group(self._handles.pop())
 
-    def _group(self, *axes: Axis, on_cpu: bool = False) -> Group:
+    def _make_groups(self, backend: str, kind: type[Group]) -> None:
+        self.tp = self._group(("tp",), backend, kind)
+        self.sep = self._group(("sep",), backend, kind)
+        self.pp = self._group(("pp",), backend, kind)
+        self.dp = self._group(("dp",), backend, kind)
+        self.shard = self._group(SHARD_AXES, backend, kind)
+        self.world = self._group(AXES, backend, kind)
+
+    def _group(self, axes: tuple[Axis, ...], backend: str, kind: type[Group]) -> Group:
         layout = self.layout
         if layout.size(*axes) == 1:
             return Group((self.rank,), self.rank)
@@ -41,7 +58,7 @@ class Mesh:
         handle, _ = dist.new_subgroups_by_enumeration(
             [list(layout.group(first, *axes)) for first in firsts],
             timeout=timedelta(seconds=self.timeout),
-            backend="gloo" if on_cpu or self.device.type == "cpu" else "nccl",
+            backend=backend,
         )
-        self._groups.append(Group(layout.group(self.rank, *axes), self.rank, handle))
-        return self._groups[-1]
+        self._handles.append(handle)
+        return kind(layout.group(self.rank, *axes), self.rank, handle)

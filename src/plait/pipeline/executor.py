@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.distributed import Work
 
 from plait.model.batch import MicroBatch
 from plait.model.decoder import Decoder
 from plait.optim.overlap import Overlap
+from plait.parallel.group import Transfer
 from plait.pipeline.actions import Action, Op
 
 # A schedule is safe even if every transfer blocks, so waiting for an old send never deadlocks; it frees its tensor.
@@ -25,7 +25,7 @@ class _Flight:
     output: Tensor | None = None
     output_gradient: Tensor | None = None
     input_gradient: Tensor | None = None
-    arriving: Work | None = None
+    arriving: Transfer | None = None
     weight_gradients: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -35,7 +35,7 @@ class Executor:
     def __init__(self, decoder: Decoder, overlap: Overlap, batches: Sequence[MicroBatch], scale: float | None) -> None:
         self._decoder, self._overlap, self._batches, self._scale = decoder, overlap, batches, scale
         self._mesh, self._timeline = overlap.mesh, overlap.timeline
-        self._sends: deque[tuple[Work, Tensor]] = deque()
+        self._sends: deque[tuple[Transfer, Tensor]] = deque()
         self._loss = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
 
     def run(self, actions: Sequence[Action]) -> Tensor:
@@ -93,7 +93,7 @@ class Executor:
         flight.input_gradient = None if flight.input is None else flight.input.grad
         flight.input = flight.output = flight.output_gradient = None
 
-    def _receive(self, from_chunk: int, batch: MicroBatch) -> tuple[Tensor, Work]:
+    def _receive(self, from_chunk: int, batch: MicroBatch) -> tuple[Tensor, Transfer]:
         # Every stage reads the same batches, so no shapes need to travel.
         mesh = self._mesh
         shape = len(batch.input_ids) // mesh.layout.size("tp", "sep"), self._decoder.model.hidden_size

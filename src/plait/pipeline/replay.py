@@ -4,6 +4,7 @@ A graph repeats the same kernels on the same memory, and no Python. So every mic
 shapes and copied into place, and nothing else that varies may reach a kernel as a Python number.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -11,23 +12,31 @@ import torch
 from torch import Tensor
 
 from plait.data.samples import Sample
+from plait.device import fast_paths
+from plait.layout.degrees import Layout
 from plait.model import shapes
-from plait.model.attention import has_flash
+from plait.model.attention import VARLEN, has_flash
 from plait.model.batch import MicroBatch
 from plait.model.decoder import Decoder
-from plait.optim.buffers import FlatBuffers
+from plait.model.families import Architecture
 from plait.optim.overlap import Overlap
 
+GRAPHS = "cuda_graphs"
 Replay = Callable[[], None]
 Shape = tuple[int, int, bool]
 
 
-def is_worthwhile(decoder: Decoder, buffers: FlatBuffers, seq_len: int, sequences: int) -> bool:
-    """Without the flash kernel, attention is a Python loop over a micro-batch's documents."""
-    model, mesh = decoder.model, decoder.mesh
+def is_worthwhile(
+    model: Architecture, layout: Layout, device: torch.device, dtype: torch.dtype, seq_len: int, sequences: int
+) -> bool:
+    """Without the varlen flash kernel, attention is a Python loop over a micro-batch's documents."""
+    specs = shapes.parameter_specs(model, 1, [range(model.num_hidden_layers)])
+    gradient_bytes = 4 * sum(math.prod(spec.local_shape(0)) for spec in specs)
     return (
-        shapes.suits_replay(model, mesh.layout, seq_len, sequences, buffers.gradients.nbytes)
-        and has_flash(mesh.device, buffers.parameters.dtype, model.head_dim)
+        shapes.suits_replay(model, layout, seq_len, sequences, gradient_bytes)
+        and has_flash(device, dtype, model.head_dim)
+        and fast_paths.is_on(VARLEN)
+        and fast_paths.is_on(GRAPHS)
         and not torch.are_deterministic_algorithms_enabled()
     )
 

@@ -26,6 +26,7 @@ from plait.train import run_folder
 from plait.train.config import default_bucket_size
 from plait.train.core import Saving
 from plait.train.module_core import ModuleCore
+from plait.train.self_checks import SelfChecks
 from plait.train.user_optimizer import UserOptimizer
 
 
@@ -81,6 +82,8 @@ class Engine:
         plan = ShardPlan(specs, layout, bucket_size or default_bucket_size(chosen.type))
         self._mesh = mesh = Mesh(layout, chosen, timeout)
         setup.check_ranks_agree(model, plan, dtype, settings, mesh)
+        if chosen.type == "cuda":
+            SelfChecks(mesh, self._notify).of_engine(max(parameter.numel() for parameter in parameters.values()))
         with ExitStack() as held, tempfile.TemporaryDirectory() as scratch:
             self._saving: Saving | None = None
             if output_dir is not None:

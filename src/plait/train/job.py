@@ -1,5 +1,6 @@
 """A run with nothing left open: what the launcher hands to its ranks."""
 
+import math
 from pathlib import Path
 from typing import Literal
 
@@ -7,7 +8,7 @@ import torch
 from pydantic import BaseModel
 
 from plait.data.prepare import PreparedData
-from plait.layout.degrees import Layout
+from plait.layout.degrees import DATA_AXES, Layout
 from plait.optim.buffers import DTYPES
 from plait.train.config import TrainConfig, default_bucket_size, default_micro_batch_size
 
@@ -18,13 +19,13 @@ class ModelIdentity(BaseModel):
     commits: dict[str, str] = {}  # Of each model and data set from the Hub, by name. A resume takes the same.
 
 
-class Job(BaseModel):
+class Setup(BaseModel):
+    """All that settles what a rank computes, whatever the weights and the data."""
+
     config: TrainConfig
     layout: Layout
     device: Literal["cuda", "cpu"]
     model_folder: Path
-    model: ModelIdentity
-    data: PreparedData
 
     @property
     def precision(self) -> str:
@@ -40,5 +41,16 @@ class Job(BaseModel):
         return self.config.micro_batch_size or default_micro_batch_size(self.device, self.layout, self.config.seq_len)
 
     @property
+    def size(self) -> tuple[int, int]:
+        """The length of a sequence, and the most of them that a micro-batch really gets."""
+        share = math.ceil(self.config.global_batch_size / self.layout.size(*DATA_AXES))
+        return self.config.seq_len, min(self.micro_batch_size, share)
+
+    @property
     def bucket_size(self) -> int:
         return self.config.bucket_size or default_bucket_size(self.device)
+
+
+class Job(Setup):
+    model: ModelIdentity
+    data: PreparedData

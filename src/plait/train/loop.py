@@ -26,6 +26,7 @@ from plait.train.launch import stop_signals
 from plait.train.metrics import Record
 from plait.train.model_files import model_files
 from plait.train.rendezvous import claim_device
+from plait.train.self_checks import SelfChecks
 from plait.train.trace import COLLECTIVES, INNER, Trace
 from plait.train.trainee import Trainee, trainee_for
 
@@ -47,6 +48,9 @@ def train(job_json: Any) -> None:
         Journal(job, mesh.rank) as journal,
         model_files(job, mesh.control, journal.notice) as files,
     ):
+        if device.type == "cuda":
+            taken = SelfChecks(mesh, journal.notice).of_run(job).taken()
+            journal.event("fast_paths", paths=taken, text=" ".join(path for path in taken if taken[path]))
         saving = Saving(config, config.output_dir, job.model.fingerprint, files, journal.saved)
         trainee = trainee_for(job.model_folder)(job, mesh, saving, journal.notice)
         try:

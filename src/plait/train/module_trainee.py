@@ -60,7 +60,7 @@ class ModuleTrainee:
 
     def restore(self) -> Progress | None:
         resumed = self.core.bind(self.model, self._initial_weights)
-        self._loss = CausalLoss(self.model, self.core.mesh.device, self.core.timeline)
+        self._loss = CausalLoss(self.model, self.core.mesh.device, self.core.timeline, self.job.config.seq_len)
         return resumed
 
     def run(self, micro_batches: MicroBatches, scale: float | None) -> Tensor:

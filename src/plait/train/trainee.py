@@ -12,7 +12,7 @@ from plait.checkpoint.pretrained import check_model, load_model
 from plait.checkpoint.progress import Progress
 from plait.data.samples import Sample
 from plait.errors import Notify, PlaitError
-from plait.layout.degrees import DATA_AXES, Layout
+from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.model import scratch, shapes
 from plait.model.batch import MicroBatch
@@ -76,9 +76,8 @@ class DecoderTrainee:
             recompute=config.recompute,
             fp8=job.precision == "fp8",
         )
-        size = config.seq_len, min(job.micro_batch_size, -(-config.global_batch_size // layout.size(*DATA_AXES)))
-        replays = config.cuda_graphs and replay.is_worthwhile(self.decoder, self.core.buffers, *size)
-        self._replayer = replay.Replayer(self.decoder, self.core.overlap, *size) if replays else None
+        replays = config.cuda_graphs and replay.is_worthwhile(model, layout, mesh.device, job.dtype, *job.size)
+        self._replayer = replay.Replayer(self.decoder, self.core.overlap, *job.size) if replays else None
         self.flops_per_token = shapes.training_flops(model, config.seq_len)
         self._schedule = cache(partial(build_schedule, config.schedule_name, layout.pp, layout.vpp))
 

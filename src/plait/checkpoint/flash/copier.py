@@ -29,11 +29,12 @@ class Copier:
         parameters: Tensor,
         has_frozen: bool,
         warn: Callable[[str], None],
+        pin: bool = True,
     ) -> None:
         self._slots, self._has_ema, self._has_frozen, self._warn = slots, has_ema, has_frozen, warn
         self._state, self._parameters = state, parameters
         self._stream = torch.cuda.Stream(parameters.device) if parameters.is_cuda else None
-        self._can_pin = parameters.is_cuda
+        self._can_pin = pin and parameters.is_cuda
         self._pinned: list[Tensor] = []
         self._preparer = ThreadPoolExecutor(1, "plait-reserve")
         self._prepared = {number: self._preparer.submit(self._prepare, number) for number in reversed(numbers)}

@@ -13,16 +13,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
+from torch import Tensor
 
+from plait.checkpoint.flash import checksums
 from plait.checkpoint.flash.channel import Channel, Message
 from plait.checkpoint.flash.copier import Copier
 from plait.checkpoint.flash.handles import Exporter, sample
 from plait.checkpoint.flash.process import start_saver
 from plait.checkpoint.flash.saver import HEARTBEAT_SECONDS, Duty
 from plait.checkpoint.flash.slots import Label, Slots
+from plait.device.transfers import download
 from plait.errors import Notify, PlaitError, ProcessFailed, first_line
 from plait.optim.buffers import FlatBuffers
 from plait.parallel.mesh import Mesh
+from plait.waiting import waiting_for
 
 SILENCE_SECONDS = 30.0
 
@@ -51,7 +55,10 @@ class SaverLink:
         self._met = self._copying = self._ended = False
         self._write_began: float | None = None
         self._failure: Callable[[], PlaitError] | None = None
-        self._copier: Copier | None = None  # Only if the saver cannot map the buffers.
+        self._copier: Copier | None = None  # Only if the saver cannot map the buffers, or copies them wrongly.
+        self._peers, self._is_first_snapshot = mesh.control, True
+        self._checked_order: Message | None = None  # The first, until all ranks know how its copy went.
+        self._copied_wrongly = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  The listener closes it.
         ours, theirs = socket.socketpair()
         with theirs:
@@ -64,6 +71,8 @@ class SaverLink:
     def begin(self, duty: Duty, exporter: Exporter, buffers: FlatBuffers, slots: Slots) -> str | None:
         """Have the saver try to map the buffers. If it cannot, copy in this process from now on, and return why."""
         state, parameters = buffers.state, buffers.parameters.detach()
+        self._make_copier = partial(duty.copier, slots, state, parameters, self._warn)
+        self._checksums = partial(checksums.of_buffers, slots, state, parameters)
         handles, problem = None, None
         try:
             handles = [exporter.export(state), exporter.export(parameters)]
@@ -73,7 +82,7 @@ class SaverLink:
         self._await(lambda: self._ready is not None, 2 * self.copy_timeout, "start")
         assert self._ready is not None
         if problem := problem or self._ready["problem"]:
-            self._copier = duty.copier(slots, state, parameters, self._warn)
+            self._copier = self._make_copier()
         return problem
 
     def await_meeting(self) -> None:
@@ -87,11 +96,13 @@ class SaverLink:
             if write:
                 self._write_began = time.monotonic()
         order = {"slot": slot, "label": label.model_dump(mode="json"), "ema_weight": ema_weight, "write": write}
-        updated = None
+        updated = expected = None
         if self._device.type == "cuda":
+            if self._is_first_snapshot:  # Its copy is checked against the device's own checksums.
+                self._is_first_snapshot, self._checked_order, expected = False, order, download(self._checksums())
             updated = torch.cuda.Event(blocking=True)
             updated.record(torch.cuda.current_stream(self._device))
-        self._courier.submit(self._deliver, order, updated)
+        self._courier.submit(self._deliver, order, updated, expected)
 
     def write(self, slot: int, label: Label) -> None:
         """Write a snapshot whose copy has ended."""
@@ -105,13 +116,18 @@ class SaverLink:
         return None if began is None else time.monotonic() - began
 
     def await_copy(self) -> None:
+        """After a GPU's first snapshot, this is a collective."""
         self._await(lambda: not self._copying, self.copy_timeout, "copy a snapshot")
+        if self._checked_order is not None:
+            self._checked_order = None
+            self._agree_on_copying()
         if (self.write_age() or 0) > self._write_timeout:
             self.await_write()
 
     def await_write(self) -> None:
         left = self._write_timeout - (self.write_age() or 0)
-        self._await(lambda: self._write_began is None, left, "write a checkpoint (see --save-timeout)")
+        with waiting_for("the last checkpoint to be written", left, self._notify):
+            self._await(lambda: self._write_began is None, left, "write a checkpoint (see --save-timeout)")
 
     def write_ends_within(self, seconds: float) -> bool:
         return self._wait(lambda: self._write_began is None, seconds)
@@ -132,21 +148,52 @@ class SaverLink:
         self._channel.hang_up()
         self._stop_copying()
 
-    def _deliver(self, order: Message, updated: torch.cuda.Event | None) -> None:
+    def _agree_on_copying(self) -> None:
+        if ranks := [rank for rank, was_wrong in enumerate(self._peers.gather_json(self._copied_wrongly)) if was_wrong]:
+            self._notify(
+                f"warning: the fast copy of a snapshot gave wrong bytes on ranks {ranks}, so every rank makes its own "
+                "copies, to memory that is not pinned; steps may wait for those"
+            )
+            if not self._copied_wrongly:
+                self._courier.submit(self._copy_plainly)
+
+    def _copy_plainly(self) -> None:
+        """From now on. This runs on the thread that makes the copies."""
+        self._close_copier()
+        self._copier = self._make_copier(pin=False)
+
+    def _retry_copy(self) -> None:
+        if self._copied_wrongly or self._checked_order is None:
+            text = "got other bytes than the GPU holds, by the plain copy too; the card or the machine may be faulty"
+            self._hear({"kind": "failed", "text": text, "in_copy": True})
+            return
+        self._copied_wrongly = True
+        with contextlib.suppress(RuntimeError):  # The trainer has left, and the slot stays without a label.
+            self._courier.submit(self._copy_plainly)
+            self._courier.submit(self._deliver, self._checked_order, None, None)
+
+    def _deliver(self, order: Message, updated: torch.cuda.Event | None, expected: Tensor | None) -> None:
         try:
             if updated is not None:
                 torch.cuda.set_device(updated.device)  # A new thread would make itself a context on GPU 0.
                 updated.synchronize()
+            if expected is not None:
+                order["expected"] = expected.tolist()
             if self._copier:
                 self._copier.copy(order["slot"])
-            self._channel.send("snapshot", **order)
+            self._channel.send("snapshot", **order, copied=self._copier is not None)
         except Exception as error:
             self._hear({"kind": "failed", "text": f"got no copy ({first_line(error)})", "in_copy": True})
 
     def _stop_copying(self) -> None:
-        if self._copier:
-            self._courier.submit(self._copier.close)
+        with contextlib.suppress(RuntimeError):  # Threads take no more work once Python has begun to exit.
+            self._courier.submit(self._close_copier)
         self._courier.shutdown(wait=not self._copying)
+
+    def _close_copier(self) -> None:
+        if self._copier:
+            self._copier.close()
+        self._copier = None
 
     def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
         with self._changed:
@@ -188,6 +235,8 @@ class SaverLink:
 
     def _hear(self, message: Message) -> None:
         kind = message["kind"]
+        if kind == "bad_copy":
+            self._retry_copy()
         with contextlib.suppress(OSError, ValueError):  # A closed terminal or file must not make the trainer deaf.
             if kind == "notice":
                 self._notify(message["text"])

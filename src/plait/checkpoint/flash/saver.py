@@ -20,6 +20,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from plait.checkpoint.flash import checksums
 from plait.checkpoint.flash.area import Area, Origin
 from plait.checkpoint.flash.channel import Channel, Message
 from plait.checkpoint.flash.copier import Copier
@@ -30,7 +31,7 @@ from plait.checkpoint.flash.rescue import record_failure, sign_in
 from plait.checkpoint.flash.slots import EMA_ROW, Label, Slots
 from plait.checkpoint.save import save_checkpoint
 from plait.checkpoint.store import open_store
-from plait.errors import PlaitError, first_line
+from plait.errors import Notify, PlaitError, first_line
 from plait.parallel.group import Group
 
 HEARTBEAT_SECONDS = 0.25
@@ -52,8 +53,8 @@ class Duty(BaseModel):
     copy_timeout: float
     write_timeout: float
 
-    def copier(self, slots: Slots, state: Tensor, parameters: Tensor, warn: Callable[[str], None]) -> Copier:
-        return Copier(slots, self.slots, self.has_ema, state, parameters, self.has_frozen, warn)
+    def copier(self, slots: Slots, state: Tensor, parameters: Tensor, warn: Notify, pin: bool = True) -> Copier:
+        return Copier(slots, self.slots, self.has_ema, state, parameters, self.has_frozen, warn, pin)
 
 
 def serve(connection: socket.socket, lock: int, trainer: int) -> None:
@@ -131,11 +132,17 @@ class Saver:
             problem = first_line(error)
         self._channel.send("ready", problem=problem)
 
-    def _snapshot(self, slot: int, label: Message, ema_weight: float, write: bool) -> None:
-        if self._copier:
+    def _snapshot(
+        self, slot: int, label: Message, ema_weight: float, write: bool, copied: bool, expected: list[int] | None = None
+    ) -> None:
+        """`copied` says that the trainer has filled the slot. `expected` are the device's own checksums."""
+        if self._copier and not copied:
             self._copier.copy(slot)
         if self._on_gpu and os.getppid() != self._trainer:
             return  # CUDA promises nothing of the memory of a process that has ended.
+        if expected is not None and checksums.of_slot(self._slots, self._mapped(slot)).tolist() != expected:
+            self._channel.send("bad_copy")
+            return
         if self._duty.has_ema:
             rows, average = self._mapped(slot), self._mapped(self._newest)[EMA_ROW]
             if ema_weight:

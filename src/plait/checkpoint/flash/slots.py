@@ -66,8 +66,13 @@ class Packing:
 
     def pairs(self, buffer: Tensor, packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Matching stretches of a flat buffer and of its packed form."""
-        for run, part in zip(self._runs, packed.split([len(run) for run in self._runs]), strict=True):
-            yield buffer[run.start : run.stop], part
+        return zip(self.stretches(buffer), self.parts(packed), strict=True)
+
+    def stretches(self, buffer: Tensor) -> list[Tensor]:
+        return [buffer[run.start : run.stop] for run in self._runs]
+
+    def parts(self, packed: Tensor) -> list[Tensor]:
+        return list(packed.split([len(run) for run in self._runs]))
 
 
 class Slots:

@@ -1,0 +1,73 @@
+"""The self-check of CUDA graphs: a two-layer decoder at the run's widths, replayed and run as it is."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from plait.data.samples import Sample
+from plait.device.comparison import Comparison, normal
+from plait.device.self_check import Check
+from plait.layout.degrees import Layout
+from plait.layout.shard_plan import ShardPlan
+from plait.model import shapes
+from plait.model.batch import MicroBatch
+from plait.model.decoder import Decoder
+from plait.model.families import Architecture
+from plait.optim.buffers import FlatBuffers
+from plait.optim.overlap import Overlap
+from plait.parallel.mesh import Mesh
+from plait.parallel.timeline import Timeline
+from plait.pipeline import replay
+from plait.pipeline.executor import Executor
+from plait.pipeline.schedules import build_schedule
+
+_LAYERS = 2  # In fp8 the last is unlike the others.
+_MICRO_BATCHES = 3  # The first warms up, the second is recorded, and the third shows that a replay reads new tokens.
+# Both run the same kernels. But attention adds its gradients in any order, which changes a few roundings further on.
+_LIMIT, _FP8_LIMIT = 2**-6, 2**-3
+
+
+def graph_check(
+    model: Architecture, size: tuple[int, int], dtype: torch.dtype, device: torch.device, *, recompute: bool, fp8: bool
+) -> Check:
+    """`size` is the length of a sequence, and the most of them in a micro-batch."""
+    small = model.model_copy(update={"num_hidden_layers": _LAYERS, "windows": (model.windows[0], model.windows[-1])})
+    cost = "the host launches every kernel, and a GPU waits for it on a model this small"
+    trial = partial(_trial, small, *size, dtype, device, recompute, fp8)
+    return Check(replay.GRAPHS, f"{small} {size} {dtype} {recompute} {fp8}", cost, trial)
+
+
+def _trial(
+    model: Architecture,
+    seq_len: int,
+    sequences: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    recompute: bool,
+    fp8: bool,
+) -> Iterator[Comparison]:
+    mesh, layers = Mesh(Layout(), device), [range(_LAYERS)]
+    buffers = FlatBuffers(ShardPlan(shapes.parameter_specs(model, 1, layers), mesh.layout, 1 << 25), 0, dtype, device)
+    buffers.parameters.copy_(normal(0, buffers.parameters.shape, dtype, device)).mul_(0.02)
+    overlap = Overlap(buffers, mesh, Timeline(device))
+    for weight in overlap.weights.values():
+        if weight.name.endswith("norm.weight"):
+            weight.value.add_(1)
+    decoder = Decoder(model, layers, overlap.weights, mesh, seq_len=seq_len, seed=0, recompute=recompute, fp8=fp8)
+    micro_batches = [_samples(seed, model.vocab_size, seq_len, sequences) for seed in range(_MICRO_BATCHES)]
+    replayed_loss = replay.Replayer(decoder, overlap, seq_len, sequences).run(micro_batches, 1.0)
+    replayed = buffers.gradients.clone()
+    buffers.gradients.zero_()
+    batches = [MicroBatch.of_fixed_shape(samples, device, seq_len, sequences) for samples in micro_batches]
+    loss = Executor(decoder, overlap, batches, 1.0).run(build_schedule("1f1b", 1, 1, len(batches))[0])
+    yield Comparison(replayed_loss, loss, 1e-3)
+    yield Comparison(replayed, buffers.gradients, _FP8_LIMIT if fp8 else _LIMIT)
+
+
+def _samples(seed: int, vocab_size: int, seq_len: int, sequences: int) -> dict[int, Sample]:
+    """Two documents to a sequence. The seed moves the cut between them."""
+    cut = seq_len // (seed + 2)
+    rows = np.random.default_rng(seed).integers(vocab_size, size=(sequences, seq_len))
+    return {number: Sample(ids, ids, tuple(filter(None, (cut, seq_len - cut)))) for number, ids in enumerate(rows)}
