@@ -1,4 +1,4 @@
-"""Where the supported versions of torch (2.11 to 2.13) differ."""
+"""Where the supported versions of torch (2.11 to 2.14) differ."""
 
 import inspect
 from typing import Any
@@ -33,6 +33,7 @@ def causal_varlen_attention(
 ) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn  # Slow to import, and of use on a GPU only.
 
+    # With a causal window it stays on the flash kernel. For other calls 2.14 may take cuDNN, which plans each shape.
     options: dict[str, Any] = {"window_size": (-1 if window is None else window - 1, 0)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # Without it, 2.11 takes fewer KV heads as they are.
         options["enable_gqa"] = True
