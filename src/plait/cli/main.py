@@ -11,7 +11,7 @@ COMMANDS = {
     "train": "train a model, or resume its run",
     "data": "show what training would see of some data",
     "plan": "rank the layouts for a model and a cluster",
-    "verify": "check a layout against transformers, on the CPU",
+    "verify": "check a layout against transformers, and this machine's GPUs",
     "checkpoint": "inspect, verify, export and recover checkpoints",
     "report": "draw runs on one HTML page",
 }

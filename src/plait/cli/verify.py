@@ -1,4 +1,4 @@
-"""`plait verify`: check a layout against transformers, before renting the GPUs."""
+"""`plait verify`: check a layout against transformers before renting the GPUs, and then the GPUs themselves."""
 
 import argparse
 import math
@@ -12,7 +12,10 @@ from plait.verify.settings import VerifySettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "It takes the settings of `plait train`. With no degree given, it checks --sharding 2."
+    parser.epilog = (
+        "It takes the settings of `plait train`, and runs on the CPU unless given --device cuda. "
+        "With no degree given, it checks --sharding 2, or sharding over all GPUs."
+    )
     add_flags(parser, VerifySettings)
 
 
@@ -21,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     warm_up()
     from plait.verify.check import TOLERANCES, verify
 
-    checked, differences = verify(settings, partial(print, flush=True))
+    asked, checked, differences = verify(settings, partial(print, flush=True))
     print(f"\n{'':14}{'compared':>9}{'worst relative error':>22}{'limit':>7}  where")
     for kind, limit in TOLERANCES.items():
         found = [difference for difference in differences if difference.kind == kind]
@@ -33,12 +36,11 @@ def run(args: argparse.Namespace) -> int:
             f"{len(wrong)} of {len(differences)} figures differ from transformers'. Do not train with this layout, "
             f"and please report it with this output and the model's config.json.{listed}"
         )
-    asked = settings.layout(2)
     if dropped := [f"--{axis}" for axis in DATA_AXES if checked.size(axis) == 1 < asked.size(axis)]:
         needed = asked.size("tp", "sep", "pp") * math.prod(min(2, asked.size(axis)) for axis in DATA_AXES)
         print(
             f"\nWithout {' and '.join(dropped)}, this layout trains as transformers does in one process. "
-            f"--max-ranks {needed} checks every axis."
+            f"--max-ranks {needed}{' with --device cpu' * (needed <= settings.max_ranks)} checks every axis."
         )
     else:
         print("\nThis layout trains as transformers does in one process.")

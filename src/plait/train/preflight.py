@@ -28,7 +28,7 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     check_installed(config.report_to)
     device = _choose_device(config)
     layout = _choose_layout(config, device, world_size, notify)
-    config = _settle_precision(config, device, notify)
+    config = settle_precision(config, device, notify)
     peeked = peek(config, config.output_dir)
     saved = ModelIdentity.model_validate(peeked.trainer["model"]) if peeked and "model" in peeked.trainer else None
     earlier = saved or run_folder.recorded_model(config.output_dir)
@@ -60,7 +60,7 @@ def _choose_device(config: TrainConfig) -> Literal["cuda", "cpu"]:
     return "cpu"
 
 
-def _settle_precision(config: TrainConfig, device: str, notify: Notify) -> TrainConfig:
+def settle_precision(config: TrainConfig, device: str, notify: Notify) -> TrainConfig:
     if device == "cpu":
         if config.precision == "fp8":
             notify("warning: a CPU only imitates fp8: it rounds as a GPU would, and is slower than bf16")

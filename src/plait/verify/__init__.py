@@ -1,1 +1,1 @@
-"""Checking a layout against transformers, with a shrunken model on the CPU."""
+"""Checking a layout against transformers, with a shrunken model, and the fast paths of the user's cards."""

@@ -28,7 +28,9 @@ from plait.train.job import Job
 from plait.train.launch import run_ranks
 from plait.train.metrics import read_metrics
 from plait.train.preflight import preflight
+from plait.train.rendezvous import ranks_share_a_gpu
 from plait.train.trainee import trainee_for
+from plait.verify.cards import check_cards
 from plait.verify.settings import VerifySettings
 from plait.verify.shrink import Config, shrink_decoder, shrink_layout, shrink_other, shrink_split
 
@@ -55,25 +57,30 @@ class Difference(NamedTuple):
         return not self.error <= TOLERANCES[self.kind]
 
 
-def verify(settings: VerifySettings, notify: Notify) -> tuple[Layout, list[Difference]]:
-    """The layout that was run, and how far each of its figures is from the reference's."""
+def verify(settings: VerifySettings, notify: Notify) -> tuple[Layout, Layout, list[Difference]]:
+    """The layout that was asked for, the one that was run, and how far each of its figures is from the reference's."""
     from plait.verify import reference  # Ranks import this module too, and transformers would slow each one's start.
 
-    folder, layout = find_config(settings.model), settings.layout(2)
+    cards = torch.cuda.device_count() if settings.device == "cuda" else 0
+    folder, layout = find_config(settings.model), settings.layout(cards or 2)
     trainee_for(folder).check(settings, layout, folder, False, notify)
+    small, device = _choose_ranks(settings, layout, cards, notify)
+    if cards:
+        for line in check_cards(settings, folder, layout, small if device == "cuda" else Layout(sharding=cards)):
+            notify(line)
     with _scratch() as scratch:
-        config = _small_run(settings, folder, layout, scratch)
+        config = _small_run(settings, folder, layout, small, device, scratch)
         model = reference.make_model(_small_model(settings, folder, config), scratch / "model", settings.seed)
         _write_rows(config, model.config.get_text_config().vocab_size)
         with redirect_stderr(io.StringIO()):
             job = preflight(config, None, lambda _: None)
-        _describe(settings, layout, job, model.num_parameters(), notify)
+        _describe(settings, job, model.num_parameters(), notify)
         run_ranks(train_quietly, job.layout.world_size, job.model_dump(mode="json"), timeout=config.ddp_timeout)
         if len(read_metrics(config.output_dir)) < _STEPS:  # The ranks took a signal as a request to save and exit.
             raise KeyboardInterrupt
         samples, batch = job.data.train(), config.global_batch_size
         steps = [[samples[step * batch + place] for place in range(batch)] for step in range(_STEPS)]
-        return job.layout, list(_compare(config, reference.train(model, steps, config)))
+        return layout, job.layout, list(_compare(config, reference.train(model, steps, config)))
 
 
 def train_quietly(job: Any) -> None:
@@ -94,8 +101,29 @@ def _scratch() -> Iterator[Path]:
             os.environ.update({} if before is None else {"PLAIT_CACHE": before})
 
 
-def _small_run(settings: VerifySettings, folder: Path, layout: Layout, scratch: Path) -> TrainConfig:
-    small, data_ranks = shrink_layout(layout, settings.max_ranks), layout.size(*DATA_AXES)
+def _choose_ranks(settings: VerifySettings, layout: Layout, cards: int, notify: Notify) -> tuple[Layout, str]:
+    """The layout to train on, and its device."""
+    room, needed = settings.max_ranks if cards and ranks_share_a_gpu() else cards, layout.size("tp", "sep", "pp")
+    on_gpus = needed <= room
+    if cards and not on_gpus:
+        notify(f"tp x sep x pp takes {needed} GPUs and there are {cards}, so the layout is checked on the CPU")
+    elif settings.device == "cuda" and not cards:
+        notify("torch sees no GPU here, so no card is checked, and the layout is checked on the CPU")
+    most = min(settings.max_ranks, room) if on_gpus else settings.max_ranks
+    small = shrink_layout(layout, most)
+    if small != layout:
+        limit = f"--max-ranks {most}" if most == settings.max_ranks else f"the {cards} GPUs"
+        notify(
+            f"{layout.flags()} takes {layout.world_size} ranks, more than {limit}: "
+            f"dp is lowered to {small.dp} and sharding to {small.sharding}"
+        )
+    return small, "cuda" if on_gpus else "cpu"
+
+
+def _small_run(
+    settings: VerifySettings, folder: Path, layout: Layout, small: Layout, device: str, scratch: Path
+) -> TrainConfig:
+    data_ranks = layout.size(*DATA_AXES)
     asked = settings.micro_batch_size or default_micro_batch_size(settings.device or "cuda", layout, settings.seq_len)
     size, count = deal(settings.global_batch_size, data_ranks, asked)
     # Two rounds of the pipeline and the same remainder; and a batch that divides evenly only if the user's does.
@@ -112,7 +140,7 @@ def _small_run(settings: VerifySettings, folder: Path, layout: Layout, scratch: 
             "model": str(scratch / "model"),
             "data": [str(scratch / "rows.jsonl")],
             "output_dir": scratch / "run",
-            "device": "cpu",
+            "device": device,
             "precision": "fp32",
             "max_steps": _STEPS,
             "seq_len": min(settings.seq_len, max(_SEQ_LEN, 2 * layout.tp * layout.sep)),
@@ -143,19 +171,15 @@ def _write_rows(config: TrainConfig, vocab_size: int) -> None:
     config.output_dir.mkdir()
 
 
-def _describe(settings: VerifySettings, layout: Layout, job: Job, parameters: int, notify: Notify) -> None:
+def _describe(settings: VerifySettings, job: Job, parameters: int, notify: Notify) -> None:
     config, small = job.config, job.layout
     depth = f" in {sum(config.pp_split)} layers" if config.pp_split else ""
     notify(f"{settings.model}, shrunk to {parameters:,} random parameters{depth}, in fp32 and without dropout")
     if settings.precision not in (None, "fp32"):
         notify(f"--precision {settings.precision} is not checked: its rounding would hide a wrong gradient")
-    if small != layout:
-        notify(
-            f"{layout.flags()} takes {layout.world_size} ranks, more than --max-ranks {settings.max_ranks}: "
-            f"dp is lowered to {small.dp} and sharding to {small.sharding}"
-        )
+    where = "GPUs" if job.device == "cuda" else "the CPU"
     notify(
-        f"{small.flags() or 'one rank'}{f' ({config.schedule_name})' if small.pp > 1 else ''} on the CPU: "
+        f"{small.flags() or 'one rank'}{f' ({config.schedule_name})' if small.pp > 1 else ''} on {where}: "
         f"{_STEPS} steps of {config.global_batch_size} sequences of up to {config.seq_len} tokens"
     )
 

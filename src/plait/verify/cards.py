@@ -1,0 +1,67 @@
+"""The self-checks of the user's job on the user's cards, afresh, and their results as a table."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plait.device import card
+from plait.device.self_check import Result
+from plait.errors import PlaitError
+from plait.layout.degrees import Layout
+from plait.parallel.mesh import Mesh
+from plait.train.job import Setup
+from plait.train.launch import run_ranks
+from plait.train.preflight import settle_precision
+from plait.train.rendezvous import claim_device
+from plait.train.self_checks import SelfChecks
+from plait.verify.settings import VerifySettings
+
+
+def check_cards(settings: VerifySettings, folder: Path, layout: Layout, ranks: Layout) -> Iterator[str]:
+    """Lines of text. The checks take their widths from `layout`, and run on `ranks`, which fits this machine."""
+    settled = settle_precision(settings, "cuda", lambda _: None)
+    yield f"self-checks in {settled.precision or 'bf16'} on {ranks.flags() or 'one rank'}, at the job's own widths"
+    job = {
+        "settings": settled.model_dump(mode="json"),
+        "folder": str(folder),
+        "layouts": [asdict(layout), asdict(ranks)],
+    }
+    reports = run_ranks(_check_one_card, ranks.world_size, job, timeout=settings.ddp_timeout)
+    for described, count in Counter(report["card"] for report in reports).items():
+        yield f"{count} x {described}"
+    yield f"\n{'fast path':26}{'worst relative error':>21}{'limit':>9}  result"
+    for path, found in reports[0]["results"].items():
+        results = {int(rank): Result.model_validate(result) for rank, result in found.items()}
+        yield _row(path, results)
+    yield ""
+
+
+def _check_one_card(job: Any) -> dict[str, Any]:
+    settings, device = VerifySettings.model_validate(job["settings"]), claim_device("cuda")
+    layout, ranks = (Layout(**degrees) for degrees in job["layouts"])
+    setup = Setup(config=settings, layout=layout, device="cuda", model_folder=job["folder"])
+    checks = SelfChecks(Mesh(ranks, device, settings.ddp_timeout), lambda _: None, remember=False)
+    try:
+        checks.of_run(setup)
+    except torch.OutOfMemoryError:
+        raise PlaitError(
+            "the GPU has no room for the self-checks, and so none for the job; "
+            "see what else uses it, or ask `plait plan` for a layout that fits"
+        ) from None
+    described = card.describe(device)
+    versions = ", ".join(f"{name} {value}" for name, value in described.items() if name not in ("card", "uuid"))
+    results = {path: {rank: it.model_dump() for rank, it in found.items()} for path, found in checks.results.items()}
+    return {"card": f"{described['card']}: {versions}", "results": results}
+
+
+def _row(path: str, results: dict[int, Result]) -> str:
+    failed = [rank for rank, result in results.items() if result.problem]
+    worst = results[failed[0]] if failed else max(results.values(), key=lambda result: result.error)
+    figures = f"{worst.error:21.1e}{worst.limit:9.1e}" if worst.limit else " " * 30
+    if failed:
+        return f"{path:26}{figures}  FAILED on ranks {failed}: {worst.problem}; in training, {worst.cost}"
+    return f"{path:26}{figures}  {'passed' if all(it.passed for it in results.values()) else 'not offered'}"
