@@ -121,7 +121,7 @@ def paths_of(run):
 
 
 def warnings_of(run):
-    return [event["text"] for event in read_events(run.folder) if "self-check" in event.get("text", "")]
+    return [event["text"] for event in read_events(run.folder) if "warning: self-check" in event.get("text", "")]
 
 
 def assert_named(run, paths, fault):

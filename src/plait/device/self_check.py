@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -38,18 +38,18 @@ class Result(BaseModel):
 
 
 class Checker:
-    """Keeps a file for each result in `folder`. It reads them only with `remember`."""
+    """Keeps a file for each result in `folder`."""
 
-    def __init__(self, device: torch.device, folder: Path, *, remember: bool = True) -> None:
-        self._device, self._folder, self._remember = device, folder, remember
-        self._card = card.describe(device)
+    def __init__(self, device: torch.device, folder: Path) -> None:
+        self._device, self._folder, self._card = device, folder, card.describe(device)
+
+    def recall(self, check: Check) -> Result | None:
+        with suppress(OSError, ValueError):
+            return Result.model_validate_json(self._file(check).read_bytes())
+        return None
 
     def run(self, check: Check) -> Result:
-        file = self._folder / f"{_digest(self._card, check)}.json"
-        if self._remember:
-            with suppress(OSError, ValueError):
-                return Result.model_validate_json(file.read_bytes())
-        stream = torch.cuda.current_stream(self._device)
+        file, stream = self._file(check), torch.cuda.current_stream(self._device)
         try:
             result = judge(check)
         except (torch.OutOfMemoryError, MemoryError):
@@ -66,6 +66,10 @@ class Checker:
             raise ProcessFailed(f"{check.path} {result.problem}, and left the GPU unusable; {remedy}") from None
         _store(file, result)
         return result
+
+    def _file(self, check: Check) -> Path:
+        key = json.dumps([self._card, check.path, check.sizes])
+        return self._folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json"
 
     def _device_works(self) -> bool:
         """After an illegal memory access, CUDA refuses all further work in the process."""
@@ -91,10 +95,6 @@ def judge(check: Check) -> Result:
 def failure(check: Check, error: BaseException) -> Result:
     cause = getattr(error, "inner_exception", error)  # torch.compile wraps the one that tells the cause.
     return Result(path=check.path, cost=check.cost, problem=f"raised {type(cause).__name__} ({first_line(cause)})")
-
-
-def _digest(described: Mapping[str, str], check: Check) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps([described, check.path, check.sizes]).encode())
 
 
 def _store(file: Path, result: Result) -> bool:

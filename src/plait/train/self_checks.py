@@ -28,8 +28,8 @@ class SelfChecks:
     """Its methods are collectives. A path that fails on any rank is turned off on all, so that all round alike."""
 
     def __init__(self, mesh: Mesh, notify: Notify, *, remember: bool = True) -> None:
-        self._mesh, self._notify = mesh, notify
-        self._checker = Checker(mesh.device, cache_root() / "self-checks", remember=remember)
+        self._mesh, self._notify, self._remember, self._is_announced = mesh, notify, remember, False
+        self._checker = Checker(mesh.device, cache_root() / "self-checks")
         self.results: dict[str, dict[int, Result]] = {}  # By path, then by rank.
 
     def of_run(self, setup: Setup) -> "SelfChecks":
@@ -42,9 +42,7 @@ class SelfChecks:
         else:
             model = read_architecture(config)
             self._run(_decoder_checks(setup, model, self._mesh.rank % setup.layout.world_size, device))
-            if setup.config.cuda_graphs and replay.is_worthwhile(model, setup.layout, device, setup.dtype, *setup.size):
-                options = {"recompute": setup.config.recompute, "fp8": setup.precision == "fp8"}
-                self._run([graph_check(model, setup.size, setup.dtype, device, **options)])
+            self._run(_graph_checks(setup, model, device))  # A graph holds the paths that the ranks have agreed on.
         gc.collect()  # The trial's graphs must be gone before the run records its own, or they take cuBLAS's workspace.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
@@ -67,10 +65,16 @@ class SelfChecks:
     def _run(self, checks: Iterable[Check]) -> None:
         results = []
         for check in checks:
-            results.append(self._checker.run(check))
+            results.append((self._remember and self._checker.recall(check)) or self._try(check))
             if not results[-1].passed:  # At once, since later trials may use it.
                 fast_paths.turn_off(check.path)
         self._agree(results)
+
+    def _try(self, check: Check) -> Result:
+        if not self._is_announced:  # Compiling may take a minute.
+            self._is_announced = True
+            self._notify("trying the GPU's fast paths; later starts remember the results")
+        return self._checker.run(check)
 
     def _agree(self, mine: Sequence[Result]) -> None:
         new: dict[str, dict[int, Result]] = {}
@@ -104,6 +108,12 @@ def _decoder_checks(setup: Setup, model: Architecture, rank: int, device: torch.
     paths += [attention.VARLEN] * attention.has_flash(device, dtype, model.head_dim)
     yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
     yield adamw_check(2 * widths.inner * widths.hidden, device)
+
+
+def _graph_checks(setup: Setup, model: Architecture, device: torch.device) -> Iterator[Check]:
+    config, dtype = setup.config, setup.dtype
+    if config.cuda_graphs and replay.is_worthwhile(model, setup.layout, device, dtype, *setup.size):
+        yield graph_check(model, setup.size, dtype, device, recompute=config.recompute, fp8=setup.precision == "fp8")
 
 
 def _other_architecture_checks(setup: Setup, device: torch.device) -> Iterator[Check]:
