@@ -54,6 +54,7 @@ def test_a_setting_given_twice_is_refused_with_both_lines(read, first, second):
         pytest.param("data: rows\nseed: [" + "1, " * 999 + "]", "valid integer", id="long-mistake"),
         pytest.param("seed: !!int many", "many", id="tag"),
         pytest.param("data: rows\n\tseed: 1", "line 2", id="tab"),
+        pytest.param("data: rows\nseed:\xa01\ndp: 1", "no-break space", id="pasted"),
     ],
 )
 def test_a_bad_file_gets_one_short_message(read, text, expected):

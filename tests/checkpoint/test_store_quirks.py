@@ -130,6 +130,7 @@ def test_a_store_that_falls_silent_holds_up_neither_training_nor_sigterm_in_sile
     out, err = capfd.readouterr()
     assert "SIGTERM: waiting for the ranks to save and exit" in err
     assert f"waiting for an answer about {url}/checkpoint-1/" in out
+    assert "waiting for the last checkpoint to be written" in out
     assert "--save-timeout" in err.splitlines()[-1]
     s3.silent_from = None
     s3.silent.clear()

@@ -19,9 +19,12 @@ class _Loader(yaml.SafeLoader):
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         return int(node.value) if re.fullmatch(r"[-+]?[0-9]+", node.value) else self.construct_yaml_int(node)
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return str(node.value)
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
@@ -41,8 +44,11 @@ def read_config_file(path: Path) -> dict[str, Any]:
         loaded = loader.construct_document(root)
     except RecursionError:
         raise PlaitError(f"cannot read the settings in {path}: a value holds itself, or is nested too deeply") from None
+    except yaml.YAMLError as error:
+        hint = "\nIt holds a no-break space, as text from a web page may; retype that" if b"\xc2\xa0" in text else ""
+        raise PlaitError(f"cannot read the settings in {path}: {error}{hint}") from None
     # The last three come of a value that does not fit its tag, such as `!!int many`.
-    except (OSError, yaml.YAMLError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise PlaitError(f"cannot read the settings in {path}: {error}") from None
     if not isinstance(loaded, dict | None):
         raise PlaitError(f"{path} must hold lines of `key: value`, such as `seq_len: 2048`")

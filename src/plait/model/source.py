@@ -139,7 +139,7 @@ def _missing_weights(snapshot: Path) -> list[str]:
     return [] if (snapshot / _SINGLE_FILE).is_file() else missing
 
 
-def _fetch(name: str, commit: str | None, progress: bool = False, **patterns: list[str]) -> tuple[Path, str | None]:
+def _fetch(name: str, commit: str | None, progress: bool = False, **patterns: Any) -> tuple[Path, str | None]:
     """The snapshot's folder and, if only the cache could supply it, why."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import RevisionNotFoundError
