@@ -1,4 +1,6 @@
-"""Every causal language model that transformers knows, made tiny and trained both by Plait and by transformers.
+"""Every causal language model that transformers knows, and every vision model around one, made tiny.
+
+Each is trained both by Plait and by transformers, and is exported.
 
 Run `python -m tests.train.architectures [MODEL_TYPE ...]` after an upgrade of transformers.
 """
@@ -14,15 +16,19 @@ from unittest import mock
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from plait.errors import PlaitError
-from plait.model.families import FAMILIES
 from plait.model.hf_loss import LOGITS_AT_ONCE
-from tests.train.reference import Reference, load, mean_loss, relative_error
+from tests.train.exports import export, unlike_source
+from tests.train.reference import Reference, load, mean_loss, relative_error, text_class
 from tests.train.runs import VOCAB, Run, read_tensors, write_rows
 
-LAYERS, LARGEST = 4, 5_000_000
+ALL = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
+LAYERS, LARGEST = 4, 10_000_000
 TOLERANCES = {"loss": 2e-6, "grad_norm": 2e-5, "gradient": 1e-4, "reopened": 2e-6, "bf16 loss": 2e-2, "bf16 buffers": 0}
 # The most that a setting may be. The first pattern that matches its whole name counts.
 LIMITS = {
@@ -55,6 +61,7 @@ CHANGES = {
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
     },
+    "cohere": {"use_qk_norm": True},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": EXPERTS,
     "dory": {"layer_types": None},
@@ -108,21 +115,35 @@ def shrink(settings):
     return small
 
 
-def make_tiny(folder, family):
-    """Save a model of which no weight is constant, since ones and zeros would hide one that is not loaded."""
+def tiny_config(family, **changes):
     kind = transformers.CONFIG_MAPPING[family]
     settings = shrink(kind().to_dict())
     text = settings.get("text_config", settings)
-    for key, value in CHANGES.get(family, {}).items():
+    for key, value in (CHANGES.get(family, {}) | changes).items():
         text[key] = value
         if value is None:
             del text[key]
-    config = kind.from_dict(settings)
-    with torch.device("meta"):
-        if (size := transformers.AutoModelForCausalLM.from_config(config).num_parameters()) > LARGEST:
-            raise ValueError(f"it still has {size:,} parameters")
+    return kind.from_dict(settings)
+
+
+def whole_class(config):
+    """With the model's towers, if they can be made small."""
+    for kind in (transformers.AutoModelForImageTextToText, text_class(config)):
+        try:
+            with torch.device("meta"):
+                if (size := kind.from_config(config).num_parameters()) <= LARGEST:
+                    return kind
+            problem = ValueError(f"it still has {size:,} parameters")
+        except Exception as error:
+            problem = error
+    raise problem
+
+
+def make_tiny(folder, family, **changes):
+    """Save a model of which no weight is constant, since ones and zeros would hide one that is not loaded."""
+    config = tiny_config(family, **changes)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = whole_class(config).from_config(config, dtype=torch.float32)
     for tensor in model.state_dict(keep_vars=True).values():
         if tensor.is_floating_point() and (tensor.ndim == 1 or tensor.requires_grad):  # A mask has to stay one.
             tensor.data += torch.randn_like(tensor) / 20
@@ -133,14 +154,14 @@ def make_tiny(folder, family):
 
 
 def differences(folder, model, reference):
-    """Of two steps with a resume between them, of the checkpoint as `from_pretrained` opens it, and of a bf16 step."""
+    """Of two steps with a resume between them, of the reopened checkpoint, and of a bf16 step and its export."""
     rows = sample_rows()
     data, flags = write_rows(folder / "rows.jsonl", rows), "--global-batch-size 2 --micro-batch-size 2"
     run, low = (Run(folder / name, model, data, f"{flags} --bucket-size 1000000") for name in ("run", "low"))
     with mock.patch.dict(LOGITS_AT_ONCE, cpu=16 * VOCAB):  # Two slices.
         run.train_here("--stop-at-step 1")
     run.train_here("--recompute" if reference.model.supports_gradient_checkpointing else "")
-    state, errors = run.state(), {}
+    state, errors = reference.state_of(run), {}
     for kind in ("loss", "grad_norm"):
         errors[kind] = relative_error(*([step[kind] for step in it.metrics] for it in (run, reference)))
     moments = {name: moment for name, moment in reference.state.items() if name.endswith("/exp_avg")}
@@ -152,12 +173,16 @@ def differences(folder, model, reference):
     if found := beyond_tolerance(errors):
         return found
     try:
-        low.train_here("--max-steps 1 --precision bf16")
+        low.train_here("--max-steps 1 --learning-rate 0 --precision bf16")
     except PlaitError as error:
+        if unlike := unlike_source(export(low.train_here("--max-steps 1 --learning-rate 0").folder), model):
+            return {"export": unlike}
         raise PlaitError(f"in bf16, though fp32 matches: {error}") from None
+    if unlike := unlike_source(export(low.folder, "--dtype", "source"), model):
+        return {"export": unlike}
     errors["bf16 loss"] = relative_error(low.metrics[0]["loss"], run.metrics[0]["loss"])
     saved = read_tensors(low.checkpoint, "model")
-    buffers = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).named_buffers()
+    buffers = text_class(reference.model.config).from_pretrained(model, dtype=torch.bfloat16).named_buffers()
     errors["bf16 buffers"] = sum(not torch.equal(saved[name], it) for name, it in buffers if name in saved)
     return beyond_tolerance(errors)
 
@@ -190,6 +215,6 @@ def verdict(folder, family):
 
 if __name__ == "__main__":
     transformers.utils.logging.set_verbosity_error()
-    for name in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - FAMILIES):
+    for name in sys.argv[1:] or ALL:
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
             print(name, verdict(Path(scratch), name), file=sys.__stdout__, flush=True)

@@ -1,17 +1,46 @@
 """Training with transformers and torch.optim.AdamW in one process, to hold Plait's runs against."""
 
+from unittest import mock
+
 import torch
 
-from tests.train.runs import BATCH, OPTIMIZER
+from tests.train.runs import BATCH, OPTIMIZER, read_tensors
 
 # Relative errors: of each step's figures, and of each tensor. fp32 sums in another order stay well below them.
 FP32 = {"loss": 2e-6, "grad_norm": 2e-5, "update": 1e-3, "exp_avg": 1e-4, "exp_avg_sq": 1e-4}
 
+# The norms and biases that have more than one dimension, from the models' code: a row for each head or expert.
+WIDE_NORMS_AND_BIASES = (
+    *("self_attn.q_norm.weight", "self_attn.k_norm.weight"),  # Cohere
+    *("experts.gate_up_proj_bias", "experts.down_proj_bias"),  # gpt-oss
+    *("rg_lru.input_gate_bias", "rg_lru.recurrent_gate_bias"),  # RecurrentGemma
+    *("compressor.position_bias", "indexer.position_bias"),  # DeepSeek V4
+    *("r_r_bias", "r_s_bias", "r_w_bias"),  # XLNet
+    "position_bias.relative_attention_bias",  # CPM-Ant
+    "mamba.dt_proj_bias",  # Zamba
+    "moe_statics.e_score_correction_bias",  # ERNIE 4.5
+    "post_expert_norm.weight",  # Ergo
+    "norm.scale",  # Inkling 2
+)
+
+
+def decays(name, parameter):
+    return parameter.ndim > 1 and not name.endswith(WIDE_NORMS_AND_BIASES)
+
+
+def text_class(config):
+    """The class that opens a model for text."""
+    import transformers
+
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+
 
 def load(folder):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    kind = text_class(AutoConfig.from_pretrained(folder))
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.device("meta"):
         as_designed = type(model)(model.config)
     for name, parameter in as_designed.named_parameters():  # Loading thaws even a table of sines.
@@ -37,8 +66,8 @@ class Reference:
         named = dict(model.named_parameters())
         self.initial = {name: parameter.detach().clone() for name, parameter in named.items()}
         groups = [
-            {"params": [p for p in named.values() if p.ndim > 1]},
-            {"params": [p for p in named.values() if p.ndim <= 1], "weight_decay": 0},
+            {"params": [p for name, p in named.items() if decays(name, p)]},
+            {"params": [p for name, p in named.items() if not decays(name, p)], "weight_decay": 0},
         ]
         optimizer = torch.optim.AdamW(groups, **{key: OPTIMIZER[key] for key in ("lr", "weight_decay", "eps")})
         self.metrics = []
@@ -57,6 +86,21 @@ class Reference:
             if parameter.requires_grad
         }
 
+    def state_of(self, run):
+        """The run's weights and moments by the names in the model, to which transformers' own loading takes them."""
+        state = run.state()
+        if state.keys() == self.state.keys() and all(it.shape == self.state[key].shape for key, it in state.items()):
+            return state
+        stored, renamed = read_tensors(run.checkpoint, "model"), {}
+        for suffix in ("", "/exp_avg", "/exp_avg_sq"):
+            # A tensor that has no moments has had no gradient. A buffer keeps its values, which may be indices.
+            blank = {key: it * 0 if suffix and it.is_floating_point() else it for key, it in stored.items()}
+            tensors = {key: state.get(key + suffix, it) for key, it in blank.items()}
+            with mock.patch.object(type(self.model), "_initialize_missing_keys"):  # It may clear a row.
+                model = type(self.model).from_pretrained(None, config=self.model.config, state_dict=tensors)
+            renamed |= {name + suffix: it.detach() for name, it in model.named_parameters()}
+        return {name: renamed[name] for name in self.state}
+
     def errors(self, run, vector_updates=True):
         """The worst relative error of each kind, and where it is."""
         found = {kind: [] for kind in FP32}
@@ -64,8 +108,7 @@ class Reference:
         for record, expected in zip(run.metrics, self.metrics, strict=True):
             for kind, value in expected.items():
                 found[kind].append((relative_error(record[kind], value), f"step {record['step']}"))
-        state = run.state()
-        assert state.keys() == self.state.keys()
+        state = self.state_of(run)
         for name, expected in self.state.items():
             if (start := self.initial.get(name)) is None:
                 found[name.partition("/")[2]].append((relative_error(state[name], expected), name))

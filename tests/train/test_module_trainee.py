@@ -69,11 +69,13 @@ def data(tmp_path):
 
 def assert_opens_as_saved(checkpoint):
     from transformers import AutoModelForCausalLM
+    from transformers.core_model_loading import revert_weight_conversion
 
     model, report = AutoModelForCausalLM.from_pretrained(checkpoint, output_loading_info=True)
     assert not any(report.values())
-    stored = read_tensors(checkpoint, "model")
-    torch.testing.assert_close({name: model.state_dict()[name] for name in stored}, stored, rtol=0, atol=0)
+    opened, stored = revert_weight_conversion(model, model.state_dict()), read_tensors(checkpoint, "model")
+    opened |= {name.removeprefix("transformer."): tensor for name, tensor in opened.items()}
+    torch.testing.assert_close({name: opened[name] for name in stored}, stored, rtol=0, atol=0)
 
 
 def test_models_train_as_in_transformers_across_layouts_and_open_with_from_pretrained(tmp_path, data):

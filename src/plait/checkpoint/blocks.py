@@ -2,7 +2,7 @@
 
 import errno
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import xxhash
 
@@ -11,15 +11,13 @@ from plait.checkpoint.manifest import BLOCK_BYTES, CHECKSUM_DIGITS, StoredFile, 
 from plait.checkpoint.store import Store
 
 
-class BlockWriter:
-    def __init__(self, store: Store, path: str) -> None:
-        self._sink = store.create(path)
+class _Checksums:
+    def __init__(self) -> None:
         self._size = 0
         self._block = xxhash.xxh3_64()
         self._checksums: list[str] = []
 
-    def write(self, data: memoryview) -> None:
-        self._sink.write(data)
+    def add(self, data: memoryview) -> None:
         while data:
             head = data[: BLOCK_BYTES - self._size % BLOCK_BYTES]
             self._block.update(head)
@@ -27,23 +25,41 @@ class BlockWriter:
             if self._size % BLOCK_BYTES == 0:
                 self._end_block()
 
-    def finish(self) -> StoredFile:
-        self._sink.finish()
+    def record(self) -> StoredFile:
         if self._size % BLOCK_BYTES:
             self._end_block()
         return StoredFile(size=self._size, checksums="".join(self._checksums))
-
-    def abandon(self) -> None:
-        self._sink.abandon()
 
     def _end_block(self) -> None:
         self._checksums.append(self._block.hexdigest())
         self._block.reset()
 
 
+class BlockWriter:
+    def __init__(self, store: Store, path: str) -> None:
+        self._sink, self._checksums = store.create(path), _Checksums()
+
+    def write(self, data: memoryview) -> None:
+        self._sink.write(data)
+        self._checksums.add(data)
+
+    def finish(self) -> StoredFile:
+        self._sink.finish()
+        return self._checksums.record()
+
+    def abandon(self) -> None:
+        self._sink.abandon()
+
+
 def record_of(data: bytes) -> StoredFile:
-    blocks = (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
-    return StoredFile(size=len(data), checksums="".join(map(checksum, blocks)))
+    return record_of_pieces([memoryview(data)])
+
+
+def record_of_pieces(pieces: Iterable[memoryview]) -> StoredFile:
+    checksums = _Checksums()
+    for piece in pieces:
+        checksums.add(piece)
+    return checksums.record()
 
 
 class FileReader:
@@ -67,6 +83,13 @@ class FileReader:
             raise
         if count < len(out):
             raise Damage(f"{self.describe(name)} is cut short")
+
+    def pieces(self, name: str, offset: int, size: int) -> Iterator[memoryview]:
+        """A range, in pieces of which each lasts until the next."""
+        buffer = memoryview(bytearray(min(size, 4 * BLOCK_BYTES)))
+        for done in range(0, size, 4 * BLOCK_BYTES):
+            self.read_into(name, offset + done, buffer[: size - done])
+            yield buffer[: size - done]
 
 
 class _LastBlock(threading.local):

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from plait.checkpoint.manifest import MARK, Encoding, Part, StoredTensor
+from plait.checkpoint.regions import Region
 from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.source_map import SourceMap, SourceTensor
 from plait.checkpoint.tensor_file import Entry, file_name, into_files, make_header
 from plait.layout.shard_map import Extent
 from plait.layout.shard_plan import ShardPlan
@@ -23,11 +25,11 @@ Holdings = Mapping[str, Sequence[tuple[int, Extent]]]
 
 
 class Item(NamedTuple):
-    """A stored tensor, and the row of the model's tensor `name` that it is made from."""
+    """A stored tensor, and the regions and the row of the model's tensors that it is made from."""
 
     part: Part
     entry: Entry
-    name: str
+    regions: tuple[Region, ...]
     row: str
 
 
@@ -44,25 +46,38 @@ def model_dtype(settings: SaveSettings, precision: str) -> str:
     return precision if settings.save_model_weights else "F32"
 
 
-def list_items(settings: SaveSettings, plan: ShardPlan, precision: str, ema: bool) -> Iterator[Item]:
-    dtype = model_dtype(settings, precision)
-    for name, spec in plan.tensors.items():
-        yield Item("model", Entry(name, dtype, spec.shape), name, "master")
-        if name in plan.frozen:
+def list_items(
+    settings: SaveSettings,
+    plan: ShardPlan,
+    precision: str,
+    ema: bool,
+    tensors: Mapping[str, SourceTensor] | None = None,
+) -> Iterator[Item]:
+    """Of those `tensors` that hold parameters. By default they are the plan's own."""
+    dtype, trained = model_dtype(settings, precision), plan.tensors.keys() - plan.frozen
+    if tensors is None:
+        tensors = SourceMap().covering({name: spec.shape for name, spec in plan.tensors.items()})
+    for key, tensor in tensors.items():
+        shape, regions, names = tensor.shape, tensor.regions, {region.name for region in tensor.regions}
+        if plan.tensors.keys().isdisjoint(names):
+            continue
+        yield Item("model", Entry(key, dtype, shape), regions, "master")
+        if tensor.same_as or trained.isdisjoint(names):
             continue
         if ema:
-            yield Item("ema", Entry(name, "F32", spec.shape), name, "ema")
+            yield Item("ema", Entry(key, "F32", shape), regions, "ema")
         if settings.save_only_model:
             continue
         if settings.save_master_weights and dtype != "F32":
-            yield Item("master_weights", Entry(name, "F32", spec.shape), name, "master")
+            yield Item("master_weights", Entry(key, "F32", shape), regions, "master")
         for row in MOMENTS:
             # Norms and biases are too small to matter to the size.
-            encoding = _ENCODINGS.get((settings.compress, row)) if len(spec.shape) > 1 else None
-            yield Item("optimizer", Entry(f"{name}/{row}", "F32", spec.shape, encoding), name, row)
+            encoding = _ENCODINGS.get((settings.compress, row)) if len(shape) > 1 else None
+            yield Item("optimizer", Entry(f"{key}/{row}", "F32", shape, encoding), regions, row)
 
 
-def plan_files(items: list[Item], holdings: Holdings, writers: int) -> list[PlannedFile]:
+def plan_files(items: list[Item], holdings: Holdings, writers: int, stem: str | None = None) -> list[PlannedFile]:
+    """The files are named after their part, unless there is a `stem`."""
     writer_of = _balance(items, holdings, writers)
     files = []
     for part in dict.fromkeys(item.part for item in items):
@@ -72,7 +87,7 @@ def plan_files(items: list[Item], holdings: Holdings, writers: int) -> list[Plan
             shares[writer_of[item]].append(item.entry)
         cut = [(writer, entries) for writer, share in enumerate(shares) for entries in into_files(share)]
         for number, (writer, entries) in enumerate(cut, start=1):
-            name = file_name(part, number, len(cut))
+            name = file_name(stem or part, number, len(cut))
             header, tensors = make_header(name, entries, MARK)
             files.append(PlannedFile(name, part, writer, header, [by_key[entry.key] for entry in entries], tensors))
     return files
@@ -83,9 +98,11 @@ def _balance(items: list[Item], holdings: Holdings, writers: int) -> dict[Item, 
     fair, loads, writer_of = sum(item.entry.nbytes for item in items) / writers, [0] * writers, {}
     for item in sorted(items, key=lambda item: -item.entry.nbytes):
         held: Counter[int] = Counter()
-        for process, extent in holdings.get(item.name, ()):
-            held[process] += extent.size
-        with_room = (process for process, _ in held.most_common() if loads[process] + item.entry.nbytes <= fair)
+        for region in item.regions:
+            span = region.span("model")
+            for process, extent in holdings.get(region.name, ()):
+                held[process] += sum(piece.size for piece in extent.clip(span.start, span.stop))
+        with_room = (process for process, _ in (+held).most_common() if loads[process] + item.entry.nbytes <= fair)
         writer = next(with_room, loads.index(min(loads)))
         writer_of[item] = writer
         loads[writer] += item.entry.nbytes

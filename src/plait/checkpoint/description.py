@@ -42,6 +42,15 @@ def describe_as(files: Mapping[str, bytes], dtype: str) -> dict[str, bytes]:
     return {**files, "config.json": json.dumps(changed, indent=2).encode() + b"\n"}
 
 
+def is_same_config(source: bytes, stored: bytes) -> bool:
+    """Whether `source` differs from `stored` in its dtype at most, and so can stand for it."""
+    try:
+        first, second = (_with_dtype(json.loads(it) | dict.fromkeys(_DTYPE_KEYS), "") for it in (source, stored))
+    except (ValueError, TypeError):
+        return False
+    return first == second
+
+
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     inner = {key: value for key, value in config.items() if key.endswith("_config") and isinstance(value, dict)}
     changed = config | {key: _with_dtype(value, dtype) for key, value in inner.items()}

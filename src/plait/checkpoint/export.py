@@ -1,16 +1,21 @@
-"""A checkpoint's weights as a plain Hugging Face model, streamed by one process."""
+"""A checkpoint as the model that its run started from, trained. It is streamed by one process."""
 
 import secrets
 import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from plait.checkpoint.blocks import CheckedReader
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.description import describe_as
-from plait.checkpoint.manifest import StoredTensor
-from plait.checkpoint.read import read_segments
+from plait.checkpoint.description import describe_as, is_same_config, stored_description
+from plait.checkpoint.manifest import Manifest, StoredTensor
+from plait.checkpoint.read import SEGMENT, read_segments
+from plait.checkpoint.source_map import SOURCE_MAP, SourceMap, SourceTensor, unrounded_name
 from plait.checkpoint.store import LocalStore, Sink, Store
 from plait.checkpoint.tensor_file import (
     DTYPES,
@@ -25,11 +30,14 @@ from plait.checkpoint.tensor_file import (
     staged,
     torch_name,
 )
-from plait.errors import PlaitError
+from plait.errors import Notify, PlaitError
+
+# With None the weights have the run's dtype. If that is the source's too, each has its own, as with "source".
+Dtype = torch.dtype | Literal["source"] | None
 
 
-def export(folder: Folder, out: Path, dtype: torch.dtype | None = None, ema: bool = False) -> None:
-    """`out` appears whole or not at all. The dtype is the run's unless one is given."""
+def export(folder: Folder, out: Path, dtype: Dtype = None, ema: bool = False, notify: Notify = print) -> None:
+    """`out` appears whole or not at all."""
     if ema and "ema" not in folder.manifest.tensors:
         raise PlaitError(f"{folder} has no EMA; a run keeps one only with --ema-decay")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -38,43 +46,100 @@ def export(folder: Folder, out: Path, dtype: torch.dtype | None = None, ema: boo
     store, working = LocalStore(out.parent), f".{out.name}.{secrets.token_hex(4)}.partial"
     store.make_folder(working)
     try:
-        _write_model(folder, LocalStore(out.parent / working), dtype or DTYPES[folder.manifest.precision], ema)
+        _write_model(folder, LocalStore(out.parent / working), dtype, ema, notify)
         store.rename(working, out.name)
         store.sync_folder("")
     finally:
         shutil.rmtree(out.parent / working, ignore_errors=True)
 
 
-def _write_model(folder: Folder, store: Store, dtype: torch.dtype, ema: bool) -> None:
-    manifest = folder.manifest
-    reader, wanted = folder.reader(manifest), safetensors_name(dtype)
-    # The stored model is the masters rounded, so if it has the right dtype it is the same and half as much to read.
-    is_ready = all(tensor.dtype == wanted for tensor in manifest.parameters.values())
-    sources = manifest.tensors["model"] if is_ready else manifest.best_weights
-    sources = sources | (manifest.tensors["ema"] if ema else {})
-    entries = [Entry(key, it.dtype if key in manifest.extras else wanted, it.shape) for key, it in sources.items()]
-    files = into_files(entries)
-    placed: dict[str, StoredTensor] = {}
-    for number, held in enumerate(files, start=1):
-        name = file_name("model", number, len(files)) if len(files) > 1 else "model.safetensors"
-        header, tensors = make_header(name, held, {})
-        placed |= tensors
-        with store.writing(name) as sink:
-            sink.write(memoryview(header))
-            for entry in held:
-                _copy(reader, sources[entry.key], entry, sink)
-    description = {name: reader.read_file(name) for name in manifest.description}
-    index = {index_name("model"): make_index(placed, {})} if len(files) > 1 else {}
-    for name, data in (describe_as(description, torch_name(dtype)) | index).items():
+class _Exported(NamedTuple):
+    entry: Entry
+    stored: StoredTensor
+    unrounded: Tensor | None
+
+
+def _write_model(folder: Folder, store: Store, dtype: Dtype, ema: bool, notify: Notify) -> None:
+    manifest, files = folder.manifest, stored_description(folder)
+    reader, source = folder.reader(manifest), SourceMap.among(files)
+    if lost := [name for name in source.shared if name not in manifest.files]:
+        notify(f"warning: {folder} was saved without {', '.join(lost)} of the source model, so the export lacks that")
+    usual = _usual_dtype(source)
+    if isinstance(dtype, torch.dtype):
+        asked = safetensors_name(dtype)
+    elif dtype == "source" and usual is None:
+        raise PlaitError(f"{folder} has no record of a source's dtypes; give --dtype bf16, fp16 or fp32")
+    else:
+        asked = None if dtype == "source" or usual == manifest.precision else manifest.precision
+    tensors = {it.entry.key: it for it in _choose_tensors(manifest, source, asked, ema)}
+    files.pop(SOURCE_MAP, None)
+    files = _with_config(files, source, asked) | _write_tensors(reader, tensors, store)
+    pieces: dict[str, Iterable[memoryview]] = {name: [memoryview(data)] for name, data in files.items()}
+    for name in source.files.keys() & manifest.shared.keys():
+        pieces[name] = reader.pieces(name, 0, manifest.files[name].size)
+    for name, data in ((source.files.get(name, name), data) for name, data in pieces.items()):
         store.make_folder(parent := name.rpartition("/")[0])
-        store.put(name, data)
+        with store.writing(name) as sink:
+            for piece in data:
+                sink.write(piece)
         store.sync_folder(parent)
     store.sync_folder("")
 
 
-def _copy(reader: CheckedReader, stored: StoredTensor, entry: Entry, sink: Sink) -> None:
-    for values in read_segments(reader, stored):
+def _choose_tensors(manifest: Manifest, source: SourceMap, asked: str | None, ema: bool) -> Iterator[_Exported]:
+    best = manifest.best_weights | (manifest.tensors["ema"] if ema else {})
+    constants, extras, usual = source.constant_tensors(), set(manifest.extras), _usual_dtype(source)
+    for key, stored in manifest.tensors["model"].items():
+        given = source.tensors.get(key) or SourceTensor(shape=stored.shape)
+        if key in extras:
+            dtype = given.dtype or stored.dtype
+        elif key in source.untrained and not given.regions:  # It may be a mask, or quantized.
+            dtype = asked if asked and stored.dtype == usual else stored.dtype
+        else:
+            dtype = asked or given.dtype or manifest.precision
+        # The stored model is the masters rounded, so if it has the right dtype it is the same and half as much to read.
+        stored = stored if stored.dtype == dtype and not ema else best[given.same_as or key]
+        if key not in source.absent:
+            yield _Exported(Entry(key, dtype, stored.shape), stored, constants.get(unrounded_name(key)))
+
+
+def _usual_dtype(source: SourceMap) -> str | None:
+    """That of most of the source's weights that the model uses."""
+    sizes: Counter[str | None] = Counter()
+    for tensor in source.tensors.values():
+        sizes[tensor.dtype] += sum(region.numel for region in tensor.regions)
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _with_config(files: dict[str, bytes], source: SourceMap, asked: str | None) -> dict[str, bytes]:
+    """In the source's dtypes the config is the source's own, unless the run's has since become another."""
+    if asked is None and source.config and is_same_config(source.config.encode(), files.get("config.json", b"")):
+        return files | {"config.json": source.config.encode()}
+    return describe_as(files, torch_name(DTYPES[asked or _usual_dtype(source) or "F32"]))
+
+
+def _write_tensors(reader: CheckedReader, tensors: Mapping[str, _Exported], store: Store) -> dict[str, bytes]:
+    """Returns the index, if there is need of one."""
+    files = into_files(it.entry for it in tensors.values())
+    placed: dict[str, StoredTensor] = {}
+    for number, held in enumerate(files, start=1):
+        name = file_name("model", number, len(files)) if len(files) > 1 else "model.safetensors"
+        header, places = make_header(name, held, {})
+        placed |= places
+        with store.writing(name) as sink:
+            sink.write(memoryview(header))
+            for entry in held:
+                _copy(reader, tensors[entry.key], sink)
+    return {index_name("model"): make_index(placed, {})} if len(files) > 1 else {}
+
+
+def _copy(reader: CheckedReader, tensor: _Exported, sink: Sink) -> None:
+    entry, stored, unrounded = tensor
+    for number, values in enumerate(read_segments(reader, stored)):
         cast = staged(values, DTYPES[entry.dtype])
-        if entry.dtype == "F16" and bool((cast.isinf() & values.isfinite()).any()):
+        if cast is not values and entry.dtype == "F16" and bool((cast.isinf() & values.isfinite()).any()):
             raise PlaitError(f"{entry.key} has values too large for fp16; export in bf16 or fp32")
+        if unrounded is not None:  # What training has not changed gets its digits back.
+            original = unrounded.view(-1).split(SEGMENT)[number]
+            cast = torch.where(original.to(values.dtype) == values, original, cast)
         sink.write(bytes_of(cast))

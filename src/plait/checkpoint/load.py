@@ -1,88 +1,177 @@
-"""Filling a rank's share of the training state from one checkpoint."""
+"""Filling a rank's share of the training state from one checkpoint, whose tensors have the source's names."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from plait.checkpoint.catalog import Folder
 from plait.checkpoint.contents import MOMENTS
 from plait.checkpoint.dither import dither
 from plait.checkpoint.manifest import Manifest, StoredTensor
 from plait.checkpoint.owned import Owned, held, whole
-from plait.checkpoint.pool import Pooled, check_files
+from plait.checkpoint.pool import Pooled, check_files, pool
 from plait.checkpoint.progress import Progress
 from plait.checkpoint.read import Want, fill_together
-from plait.checkpoint.tensor_file import DTYPES
+from plait.checkpoint.regions import Region, joint_span
+from plait.checkpoint.source_map import SOURCE_MAP, SourceMap
+from plait.checkpoint.team import broadcast, together
+from plait.checkpoint.tensor_file import DTYPES, scratch
 from plait.errors import Notify, PlaitError
+from plait.layout.shard_map import Extent
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import TensorSpec
 from plait.parallel.group import Group
 
 
+class _Share(NamedTuple):
+    """Elements of one row of a model's tensor, and the flat buffer that is to hold them."""
+
+    row: str
+    extent: Extent
+    buffer: Tensor
+
+
 def load_state(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify) -> Progress:
     manifest = pooled.manifest
-    _check_fit(pooled, plan.tensors)
     tensor_files = {tensor.file for part in manifest.tensors.values() for tensor in part.values()}
-    check_files(pooled, [file for file in manifest.files if file not in tensor_files], peers)
-    stored = {name: manifest.tensors["model"][name] for name in manifest.extras}
-    extras = {name: torch.empty(it.shape, dtype=DTYPES[it.dtype]) for name, it in stored.items()}
-    wants = [Want(it, whole(name, it.numel), extras[name].view(-1)) for name, it in stored.items()]
-    fill_together(pooled, wants + _wants(manifest, owned), peers)
+    check_files(pooled, sorted(manifest.files.keys() - tensor_files - manifest.shared.keys()), peers)
+    model = _StoredModel(pooled, peers)
+    _check_fit(pooled.name, model.parameters, plan.tensors)
+    extras = {name: torch.empty(model.shapes[name], dtype=dtype) for name, dtype in model.buffers.items()}
+    shares = [_Share("master", whole(name, it.numel()), it.view(-1)) for name, it in extras.items()]
+    shares += [_Share(row, extent, buffer) for row, buffer in owned.rows.items() for extent in owned.extents]
+    model.fill(shares + [_Share("master", extent, owned.frozen) for extent in owned.frozen_extents])
     for extent in owned.extents:
-        for row in owned.rows:
-            if _stored_row(manifest, extent.name, row) is None:
-                held(owned.rows[row], extent).zero_()
-        if _lost_its_masters(manifest, extent.name, owned.dtype):
+        if model.lost_its_masters(extent.name, owned.dtype):
             dither(owned.rows["master"], extent, owned.dtype, manifest.step)
-    if losses := manifest.losses + _newly_trained(manifest, plan):
+    if losses := manifest.losses + _newly_trained(model, plan):
         notify(f"{pooled.name} is lossy, so this resume is not exact: {'; '.join(losses)}")
     if "ema" in owned.rows and "ema" not in manifest.tensors:
         notify(f"step {manifest.step} has no EMA, which therefore starts from its weights")
     return Progress(manifest.step, manifest.trainer, extras)
 
 
-def _wants(manifest: Manifest, owned: Owned) -> list[Want]:
-    wants = [
-        Want(stored, extent, buffer)
-        for row, buffer in owned.rows.items()
-        for extent in owned.extents
-        if (stored := _stored_row(manifest, extent.name, row))
-    ]
-    weights = manifest.best_weights
-    return wants + [Want(weights[extent.name], extent, owned.frozen) for extent in owned.frozen_extents]
+def read_row(folder: Folder, row: str) -> dict[str, Tensor]:
+    """The masters, a moment or the EMA of every parameter, whole and by the names in the model."""
+    pooled = pool(folder, Group())
+    assert pooled is not None
+    model = _StoredModel(pooled, Group())
+    tensors = {name: torch.empty(spec.shape, dtype=torch.float32) for name, spec in model.parameters.items()}
+    model.fill([_Share(row, whole(name, it.numel()), it.view(-1)) for name, it in tensors.items()])
+    return tensors
 
 
-def _stored_row(manifest: Manifest, name: str, row: str) -> StoredTensor | None:
+class _StoredModel:
+    """A checkpoint seen as the model's own tensors. Making and filling are collectives."""
+
+    def __init__(self, pooled: Pooled, peers: Group) -> None:
+        self.pooled, self.peers = pooled, peers
+        source, stored = _source_map(pooled, peers), pooled.manifest.tensors["model"]
+        unmapped = {key: tensor.shape for key, tensor in stored.items() if key not in source.tensors}
+        self.regions: dict[str, list[tuple[str, Region]]] = defaultdict(list)  # Each with its stored tensor's key.
+        for key, tensor in source.covering(unmapped).items():
+            for region in tensor.regions if key in stored and not tensor.same_as else ():
+                self.regions[region.name].append((key, region))
+        self.shapes = {name: shape for name, shape in (unmapped | source.shapes).items() if name in self.regions}
+        extras, firsts = set(pooled.manifest.extras), {name: self.regions[name][0][0] for name in self.shapes}
+        self.buffers = {name: DTYPES[stored[key].dtype] for name, key in firsts.items() if key in extras}
+        self.parameters = {name: TensorSpec(name, it) for name, it in self.shapes.items() if name not in self.buffers}
+
+    def fill(self, shares: list[_Share]) -> None:
+        """A row that was not stored becomes zero."""
+        wants: list[Want] = []
+        by_name: dict[str, list[_Share]] = defaultdict(list)
+        for share in shares:
+            by_name[share.extent.name].append(share)
+            wants += self._straight_wants(share)
+        fill_together(self.pooled, wants, self.peers)
+        for name, regions in self.regions.items():
+            if not all(region.is_contiguous for _, region in regions):
+                self._fill_rearranged(by_name[name])
+
+    def first(self, name: str, row: str) -> StoredTensor | None:
+        return _stored_row(self.pooled.manifest, self.regions[name][0][0], row)
+
+    def lost_its_masters(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether a tensor was in mid-training, and goes on in the 16-bit type that is all that is left of it."""
+        weights, was_trained = self.first(name, "master"), self.first(name, "exp_avg") is not None
+        return weights is not None and was_trained and DTYPES[weights.dtype] == dtype != torch.float32
+
+    def _straight_wants(self, share: _Share) -> Iterator[Want]:
+        """Of the regions that can be read into their places."""
+        regions = self.regions[share.extent.name]
+        rows = [_stored_row(self.pooled.manifest, key, share.row) for key, _ in regions]
+        if None in rows:
+            held(share.buffer, share.extent).zero_()
+        for stored, (_, region) in zip(rows, regions, strict=True):
+            if stored and region.is_contiguous:
+                span, shift = region.span("model"), region.stored.offset - region.model.offset
+                for piece in share.extent.clip(span.start, span.stop):
+                    yield Want(stored, piece._replace(start=piece.start + shift), share.buffer)
+
+    def _fill_rearranged(self, shares: list[_Share]) -> None:
+        """Of one tensor, which bounds the memory that they pass through."""
+        wants, copies = [], []
+        for row, run, buffer in (share._replace(extent=run) for share in shares for run in _runs(share.extent)):
+            for key, region in self.regions[run.name]:
+                stored = None if region.is_contiguous else _stored_row(self.pooled.manifest, key, row)
+                if stored and (parts := list(region.clip("model", run.start, run.stop))):
+                    span, target = joint_span(parts, "stored"), held(buffer, run)
+                    values = scratch(len(span), DTYPES[stored.dtype])
+                    wants.append(Want(stored, whole(key, len(span))._replace(start=span.start), values))
+                    copies += [
+                        (it.view("model", target, run.start), it.view("stored", values, span.start)) for it in parts
+                    ]
+        fill_together(self.pooled, wants, self.peers)
+        for target, values in copies:
+            target.copy_(values)
+
+
+def _runs(extent: Extent) -> Iterator[Extent]:
+    for at in range(0, extent.size, max(1, extent.width)):
+        yield from extent.elements(at, at + extent.width)
+
+
+def _source_map(pooled: Pooled, peers: Group) -> SourceMap:
+    """The checkpoint's own. A rank on a new machine may see none of its files."""
+    if SOURCE_MAP not in pooled.manifest.description:
+        return SourceMap()
+    holder, read = pooled.holders[SOURCE_MAP][0], [b""]
+    if peers.index == holder and (reader := pooled.reader):
+        together(peers, lambda: read.append(reader.read_file(SOURCE_MAP)))
+    else:
+        together(peers, lambda: None)
+    return SourceMap.among({SOURCE_MAP: broadcast(peers, read[-1], holder)})
+
+
+def _stored_row(manifest: Manifest, key: str, row: str) -> StoredTensor | None:
     parts = manifest.tensors
     if row in MOMENTS:
-        return parts.get("optimizer", {}).get(f"{name}/{row}")
-    ema = parts.get("ema", {}).get(name) if row == "ema" else None
-    return ema or parts.get("master_weights", {}).get(name) or parts["model"][name]
+        return parts.get("optimizer", {}).get(f"{key}/{row}")
+    ema = parts.get("ema", {}).get(key) if row == "ema" else None
+    return ema or parts.get("master_weights", {}).get(key) or parts["model"][key]
 
 
-def _lost_its_masters(manifest: Manifest, name: str, dtype: torch.dtype) -> bool:
-    """Whether a tensor was in mid-training, and goes on in the 16-bit type that is all that is left of it."""
-    weights = _stored_row(manifest, name, "master")
-    was_trained = _stored_row(manifest, name, "exp_avg") is not None
-    return weights is not None and was_trained and DTYPES[weights.dtype] == dtype != torch.float32
-
-
-def _newly_trained(manifest: Manifest, plan: ShardPlan) -> list[str]:
-    names = [name for name in plan.tensors if name not in plan.frozen and not _stored_row(manifest, name, "exp_avg")]
-    if not names or "optimizer" not in manifest.tensors:
+def _newly_trained(model: _StoredModel, plan: ShardPlan) -> list[str]:
+    names = [name for name in plan.tensors if name not in plan.frozen and not model.first(name, "exp_avg")]
+    if not names or "optimizer" not in model.pooled.manifest.tensors:
         return []
     return [f"{len(names)} tensors, such as {names[0]}, were frozen then, so their Adam moments start from zero"]
 
 
-def _check_fit(pooled: Pooled, specs: Mapping[str, TensorSpec]) -> None:
-    if differences := tensor_differences(pooled.manifest.parameters, specs, ignore=lambda name: False):
+def _check_fit(checkpoint: str, stored: Mapping[str, TensorSpec], specs: Mapping[str, TensorSpec]) -> None:
+    if differences := tensor_differences(stored, specs, ignore=lambda name: False):
         raise PlaitError(
-            f"{pooled.name} holds another model: {differences}. Give the model that it was trained from, or use a new "
+            f"{checkpoint} holds another model: {differences}. Give the model that it was trained from, or use a new "
             "--output-dir."
         )
 
 
 def tensor_differences(
-    stored: Mapping[str, StoredTensor], specs: Mapping[str, TensorSpec], ignore: Callable[[str], bool]
+    stored: Mapping[str, StoredTensor | TensorSpec], specs: Mapping[str, TensorSpec], ignore: Callable[[str], bool]
 ) -> str:
     found = {
         "it lacks": [name for name in specs if name not in stored],

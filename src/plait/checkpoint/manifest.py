@@ -12,7 +12,7 @@ from plait.checkpoint.faults import Damage
 from plait.errors import PlaitError
 
 MANIFEST = "manifest.json"
-VERSION = 1
+VERSION = 2
 LARGEST_MANIFEST = 256 << 20  # The checksums of 30 TB.
 BLOCK_BYTES = 2 << 20
 CHECKSUM_DIGITS = 16
@@ -60,6 +60,7 @@ class StoredTensor(_Record):
 
 
 class Manifest(_Record):
+    version: int = Field(ge=1)  # The oldest that can describe the checkpoint.
     step: NonNegativeInt
     saved_at: float  # Unix time.
     precision: str  # The dtype of the run's weights.
@@ -67,6 +68,7 @@ class Manifest(_Record):
     trainer: dict[str, Any]
     description: tuple[str, ...]  # The files that are the model's config and tokenizer.
     extras: tuple[str, ...]  # The tensors of the model that are buffers, not parameters.
+    shared: dict[str, str] = {}  # The files that other checkpoints may link to, each with the key of its contents.
     block_bytes: int = Field(gt=0, le=64 << 20)
     files: dict[str, StoredFile]
     tensors: dict[Part, dict[str, StoredTensor]]
@@ -84,7 +86,9 @@ class Manifest(_Record):
                 raise ValueError(f"the tensor {name} lies in none of the files")
         if "model" not in self.tensors or self.precision not in ITEM_SIZES:
             raise ValueError("it describes no model")
-        if not set(self.description) <= set(self.files) or not set(self.extras) <= set(self.tensors["model"]):
+        if not {*self.description, *self.shared} <= set(self.files) or not set(self.extras) <= set(
+            self.tensors["model"]
+        ):
             raise ValueError("it names a file or a tensor that it does not describe")
         return self
 
@@ -105,13 +109,13 @@ class Manifest(_Record):
             losses.append("it has no optimizer state, so the Adam moments restart from zero")
         elif bits := {tensor.encoding[-1] for tensor in self.tensors["optimizer"].values() if tensor.encoding}:
             losses.append(f"its Adam moments are quantized to int{min(bits)}")
-        dtypes = {tensor.dtype for tensor in self.parameters.values()} - {"F32"}
+        dtypes = {tensor.dtype for tensor in self.parameters.values() if tensor.file not in self.shared} - {"F32"}
         if dtypes and "master_weights" not in self.tensors:
             losses.append(f"it has no master weights, only the model's in {min(dtypes)}")
         return losses
 
     def encode(self) -> bytes:
-        fields = MARK | {"version": VERSION} | self.model_dump()
+        fields = MARK | self.model_dump()
         lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
         return seal(",\n".join(lines).encode() + b"}\n")
 
@@ -133,7 +137,7 @@ class Manifest(_Record):
             first = error.errors()[0]
             cause = " ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
             raise Damage(f"{path} is refused: {cause}") from None
-        if version != VERSION or seal(data.partition(b"\n")[2]) != data:
+        if seal(data.partition(b"\n")[2]) != data:
             raise Damage(f"{path} does not match its own checksum")
         return manifest
 

@@ -27,6 +27,21 @@ def check_model(folder: Path, tensors: Mapping[str, TensorSpec], ignore: Callabl
         _check_fit(folder, _open(folder)[1], tensors, ignore)
 
 
+def stored_tensors(folder: Path) -> tuple[FileReader, dict[str, StoredTensor]]:
+    """As `from_pretrained` finds them."""
+    with _reading(folder):
+        return _open(folder, masters=False)
+
+
+def has_weights(folder: Path) -> bool:
+    return (folder / _SINGLE_FILE).is_file() or (folder / index_name("model")).is_file()
+
+
+def as_checkpoint(path: Path) -> Folder | None:
+    folder = Folder(LocalStore(path), "")
+    return folder if (path / MANIFEST).is_file() and MARK_PATTERN.search(folder.store.get(MANIFEST, 256)) else None
+
+
 def load_model(folder: Path, buffers: FlatBuffers) -> None:
     """Fill the masters and the frozen weights that this rank owns."""
     with _reading(folder):
@@ -57,11 +72,10 @@ def _check_fit(
             raise PlaitError(f"{name} in {folder} is quantized ({stored[name].dtype}); give the unquantized model")
 
 
-def _open(path: Path) -> tuple[FileReader, dict[str, StoredTensor]]:
-    folder = Folder(LocalStore(path), "")
-    if (path / MANIFEST).is_file() and MARK_PATTERN.search(folder.store.get(MANIFEST, 256)):
-        return _open_checkpoint(folder)
-    reader = FileReader(folder.store, "")
+def _open(path: Path, masters: bool = True) -> tuple[FileReader, dict[str, StoredTensor]]:
+    if folder := as_checkpoint(path):
+        return _open_checkpoint(folder, masters)
+    reader = FileReader(LocalStore(path), "")
     tensors: dict[str, StoredTensor] = {}
     for file, wanted in _weight_files(path).items():
         if not (path / file).is_file():
@@ -71,11 +85,12 @@ def _open(path: Path) -> tuple[FileReader, dict[str, StoredTensor]]:
     return reader, tensors
 
 
-def _open_checkpoint(folder: Folder) -> tuple[FileReader, dict[str, StoredTensor]]:
+def _open_checkpoint(folder: Folder, masters: bool) -> tuple[FileReader, dict[str, StoredTensor]]:
     manifest = folder.manifest
     # To delete the optimizer's files and the masters is a common way to keep just the model.
     has_masters = any(tensor.file in folder.sizes for tensor in manifest.tensors.get("master_weights", {}).values())
-    tensors, reader = manifest.best_weights if has_masters else manifest.tensors["model"], folder.reader(manifest)
+    tensors = manifest.best_weights if masters and has_masters else manifest.tensors["model"]
+    reader = folder.reader(manifest)
     for file in sorted({tensor.file for tensor in tensors.values()}):
         if folder.sizes.get(file) != manifest.files[file].size:
             raise Damage(

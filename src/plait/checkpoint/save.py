@@ -11,13 +11,15 @@ import torch
 from plait.checkpoint import upkeep
 from plait.checkpoint.blocks import record_of
 from plait.checkpoint.catalog import Folder, final_name, working_name
-from plait.checkpoint.contents import Holdings, Item, list_items, model_dtype, plan_files
+from plait.checkpoint.contents import Holdings, Item, PlannedFile, list_items, model_dtype
 from plait.checkpoint.description import describe_as
 from plait.checkpoint.faults import StoreError
-from plait.checkpoint.manifest import BLOCK_BYTES, MARK, Manifest, Part, StoredFile, StoredTensor
+from plait.checkpoint.file_plan import FilePlan
+from plait.checkpoint.manifest import BLOCK_BYTES, MARK, Manifest, StoredFile
 from plait.checkpoint.owned import Owned
 from plait.checkpoint.progress import Progress
 from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.source_map import SOURCE_MAP, SourceMap
 from plait.checkpoint.store import Store
 from plait.checkpoint.team import broadcast, elect_keeper, together
 from plait.checkpoint.tensor_file import DTYPES, Entry, index_name, make_index, safetensors_name, torch_name
@@ -41,7 +43,7 @@ def save_checkpoint(
 ) -> None:
     """A collective. Each process gives the data of any of the plan's ranks; together they must give each once."""
     began, step = time.monotonic(), progress.step
-    draft = _Draft(settings, plan, safetensors_name(dtype), progress, model_files, peers, owned)
+    draft = _Draft(settings, plan, safetensors_name(dtype), progress, model_files, peers, owned, notify)
     for wait in (*store.retry_waits, None):
         try:
             keeper = elect_keeper(store, peers)
@@ -69,7 +71,7 @@ def save_checkpoint(
 
 
 class _Draft:
-    """A checkpoint that every process has planned alike, and that none has written yet."""
+    """Making one is a collective, in which the processes agree on what there is to save."""
 
     def __init__(
         self,
@@ -80,67 +82,94 @@ class _Draft:
         model_files: Mapping[str, bytes],
         peers: Group,
         owned: Mapping[int, Owned],
+        notify: Notify,
     ) -> None:
         self.plan, self.precision, self.progress, self.peers = plan, precision, progress, peers
-        self.sources = Sources(owned.values(), progress.extras if peers.index == 0 else {})
-        self.extras = _agree_on_extras(progress, peers)
-        self.holdings = _agree_on_holdings(plan, self.sources, peers)
-        items = [*list_items(settings, plan, precision, _agree_on_ema(owned, peers))]
-        items += [Item("model", entry, entry.key, "master") for entry in self.extras]
-        self.files = plan_files(items, self.holdings, peers.size)
-        self.tensors: dict[Part, dict[str, StoredTensor]] = defaultdict(dict)
-        for file in self.files:
-            self.tensors[file.part] |= file.tensors
+        self.owned, self.notify = owned, notify
         stored_dtype = torch_name(DTYPES[model_dtype(settings, precision)])
         self.description = _agree_on_files(describe_as(model_files, stored_dtype), peers)
-        # Every disk gets these, so that each machine can tell on its own what the run is.
-        self.small_files = self.description | {index_name(p): make_index(t, MARK) for p, t in self.tensors.items()}
+        buffers = _agree_on_extras(progress, peers)
+        shapes = {name: it.shape for name, it in plan.tensors.items()} | {it.key: it.shape for it in buffers.values()}
+        self.source = self._fitting_source(shapes)
+        extras = self.source.constant_tensors() | progress.extras if peers.index == 0 else {}
+        self.sources = Sources(owned.values(), extras)
+        self.holdings = _agree_on_holdings(plan, self.sources, peers)
+        tensors = self.source.covering(shapes)
+        self.extras = [
+            Item("model", Entry(key, buffer.dtype, tensor.shape), tensor.regions, "master")
+            for key, tensor in tensors.items()
+            if (buffer := next((buffers[it.name] for it in tensor.regions if it.name in buffers), None))
+        ]
+        self.items = [*list_items(settings, plan, precision, _agree_on_ema(owned, peers), tensors), *self.extras]
 
     def store_in(self, folder: Folder, keeper: bool) -> None:
-        names = [*self.small_files, *(file.name for file in self.files)]
+        files = FilePlan(folder.store, keeper, self.holdings, self.peers)
+        files.add_untrained(self.source, self.notify)
+        files.add_frozen([it for it in self.items if all(r.name in self.plan.frozen for r in it.regions)], self.owned)
+        files.add_rest(self.items)
+        names = [*self._small_files(files), *files.linked, *(file.name for file in files.written)]
         try:
-            together(self.peers, lambda: self._begin(folder, names) if keeper else None)
-            written = together(self.peers, lambda: self._write(folder))
+            together(self.peers, lambda: self._begin(folder, names, files) if keeper else None)
+            written = together(self.peers, lambda: self._write(folder, files.written))
             together(self.peers, lambda: folder.sync(names) if keeper else None)
         except StoreError:
             if keeper:
                 with suppress(OSError):  # Give a full disk its space back.
                     Folder(folder.store, folder.name).clear()
             raise
-        files = {name: StoredFile(**record) for records in written for name, record in records.items()}
-        manifest = broadcast(self.peers, self._manifest(files).encode() if self.peers.index == 0 else b"", 0)
+        stored = {name: StoredFile(**record) for records in written for name, record in records.items()}
+        manifest = broadcast(self.peers, self._manifest(files, stored).encode() if self.peers.index == 0 else b"", 0)
         together(self.peers, lambda: folder.commit(manifest, self.progress.step) if keeper else None)
 
-    def _begin(self, folder: Folder, names: list[str]) -> None:
-        folder.begin(names)
-        for name, data in self.small_files.items():
-            folder.store.put(folder.path(name), data)
+    def _fitting_source(self, shapes: Mapping[str, tuple[int, ...]]) -> SourceMap:
+        """Another version of transformers may have built the model of a snapshot."""
+        source = SourceMap.among(self.description)
+        names = (*source.shapes, *(name for name in shapes if name in source.tensors))
+        if not (unfit := [name for name in names if shapes.get(name) != source.shapes.get(name)]):
+            return source
+        self.notify(f"warning: {unfit[0]} is no longer as in the source, so the tensors keep the model's own names")
+        source = SourceMap(files=source.files, shared={n: it for n, it in source.shared.items() if n in source.files})
+        self.description[SOURCE_MAP] = source.encode()
+        return source
 
-    def _write(self, folder: Folder) -> dict[str, dict[str, object]]:
-        written = write_files(folder, self.files, self.sources, self.holdings, self.peers)
+    def _small_files(self, files: FilePlan) -> dict[str, bytes]:
+        """Every disk gets these, so that each machine can tell on its own what the run is."""
+        return self.description | {index_name(part): make_index(it, MARK) for part, it in files.tensors.items()}
+
+    def _begin(self, folder: Folder, names: list[str], files: FilePlan) -> None:
+        folder.begin(names)
+        for name, data in self._small_files(files).items():
+            folder.store.put(folder.path(name), data)
+        for name, copy in files.copies.items():
+            folder.store.link(copy.path, folder.path(name))
+
+    def _write(self, folder: Folder, files: list[PlannedFile]) -> dict[str, dict[str, object]]:
+        written = write_files(folder, files, self.sources, self.holdings, self.peers)
         sizes = folder.store.files(folder.name) if written else {}
         for name, file in written.items():
             if sizes.get(name) != file.size:  # Rotation is about to trust this checkpoint.
                 raise OSError(f"{name} was removed or changed while it was written")
         return {name: file.model_dump() for name, file in written.items()}
 
-    def _manifest(self, tensor_files: dict[str, StoredFile]) -> Manifest:
-        files = tensor_files | {name: record_of(data) for name, data in self.small_files.items()}
+    def _manifest(self, files: FilePlan, written: dict[str, StoredFile]) -> Manifest:
+        stored = written | files.linked | {name: record_of(data) for name, data in self._small_files(files).items()}
         return Manifest(
+            version=1 if self.source.is_plain else 2,
             step=self.progress.step,
             saved_at=time.time(),
             precision=self.precision,
             layout=asdict(self.plan.layout),
             trainer=self.progress.trainer,
             description=tuple(self.description),
-            extras=tuple(entry.key for entry in self.extras),
+            extras=tuple(item.entry.key for item in self.extras),
+            shared=files.keys,
             block_bytes=BLOCK_BYTES,
-            files=dict(sorted(files.items())),
-            tensors=self.tensors,
+            files=dict(sorted(stored.items())),
+            tensors=files.tensors,
         )
 
 
-def _agree_on_extras(progress: Progress, peers: Group) -> list[Entry]:
+def _agree_on_extras(progress: Progress, peers: Group) -> dict[str, Entry]:
     def describe() -> tuple[int, list[object]]:
         extras = progress.extras if peers.index == 0 else {}
         return progress.step, [(name, safetensors_name(it.dtype), tuple(it.shape)) for name, it in extras.items()]
@@ -148,7 +177,7 @@ def _agree_on_extras(progress: Progress, peers: Group) -> list[Entry]:
     steps, extras = zip(*together(peers, describe), strict=True)
     if len(set(steps)) > 1:
         raise PlaitError(f"nothing was saved, because the ranks stand at different steps: {sorted(set(steps))}")
-    return [Entry(name, dtype, tuple(shape)) for name, dtype, shape in extras[0]]
+    return {name: Entry(name, dtype, tuple(shape)) for name, dtype, shape in extras[0]}
 
 
 def _agree_on_holdings(plan: ShardPlan, sources: Sources, peers: Group) -> Holdings:

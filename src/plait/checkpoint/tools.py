@@ -10,8 +10,9 @@ import torch
 from plait.checkpoint.blocks import CheckedReader
 from plait.checkpoint.catalog import Catalog, Folder
 from plait.checkpoint.faults import Damage
-from plait.checkpoint.manifest import MANIFEST, VERSION, StoredTensor
+from plait.checkpoint.manifest import MANIFEST, StoredTensor
 from plait.checkpoint.read import read_segments
+from plait.checkpoint.source_map import SOURCE_MAP
 from plait.checkpoint.store import open_store
 from plait.checkpoint.tensor_file import bytes_of
 from plait.errors import PlaitError
@@ -35,7 +36,7 @@ def inspect(folder: Folder) -> dict[str, Any]:
     manifest = folder.manifest
     return {
         "path": str(folder),
-        "version": VERSION,
+        "version": manifest.version,
         "step": manifest.step,
         "saved_at": manifest.saved_at,
         "precision": manifest.precision,
@@ -81,7 +82,7 @@ def diff(first: Folder, second: Folder) -> Iterator[str]:
     readers = first.reader(manifests[0]), second.reader(manifests[1])
     if manifests[0].step != manifests[1].step:
         yield f"step: {manifests[0].step} and {manifests[1].step}"
-    for name in sorted({*manifests[0].description, *manifests[1].description}):
+    for name in sorted({*manifests[0].description, *manifests[1].description} - {SOURCE_MAP}):
         pairs = zip(readers, manifests, strict=True)
         if len({reader.read_file(name) if name in it.description else None for reader, it in pairs}) > 1:
             yield f"{name}: differs"

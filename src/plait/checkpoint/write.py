@@ -16,15 +16,25 @@ from torch import Tensor
 from plait.checkpoint import compress
 from plait.checkpoint.blocks import BlockWriter
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.contents import Holdings, Item, PlannedFile
+from plait.checkpoint.contents import MOMENTS, Holdings, Item, PlannedFile
 from plait.checkpoint.manifest import ITEM_SIZES, StoredFile
 from plait.checkpoint.owned import Owned, held, whole, within
 from plait.checkpoint.read import SEGMENT
+from plait.checkpoint.regions import Region, joint_span
 from plait.checkpoint.tensor_file import DTYPES, bytes_of, scratch, staged
 from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
 
 _ROUND_BYTES = 16 << 20
+_MOST_GATHERED = 4  # Elements for each one that is stored.
+
+
+class Need(NamedTuple):
+    """A range of one of the model's tensors, and the regions in it that go into a segment."""
+
+    name: str
+    span: range
+    regions: list[Region]
 
 
 class Segment(NamedTuple):
@@ -32,6 +42,7 @@ class Segment(NamedTuple):
     item: Item
     start: int
     stop: int
+    needs: list[Need]
 
 
 class Sources:
@@ -51,12 +62,14 @@ class Sources:
     def extents(self) -> list[Extent]:
         return [extent for pieces in self.pieces.values() for extent, _ in pieces]
 
-    def of(self, segment: Segment) -> Iterator[tuple[Extent, Tensor]]:
-        """My parts of a segment, on the CPU and in the stored dtype."""
-        item = segment.item
-        for extent, rows in self.pieces.get(item.name, ()):
-            for piece in extent.clip(segment.start, segment.stop):
-                yield piece, staged(held(rows[item.row], piece), DTYPES[item.entry.dtype])
+    def of(self, name: str, span: range, row: str, dtype: torch.dtype) -> Iterator[tuple[Extent, Tensor]]:
+        """My parts of a range, on the CPU. What does not train has no moments, and is its own average."""
+        for extent, rows in self.pieces.get(name, ()):
+            for piece in extent.clip(span.start, span.stop):
+                if row in MOMENTS and row not in rows:
+                    yield piece, scratch(piece.size, dtype).zero_()
+                else:
+                    yield piece, staged(held(rows.get(row, rows["master"]), piece), dtype)
 
 
 def write_files(
@@ -85,47 +98,90 @@ def _batches(files: list[PlannedFile]) -> Iterator[list[Segment]]:
     batch, size = [], 0
     for file in files:
         for item in file.items:
-            for start in range(0, max(1, item.entry.numel), SEGMENT):
-                batch.append(Segment(file, item, start, min(start + SEGMENT, item.entry.numel)))
-                size += (batch[-1].stop - start) * ITEM_SIZES[item.entry.dtype]
+            for segment in _segments(file, item):
+                batch.append(segment)
+                size += (segment.stop - segment.start) * ITEM_SIZES[item.entry.dtype]
                 if size >= _ROUND_BYTES:
                     yield batch
                     batch, size = [], 0
     yield batch
 
 
+def _segments(file: PlannedFile, item: Item) -> list[Segment]:
+    """Every row of a transposed matrix needs nearly all of the model's matrix, so such a tensor gets longer ones."""
+    numel, length = item.entry.numel, SEGMENT
+    while True:
+        bounds = [(start, min(start + length, numel)) for start in range(0, max(1, numel), length)]
+        segments = [Segment(file, item, start, stop, list(_needs(item, start, stop))) for start, stop in bounds]
+        if len(segments) == 1 or sum(len(need.span) for it in segments for need in it.needs) <= _MOST_GATHERED * numel:
+            return segments
+        length *= 2
+
+
+def _needs(item: Item, start: int, stop: int) -> Iterator[Need]:
+    for region in item.regions:
+        if parts := list(region.clip("stored", start, stop)):
+            yield Need(region.name, joint_span(parts, "model"), parts)
+
+
 def _gather(
     batches: Iterable[list[Segment]], sources: Sources, holdings: Holdings, peers: Group
 ) -> list[tuple[Segment, Tensor]]:
     """One round: send my pieces of the others' segments, and put together my own."""
-    sends, receives, scattered, gathered = [], [], [], []
+    exchange, gathered = _Exchange(sources, holdings, peers), []
     for writer, batch in enumerate(batches):
         for segment in batch:
-            mine = list(sources.of(segment))
-            if writer != peers.index:
-                sends += [(writer, values.view(torch.uint8)) for _, values in mine]
-            elif len(mine) == 1 and mine[0][0].size == segment.stop - segment.start:
-                gathered.append((segment, mine[0][1]))  # It is all here already, so it needs no copy.
+            row, dtype = segment.item.row, DTYPES[segment.item.entry.dtype]
+            if writer == peers.index:
+                gathered.append((segment, [exchange.receive(need, row, dtype) for need in segment.needs]))
             else:
-                span = scratch(segment.stop - segment.start, DTYPES[segment.item.entry.dtype])
-                gathered.append((segment, span))
-                scattered += [(within(span, segment.start, piece), values) for piece, values in mine]
-                for holder, piece in _pieces_elsewhere(segment, holdings, peers.index):
-                    place = within(span, segment.start, piece)
-                    landing = place[0] if piece.rows == 1 else scratch(piece.size, span.dtype)
-                    receives.append((holder, landing.view(torch.uint8)))
-                    if piece.rows > 1:
-                        scattered.append((place, landing))
-    peers.exchange(sends, receives)
-    for place, values in scattered:
-        place.copy_(values.view(place.shape))
-    return gathered
+                for need in segment.needs:
+                    exchange.send(need, row, dtype, writer)
+    exchange.run()
+    return [(segment, _in_stored_order(segment, spans)) for segment, spans in gathered]
 
 
-def _pieces_elsewhere(segment: Segment, holdings: Holdings, me: int) -> Iterator[tuple[int, Extent]]:
-    for holder, extent in holdings.get(segment.item.name, ()):
-        if holder != me:
-            yield from ((holder, piece) for piece in extent.clip(segment.start, segment.stop))
+class _Exchange:
+    def __init__(self, sources: Sources, holdings: Holdings, peers: Group) -> None:
+        self._sources, self._holdings, self._peers = sources, holdings, peers
+        self._sends: list[tuple[int, Tensor]] = []
+        self._receives: list[tuple[int, Tensor]] = []
+        self._scattered: list[tuple[Tensor, Tensor]] = []
+
+    def send(self, need: Need, row: str, dtype: torch.dtype, writer: int) -> None:
+        pieces = self._sources.of(need.name, need.span, row, dtype)
+        self._sends += [(writer, values.view(torch.uint8)) for _, values in pieces]
+
+    def receive(self, need: Need, row: str, dtype: torch.dtype) -> Tensor:
+        """The whole range, once `run` has returned."""
+        mine, start = list(self._sources.of(need.name, need.span, row, dtype)), need.span.start
+        if len(mine) == 1 and mine[0][0].size == len(need.span):
+            return mine[0][1]  # It is all here already, so it needs no copy.
+        span = scratch(len(need.span), dtype)
+        self._scattered += [(within(span, start, piece), values) for piece, values in mine]
+        for holder, extent in self._holdings.get(need.name, ()):
+            for piece in extent.clip(start, need.span.stop) if holder != self._peers.index else ():
+                place = within(span, start, piece)
+                landing = place[0] if piece.rows == 1 else scratch(piece.size, dtype)
+                self._receives.append((holder, landing.view(torch.uint8)))
+                if piece.rows > 1:
+                    self._scattered.append((place, landing))
+        return span
+
+    def run(self) -> None:
+        self._peers.exchange(self._sends, self._receives)
+        for place, values in self._scattered:
+            place.copy_(values.view(place.shape))
+
+
+def _in_stored_order(segment: Segment, spans: list[Tensor]) -> Tensor:
+    if len(spans) == 1 and segment.needs[0].regions[0].is_contiguous:
+        return spans[0]
+    values = scratch(segment.stop - segment.start, DTYPES[segment.item.entry.dtype])
+    for need, span in zip(segment.needs, spans, strict=True):
+        for region in need.regions:
+            region.view("stored", values, segment.start).copy_(region.view("model", span, need.span.start))
+    return values
 
 
 class _Output:

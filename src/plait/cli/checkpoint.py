@@ -25,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export.add_argument("folder", metavar="DIR", help=_WHERE)
     export.add_argument("out", metavar="OUT", nargs="?", type=Path, help="a new folder (default: ./model-STEP)")
     export.add_argument(
-        "--dtype",
-        choices=("bf16", "fp16", "fp32"),
-        help="of the weights (default: as in the source model, or else the run's)",
+        "--dtype", choices=("bf16", "fp16", "fp32", "source"), help="of the weights (default: the run's)"
     )
     export.add_argument("--ema", action="store_true", help="export the moving average of the weights")
     export.set_defaults(tool=_export)
@@ -93,7 +91,7 @@ def _export(args: argparse.Namespace) -> int:
 
     folder = find_checkpoints(args.folder)[-1]
     out = args.out or Path(f"model-{folder.manifest.step}")
-    export(folder, out, DTYPES.get(args.dtype), args.ema)
+    export(folder, out, DTYPES.get(args.dtype, args.dtype), args.ema)
     print(f"exported {folder} to {out}")
     return 0
 

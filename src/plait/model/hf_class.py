@@ -14,6 +14,8 @@ from plait.errors import Notify, PlaitError
 from plait.model.source import read_config
 
 _PADDING_MATTERS = ("cpmant", "prophetnet")
+_TEXT_MODELS = ("language_model", "text_model")  # What a model that also sees or hears calls the one that it wraps.
+_TOWERS = ("vision_model", "image_encoder", "visual_projection", "embed_tokens_extend")  # In those that wrap none.
 
 
 def load_config(folder: Path) -> Any:
@@ -30,13 +32,20 @@ def load_config(folder: Path) -> Any:
         raise PlaitError("the model is quantized; give the unquantized one")
     with _explaining(f"cannot use {folder / 'config.json'}"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
+    if type(config) not in auto_class(config)._model_mapping or getattr(config, "is_encoder_decoder", False):
         raise PlaitError(
             f"a {family} model is not a causal language model; train it in your own loop with plait.Engine"
         )
     if hasattr(config, "rescale_every"):  # RWKV would divide its weights in place whenever it is evaluated.
         config.rescale_every = 0
     return config
+
+
+def auto_class(config: Any) -> Any:
+    """A vision model that has no class for text alone trains as a whole, with all but its text model frozen."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
 
 
 def build_empty(folder: Path, dtype: torch.dtype) -> Any:
@@ -47,17 +56,35 @@ def build_empty(folder: Path, dtype: torch.dtype) -> Any:
     return model
 
 
+def build_meta(folder: Path, *, with_towers: bool = False) -> Any:
+    """The model's shapes alone, and if asked those of the towers that its class for text leaves out."""
+    config, whole = load_config(folder), transformers.AutoModelForImageTextToText
+    kind = whole if with_towers and type(config) in whole._model_mapping else auto_class(config)
+    with torch.device("meta"):
+        return _build(folder, config, torch.float32, kind)
+
+
+def trained_names(model: Any) -> set[str]:
+    """As the class declares it, less what text never reaches. `from_pretrained` would thaw even a table of sines."""
+    parts = dict(model.named_children()) | dict(model.base_model.named_children())
+    if text := [parts[name] for name in _TEXT_MODELS if name in parts]:
+        reached = set(torch.nn.ModuleList([*text, model.get_output_embeddings()]).parameters())
+    else:
+        reached = set(model.parameters()).difference(*(parts[name].parameters() for name in _TOWERS if name in parts))
+    return {name for name, it in model.named_parameters() if it.requires_grad and it in reached}
+
+
 def random_weights(folder: Path, seed: int) -> dict[str, Tensor]:
     torch.manual_seed(seed % 2**64)
     return dict(_from_config(folder, torch.float32).state_dict())
 
 
-def stored_weights(folder: Path, notify: Notify) -> dict[str, Tensor]:
+def stored_weights(folder: Path) -> dict[str, Tensor]:
     """By the names in the model, which only transformers can tell from those in the files."""
     config = load_config(folder)
     transformers.utils.logging.disable_progress_bar()
     with _explaining(f"cannot load the weights in {folder}"):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(config).from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,
@@ -71,8 +98,6 @@ def stored_weights(folder: Path, notify: Notify) -> dict[str, Tensor]:
             f"the weights in {folder} do not fit its config.json: {len(unfit)} tensors, such as {unfit[0]}, are "
             "missing or of another shape; download or copy the model again"
         )
-    if unused := sorted(report["unexpected_keys"]):
-        notify(f"warning: {type(model).__name__} leaves out {len(unused)} stored tensors, such as {unused[0]}")
     weights = model.state_dict(keep_vars=True)
     for name, source in build_empty(folder, torch.float32).all_tied_weights_keys.items():
         if name in weights and source in weights and not torch.equal(weights[name], weights[source]):
@@ -133,8 +158,9 @@ def training_flops(model: Any, seq_len: int) -> float:
     tables = {id(inner.weight) for inner in model.modules() if isinstance(inner, torch.nn.Embedding)}
     tables.discard(id(getattr(model.get_output_embeddings(), "weight", None)))
     weights, chosen = 0.0, getattr(text, "num_experts_per_tok", None)
+    trained = trained_names(model)
     for name, weight in model.named_parameters():
-        if weight.ndim > 1 and id(weight) not in tables:
+        if weight.ndim > 1 and id(weight) not in tables and name in trained:
             is_routed = weight.ndim == 3 and "expert" in name and isinstance(chosen, int)
             weights += weight.numel() * (chosen / len(weight) if is_routed else 1)  # type: ignore[operator]
     attends = bool(getattr(text, "num_attention_heads", 0))
@@ -143,13 +169,17 @@ def training_flops(model: Any, seq_len: int) -> float:
 
 def _from_config(folder: Path, dtype: torch.dtype) -> Any:
     config = load_config(folder)
+    return _build(folder, config, dtype, auto_class(config))
+
+
+def _build(folder: Path, config: Any, dtype: torch.dtype, kind: Any) -> Any:
     with _explaining(f"cannot build the model of {folder / 'config.json'}"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **_safe_options(config))
+        return kind.from_config(config, dtype=dtype, **_safe_options(config))
 
 
 def _safe_options(config: Any) -> dict[str, Any]:
     """Naming the attention keeps a config from naming a kernel to download. SDPA would drop Gemma 2's soft cap."""
-    has_sdpa = getattr(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], "_supports_sdpa", False)
+    has_sdpa = getattr(auto_class(config)._model_mapping[type(config)], "_supports_sdpa", False)
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     attention = "sdpa" if has_sdpa and not capped else "eager"
     return {"trust_remote_code": False, "attn_implementation": attention, "experts_implementation": None}

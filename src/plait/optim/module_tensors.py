@@ -1,5 +1,6 @@
 """The tensors of an `nn.Module`, under the names that they have when nothing wraps it."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
@@ -21,6 +22,25 @@ def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
         name: getattr(owner, key)
         for name, owner, key in buffer_places(module)
         if key not in getattr(owner, "_non_persistent_buffers_set", ())
+    }
+
+
+def state_names(module: nn.Module) -> dict[str, str]:
+    """For each name in the module's state dict, the one under which that tensor is saved. They differ if it is tied."""
+    saved = {**plain_parameters(module), **saved_buffers(module)}
+    firsts = {id(tensor): name for name, tensor in saved.items()}
+    state = {_plain(name): it for name, it in module.state_dict(keep_vars=True).items() if id(it) in firsts}
+    return {name: name if name in saved else firsts[id(tensor)] for name, tensor in state.items()}
+
+
+def norms_and_biases(module: nn.Module) -> set[str]:
+    """The parameters that get no weight decay. One with a row for each head or expert has more than one dimension."""
+    norms = (inner for inner in module.modules() if re.search("Norm|L2Clip", type(inner).__name__))
+    in_norms = {id(parameter) for norm in norms for parameter in norm.parameters(recurse=False)}
+    return {
+        name
+        for name, parameter in plain_parameters(module).items()
+        if parameter.ndim <= 1 or id(parameter) in in_norms or "bias" in name.rpartition(".")[2]
     }
 
 

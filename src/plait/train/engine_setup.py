@@ -15,6 +15,7 @@ import xxhash
 from torch import Tensor, nn
 
 from plait.checkpoint.flash.settings import FlashSettings
+from plait.checkpoint.source_map import SOURCE_MAP
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
@@ -103,6 +104,11 @@ def model_files(model: nn.Module, folder: Path) -> dict[str, Path]:
         model.config.to_json_file(folder / "config.json")
         if generation := getattr(model, "generation_config", None):
             generation.to_json_file(folder / "generation_config.json")
+        if not (dist.is_initialized() and dist.get_rank()):  # Only rank 0's files are saved.
+            from plait.model.hf_names import map_saved_names
+
+            if not (names := map_saved_names(model)).is_plain:
+                (folder / SOURCE_MAP).write_bytes(names.encode())
     return {path.name: path for path in folder.iterdir()}
 
 

@@ -43,16 +43,13 @@ def train(job_json: Any) -> None:
         raise PlaitError("the machines of this job see different models or data; give each the same files")
     if len(set(mesh.control.gather_json(job.micro_batch_size))) > 1:
         raise PlaitError("the machines of this job have room for different micro-batches; give --micro-batch-size")
-    with (
-        explaining_out_of_memory(job),
-        Journal(job, mesh.rank) as journal,
-        model_files(job, mesh.control, journal.notice) as files,
-    ):
+    with explaining_out_of_memory(job), Journal(job, mesh.rank) as journal:
         if device.type == "cuda":
             taken = SelfChecks(mesh, journal.notice).of_run(job).taken()
             journal.event("fast_paths", paths=taken, text=" ".join(path for path in taken if taken[path]))
-        saving = Saving(config, config.output_dir, job.model.fingerprint, files, journal.saved)
-        trainee = trainee_for(job.model_folder)(job, mesh, saving, journal.notice)
+        with model_files(job, mesh.control, journal.notice) as files:
+            saving = Saving(config, config.output_dir, job.model.fingerprint, files, journal.saved)
+            trainee = trainee_for(job.model_folder)(job, mesh, saving, journal.notice)
         try:
             Loop(job, trainee, journal, trainee.restore()).run()
         except BaseException:
@@ -137,13 +134,13 @@ class Loop:
         return c.learning_rate * rate_factor(c.lr_scheduler_type, self.step, self.total_steps, *shape)
 
     def _groups(self, rate: float) -> list[tuple[Hyperparameters, list[str]]]:
-        config, trained = self.config, [spec for spec in self.core.buffers.plan.parameters if not spec.frozen]
+        config, trained = self.config, self.core.adamw.names
         decayed = Hyperparameters(
             rate, (config.adam_beta1, config.adam_beta2), config.adam_epsilon, config.weight_decay
         )
         return [
-            (decayed, [spec.name for spec in trained if len(spec.tensors[0].shape) > 1]),
-            (decayed._replace(weight_decay=0.0), [spec.name for spec in trained if len(spec.tensors[0].shape) <= 1]),
+            (decayed, [name for name in trained if name not in self.trainee.undecayed]),
+            (decayed._replace(weight_decay=0.0), [name for name in trained if name in self.trainee.undecayed]),
         ]
 
     def _record(self, batch: Batch, outcome: Outcome, rate: float) -> Record:

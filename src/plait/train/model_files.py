@@ -1,16 +1,150 @@
-"""What a run's checkpoints take over from the model that it started from."""
+"""What a run's checkpoints take over from the model that it started from: its names, untrained tensors and files."""
 
+import re
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
-from plait.errors import Notify
+from plait.checkpoint import shared
+from plait.checkpoint.blocks import FileReader, record_of_pieces
+from plait.checkpoint.description import read_description
+from plait.checkpoint.faults import StoreError
+from plait.checkpoint.locations import earlier_locations
+from plait.checkpoint.manifest import MANIFEST, Part
+from plait.checkpoint.pretrained import as_checkpoint, has_weights, stored_tensors
+from plait.checkpoint.source_map import SOURCE_MAP, SourceMap
+from plait.checkpoint.source_tensors import map_names, map_weights, untrained_file
+from plait.checkpoint.store import LocalStore, Store, open_store
+from plait.checkpoint.team import broadcast, elect_keeper, together
+from plait.checkpoint.tensor_file import index_name
+from plait.errors import Notify, PlaitError
 from plait.model.source import description_files
+from plait.model.source_files import list_files
 from plait.parallel.group import Group
 from plait.train.job import Job
+from plait.train.trainee import trainee_for
+
+# Files up to this size in all are written into each checkpoint, where an edit harms no other. The rest are shared.
+_MOST_COPIED_BYTES = 1 << 20
+# A source's file that a checkpoint would take for one of its own is kept under source/.
+_RESERVED = re.compile(rf"{MANIFEST}|{SOURCE_MAP}|source(/.*)?|({'|'.join(get_args(Part))})[^/]*\.safetensors.*")
 
 
 @contextmanager
 def model_files(job: Job, peers: Group, notify: Notify) -> Iterator[dict[str, Path]]:
-    """The files for every save. A collective."""
-    yield description_files(job.data.description)
+    """The files for every save, once all that does not train lies beside the checkpoints. A collective."""
+    files, made = description_files(job.data.description), [b""]
+
+    def describe() -> None:
+        source, small_files = _map_source(job, notify)
+        made.append(source.encode())
+        files.update(small_files)
+
+    with _explaining(f"cannot read the model in {job.model_folder}"):
+        together(peers, lambda: None if peers.index else describe())
+    encoded = broadcast(peers, made[-1], 0)
+    _keep_untrained(job, SourceMap.among({SOURCE_MAP: encoded}), peers, notify)
+    with tempfile.TemporaryDirectory(prefix="plait-model-") as scratch:
+        Path(scratch, SOURCE_MAP).write_bytes(encoded)
+        yield files | {SOURCE_MAP: Path(scratch, SOURCE_MAP)}
+
+
+def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
+    """The map, and the small files beside the config and the tokenizer by their names in a checkpoint."""
+    folder, config = job.model_folder, job.config
+    from_weights = not config.from_scratch and has_weights(folder)
+    # What an earlier checkpoint says still holds, unless it knows less than there is to know now.
+    for earlier in (job.data.description, folder):
+        is_copy = not has_weights(earlier) or (from_weights and as_checkpoint(earlier))
+        if is_copy and (earlier / SOURCE_MAP).is_file():
+            source = SourceMap.among(read_description({SOURCE_MAP: earlier / SOURCE_MAP}))
+            if source.config or not from_weights:
+                return source, {name: earlier / name for name in source.files if (earlier / name).is_file()}
+    trace, weight_files = partial(trainee_for(folder).trace, folder, notify=notify), set()
+    if from_weights:
+        reader, stored = stored_tensors(folder)
+        source = map_weights(trace({key: it.shape for key, it in stored.items()}), reader, stored)
+        source = source.model_copy(update={"config": (folder / "config.json").read_bytes().decode(errors="replace")})
+        weight_files = {tensor.file for tensor in stored.values()}
+        if kept := list(source.untrained):
+            notify(f"{len(kept)} tensors, such as {kept[0]}, are not trained, and are saved as they came")
+    else:
+        source = map_names(trace(None))
+    return _add_files(source, _other_files(job, weight_files, notify))
+
+
+def _other_files(job: Job, weight_files: set[str], notify: Notify) -> dict[str, Path]:
+    """By their names in the source."""
+    folder, config = job.model_folder, job.config
+    skipped = {*weight_files, *description_files(folder), "model.safetensors", index_name("model"), SOURCE_MAP}
+    if checkpoint := as_checkpoint(folder):
+        skipped |= {MANIFEST, *checkpoint.manifest.files}
+    own = (str(config.output_dir), config.location(config.output_dir), *config.data, *config.eval_data)
+    copied, left_out = list_files(folder, skipped, [Path(path).expanduser() for path in own])
+    if left_out:
+        more = f" and {len(left_out) - 3} more" if len(left_out) > 3 else ""
+        notify(f"exports leave out the model's pickles and other copies of weights: {', '.join(left_out[:3])}{more}")
+    return copied
+
+
+def _add_files(source: SourceMap, files: dict[str, Path]) -> tuple[SourceMap, dict[str, Path]]:
+    names, small, records, room = {}, {}, {}, _MOST_COPIED_BYTES
+    for name, path in sorted(files.items(), key=lambda file: (file[1].stat().st_size, file[0])):
+        stored = f"source/{name}" if _RESERVED.fullmatch(name) else name
+        names[stored] = name
+        if (room := room - max(path.stat().st_size, 4096)) >= 0:
+            small[stored] = path
+        else:
+            records[stored] = record_of_pieces(_pieces(path))
+    return source.model_copy(update={"files": names, "shared": source.shared | records}), small
+
+
+def _keep_untrained(job: Job, source: SourceMap, peers: Group, notify: Notify) -> None:
+    if not source.shared:
+        return
+    config = job.config
+    store = open_store(config.location(config.output_dir), config.save_timeout)
+
+    def keep() -> list[str]:
+        return [
+            name
+            for name, record in source.shared.items()
+            if shared.keep_untrained(store, record, partial(_from_source, job, source, name), _other_places(job))
+        ]
+
+    with _explaining(f"cannot keep the model's untrained part in {store.location}"):
+        keeper = elect_keeper(store, peers)
+        kept = {name for names in together(peers, lambda: keep() if keeper else []) for name in names}
+    if lost := [name for name in source.shared if name not in kept]:
+        notify(
+            f"warning: no whole copy is left of {', '.join(lost)}, a part of the model that does not train; "
+            "start the run with its --model in reach to mend that"
+        )
+
+
+def _from_source(job: Job, source: SourceMap, name: str) -> Iterator[memoryview]:
+    if name not in source.files:
+        return untrained_file(name, source.untrained, *stored_tensors(job.model_folder))
+    return _pieces(job.model_folder / (name if as_checkpoint(job.model_folder) else source.files[name]))
+
+
+def _other_places(job: Job) -> Iterator[Store]:
+    config = job.config
+    for location in filter(None, (config.resume_from, *earlier_locations(config, config.output_dir))):
+        with suppress(PlaitError):
+            yield open_store(location, config.save_timeout)
+
+
+def _pieces(path: Path) -> Iterator[memoryview]:
+    return FileReader(LocalStore(path.parent), "").pieces(path.name, 0, path.stat().st_size)
+
+
+@contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        raise StoreError(f"{failure} ({error}). Check its space and permissions.") from None

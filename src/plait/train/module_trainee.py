@@ -9,15 +9,18 @@ from torch import Tensor
 
 from plait.checkpoint.pretrained import check_model
 from plait.checkpoint.progress import Progress
+from plait.checkpoint.source_map import Shapes
+from plait.checkpoint.source_tensors import Traced
 from plait.checkpoint.team import together
 from plait.errors import Notify, PlaitError
 from plait.layout.degrees import AXES, DATA_AXES, Layout
 from plait.layout.shard_plan import ShardPlan
-from plait.model import hf_class
+from plait.model import hf_class, hf_names
 from plait.model.families import FAMILIES
 from plait.model.hf_loss import CausalLoss, Document, group_by_length, unpack
 from plait.model.source import read_config
 from plait.optim.module import parameter_specs
+from plait.optim.module_tensors import norms_and_biases
 from plait.parallel.mesh import Mesh
 from plait.train.config import TrainConfig
 from plait.train.core import Saving
@@ -36,9 +39,8 @@ class ModuleTrainee:
             hf_class.recompute_layers(self.model)
         self.flops_per_token = hf_class.training_flops(self.model, config.seq_len)
         self._short_length = hf_class.short_length(self.model.config)
-        # As the class declares it. `from_pretrained` would thaw everything, even a table of sines.
-        trained = {name for name, parameter in self.model.named_parameters() if parameter.requires_grad}
-        plan = ShardPlan(parameter_specs(self.model, trained), job.layout, job.bucket_size)
+        self.undecayed = norms_and_biases(self.model)
+        plan = ShardPlan(parameter_specs(self.model, hf_class.trained_names(self.model)), job.layout, job.bucket_size)
         self.core = ModuleCore(plan, dtype, mesh, saving, notify, overlap=config.overlap)
 
     @staticmethod
@@ -57,6 +59,14 @@ class ModuleTrainee:
         if getattr(model_config.get_text_config(), "num_experts_per_tok", None):
             notify("the loss is the cross entropy alone: no term is added to balance the experts")
         return int(model_config.get_text_config().vocab_size)
+
+    @staticmethod
+    def trace(folder: Path, stored: Shapes | None, notify: Notify) -> Traced:
+        model = hf_class.build_meta(folder)
+        frozen = dict(model.named_parameters()).keys() - hf_class.trained_names(model)
+        if stored is None:
+            stored = hf_names.saved_shapes(hf_class.build_meta(folder, with_towers=True))
+        return hf_names.trace(model, stored, frozen, notify)
 
     def restore(self) -> Progress | None:
         resumed = self.core.bind(self.model, self._initial_weights)
@@ -83,7 +93,7 @@ class ModuleTrainee:
             if mesh.rank == 0 and config.from_scratch:
                 weights.update(hf_class.random_weights(folder, config.seed))
             elif mesh.rank == 0:
-                weights.update(hf_class.stored_weights(folder, self.core.notify))
+                weights.update(hf_class.stored_weights(folder))
 
         together(mesh.control, read)
         return weights

@@ -1,15 +1,19 @@
 """What the loop needs of a model, and Plait's own decoder in that role."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from plait.checkpoint.pretrained import check_model, load_model
 from plait.checkpoint.progress import Progress
+from plait.checkpoint.regions import Region
+from plait.checkpoint.source_map import Shapes
+from plait.checkpoint.source_tensors import Traced
 from plait.data.samples import Sample
 from plait.errors import Notify, PlaitError
 from plait.layout.degrees import Layout
@@ -34,6 +38,7 @@ MicroBatches = Sequence[Mapping[int, Sample]]
 
 class Trainee(Protocol):
     flops_per_token: float
+    undecayed: set[str]  # The parameters that are norms or biases.
 
     def __init__(self, job: Job, mesh: Mesh, saving: Saving, notify: Notify) -> None: ...
 
@@ -43,6 +48,10 @@ class Trainee(Protocol):
     @staticmethod
     def check(config: TrainConfig, layout: Layout, folder: Path, has_weights: bool, notify: Notify) -> int:
         """Refuse what cannot be trained, before any rank starts. Returns the size of the vocabulary."""
+
+    @staticmethod
+    def trace(folder: Path, stored: Shapes | None, notify: Notify) -> Traced:
+        """How the model takes its weights from the `stored` tensors, or else from those that it would be saved as."""
 
     def restore(self) -> Progress | None:
         """Resume, or else load the initial weights."""
@@ -65,6 +74,7 @@ class DecoderTrainee:
         chunk_layers = shapes.assign_layers(model, layout, config.seq_len, config.pp_split)
         plan = ShardPlan(shapes.parameter_specs(model, layout.tp, chunk_layers), layout, job.bucket_size)
         self.job = job
+        self.undecayed = {spec.name for spec in plan.parameters if len(spec.tensors[0].shape) == 1}
         self.core = Core(plan, job.dtype, mesh, saving, notify, overlap=config.overlap)
         self.decoder = Decoder(
             model,
@@ -94,7 +104,7 @@ class DecoderTrainee:
         if has_weights:
             tied_head = shapes.HEAD if model.tie_word_embeddings else None
             tensors = {tensor.name: tensor for spec in specs for tensor in spec.tensors}
-            check_model(folder, tensors, lambda name: name == tied_head or name.endswith("rotary_emb.inv_freq"))
+            check_model(folder, tensors, partial(_is_beside_decoder, read_config(folder)))
             rows = first_rows(folder) if tied_head else {}
             if tied_head in rows and not torch.equal(rows[shapes.HEAD], rows[shapes.EMBEDDING]):
                 raise PlaitError(
@@ -102,6 +112,15 @@ class DecoderTrainee:
                     "set tie_word_embeddings to false in its config.json"
                 )
         return model.vocab_size
+
+    @staticmethod
+    def trace(folder: Path, stored: Shapes | None, notify: Notify) -> Traced:
+        model, stored = read_architecture(read_config(folder)), stored or {}
+        specs = shapes.parameter_specs(model, 1, [range(model.num_hidden_layers)])
+        own = {tensor.name: tensor for spec in specs for tensor in spec.tensors}
+        taken = {shapes.HEAD: own[shapes.EMBEDDING]} | own
+        regions = {key: (Region.whole(taken[key].name, taken[key].numel),) if key in taken else () for key in stored}
+        return Traced(stored, regions, {name: tensor.shape for name, tensor in own.items()})
 
     def restore(self) -> Progress | None:
         config = self.job.config
@@ -120,3 +139,13 @@ class DecoderTrainee:
             overlap.expect(len(batches))
         actions = self._schedule(len(batches), forward_only=scale is None)[mesh.pp.index]
         return Executor(self.decoder, overlap, batches, scale).run(actions)
+
+
+def _is_beside_decoder(config: Mapping[str, Any], name: str) -> bool:
+    """Whether a tensor that the decoder lacks is a part of its own, and not a sign of a config that does not fit."""
+    if name == shapes.HEAD or name.endswith("rotary_emb.inv_freq"):
+        return True
+    if layer := re.match(r"model\.layers\.(\d+)\.", name):  # Some store multi-token prediction as further layers.
+        first = read_architecture(config).num_hidden_layers
+        return first <= int(layer[1]) < first + (config.get("num_nextn_predict_layers") or 0)
+    return not name.startswith(("lm_head.", "model.embed_tokens.", "model.norm."))

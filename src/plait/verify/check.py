@@ -13,9 +13,11 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
+from plait.checkpoint.catalog import Folder
+from plait.checkpoint.load import read_row
+from plait.checkpoint.store import LocalStore
 from plait.data.documents import IGNORED
 from plait.errors import Notify
 from plait.layout.degrees import DATA_AXES, Layout, deal
@@ -189,14 +191,14 @@ def _compare(config: TrainConfig, expected: "Trained") -> Iterator[Difference]:
         for kind, ours, theirs in (("loss", record["loss"], loss), ("gradient norm", record["grad_norm"], norm)):
             error = math.inf if ours is None else abs(ours - theirs) / max(theirs, 1e-30)
             yield Difference(kind, f"step {record['step']}", error)
-    files = (config.output_dir / f"checkpoint-{_STEPS}").glob("*.safetensors")
-    saved = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    checkpoint = Folder(LocalStore(config.output_dir), f"checkpoint-{_STEPS}")
+    weights, gradients = read_row(checkpoint, "master"), read_row(checkpoint, "exp_avg")
     typical = _size(torch.cat([gradient.flatten() for gradient in expected.gradients.values()]))
     for name, gradient in expected.gradients.items():
         # Some gradients, such as a key bias's without rotary positions, are zero but for rounding.
         scale = _size(gradient) + 1e-3 * typical
-        yield Difference("gradient", name, _error(saved.get(f"{name}/exp_avg"), gradient, scale))
-        yield Difference("update", name, _error(saved.get(name), expected.weights[name], config.learning_rate))
+        yield Difference("gradient", name, _error(gradients.get(name), gradient, scale))
+        yield Difference("update", name, _error(weights.get(name), expected.weights[name], config.learning_rate))
 
 
 def _error(ours: Tensor | None, theirs: Tensor, scale: float) -> float:

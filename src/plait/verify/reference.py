@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from plait.data.documents import IGNORED
 from plait.data.samples import Sample
 from plait.errors import PlaitError
+from plait.model.hf_class import auto_class
 from plait.train.config import TrainConfig
 
 _MOST_PARAMETERS = 100_000_000
@@ -49,7 +50,7 @@ def make_model(config: dict[str, Any], folder: Path, seed: int) -> Any:
 def train(model: Any, steps: Sequence[Sequence[Sample]], config: TrainConfig) -> Trained:
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     betas = config.adam_beta1, config.adam_beta2
-    groups = [{"params": [p], "weight_decay": config.weight_decay if p.ndim > 1 else 0} for p in named.values()]
+    groups = [{"params": [p], "weight_decay": config.weight_decay * _decays(name, p)} for name, p in named.items()]
     optimizer = torch.optim.AdamW(groups, config.learning_rate, betas, config.adam_epsilon)
     losses, norms = [], []
     for samples in steps:
@@ -61,10 +62,16 @@ def train(model: Any, steps: Sequence[Sequence[Sample]], config: TrainConfig) ->
     return Trained(losses, norms, gradients, {name: p.detach() for name, p in named.items()})
 
 
+def _decays(name: str, parameter: Tensor) -> bool:
+    """Told by names alone, as transformers' Trainer tells it. Plait's training goes by the modules' classes."""
+    *_, module, attribute = f".{name}".split(".")
+    return parameter.ndim > 1 and "bias" not in attribute and not module.lower().endswith("norm")
+
+
 def _build(folder: Path) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        return transformers.AutoModelForCausalLM.from_config(
+        return auto_class(config).from_config(
             config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
         )
     except Exception as error:  # Each architecture raises whatever it likes.

@@ -1,0 +1,86 @@
+"""Which of a checkpoint's files the store has already, and which are left to write."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import xxhash
+
+from plait.checkpoint import shared
+from plait.checkpoint.contents import Holdings, Item, PlannedFile, plan_files
+from plait.checkpoint.manifest import Part, StoredFile, StoredTensor, checksum
+from plait.checkpoint.owned import Owned, held
+from plait.checkpoint.read import SEGMENT
+from plait.checkpoint.source_map import SourceMap
+from plait.checkpoint.store import Store
+from plait.checkpoint.team import together
+from plait.checkpoint.tensor_file import bytes_of
+from plait.errors import Notify
+from plait.parallel.group import Group
+
+_LEAST_SHARED_BYTES = 1 << 20  # Fewer frozen weights than this are not worth files of their own.
+
+
+class FilePlan:
+    """Each `add` is a collective. Only a keeper looks into the store, and links what it finds on its own disk."""
+
+    def __init__(self, store: Store, keeper: bool, holdings: Holdings, peers: Group) -> None:
+        self._store, self._keeper, self._holdings, self._peers = store, keeper, holdings, peers
+        self.tensors: dict[Part, dict[str, StoredTensor]] = defaultdict(dict)
+        self.written: list[PlannedFile] = []
+        self.linked: dict[str, StoredFile] = {}  # On any disk.
+        self.copies: dict[str, shared.Copy] = {}  # What this process links to.
+        self.keys: dict[str, str] = {}  # Of the shared files, linked or written.
+
+    def add_untrained(self, source: SourceMap, notify: Notify) -> None:
+        """If they are gone, the checkpoint is still worth saving."""
+        keys = {name: shared.key_of(record) for name, record in source.shared.items()}
+        self._link(keys, lambda: shared.find_untrained(self._store, source.shared.values()))
+        self.keys |= {name: keys[name] for name in self.linked}
+        self.tensors["model"] |= {key: it for key, it in source.untrained.items() if it.file in self.linked}
+        if lost := [name for name in keys if name not in self.linked]:
+            notify(
+                f"warning: this checkpoint lacks {', '.join(lost)}, which {self._store.describe(shared.UNTRAINED)} "
+                "does not hold; later ones have it again once the run is started with its --model in reach"
+            )
+
+    def add_frozen(self, items: list[Item], owned: Mapping[int, Owned]) -> None:
+        """Frozen weights that no source supplies. An earlier checkpoint has their files if it had the same values."""
+        items = self._not_added(items)
+        if sum(item.entry.nbytes for item in items) < _LEAST_SHARED_BYTES:
+            return
+        files = plan_files(items, self._holdings, self._peers.size, "model-frozen")
+        values = repr(self._peers.gather_json(_frozen_digest(owned))).encode()
+        keys = {it.name: checksum(values + repr(it.items).encode()) for it in files}
+        self._link(keys, lambda: shared.find_whole(self._store, set(keys.values())))
+        self.keys |= keys
+        self._take(files)
+
+    def add_rest(self, items: list[Item]) -> None:
+        self._take(plan_files(self._not_added(items), self._holdings, self._peers.size))
+
+    def _not_added(self, items: list[Item]) -> list[Item]:
+        return [it for it in items if it.entry.key.removesuffix(f"/{it.row}") not in self.tensors["model"]]
+
+    def _take(self, files: list[PlannedFile]) -> None:
+        self.written += [file for file in files if file.name not in self.linked]
+        for file in files:
+            self.tensors[file.part] |= file.tensors
+
+    def _link(self, keys: Mapping[str, str], find: Callable[[], Mapping[str, shared.Copy]]) -> None:
+        def look() -> dict[str, object]:
+            found = find() if self._keeper else {}
+            self.copies |= {name: found[key] for name, key in keys.items() if key in found}
+            return {name: copy.record.model_dump() for name, copy in self.copies.items()}
+
+        for records in together(self._peers, look) if keys else ():
+            self.linked |= {name: StoredFile(**record) for name, record in records.items()}
+
+
+def _frozen_digest(owned: Mapping[int, Owned]) -> str:
+    digest = xxhash.xxh3_128()
+    for _, share in sorted(owned.items()):
+        for extent in share.frozen_extents:
+            digest.update(repr((extent[:-1], share.dtype)).encode())
+            for values in held(share.frozen, extent).split(SEGMENT):
+                digest.update(bytes_of(values.cpu()))
+    return digest.hexdigest()

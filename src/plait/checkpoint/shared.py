@@ -1,0 +1,141 @@
+"""Files that do not change during a run, and so are written once.
+
+Every checkpoint has such a file as a hard link or, in an object store, as a copy made by the server. So each is whole
+by itself, and is rotated, moved and copied like any other. A *key* stands for a file's contents.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from plait.checkpoint.blocks import BlockWriter, CheckedReader, FileReader, record_of_pieces
+from plait.checkpoint.catalog import Catalog, Folder
+from plait.checkpoint.faults import Damage
+from plait.checkpoint.manifest import BLOCK_BYTES, MANIFEST, StoredFile, checksum
+from plait.checkpoint.store import Store
+from plait.errors import PlaitError
+
+# Beside the checkpoints. It has the source's part from the start of a run, since the source may be gone by a save.
+UNTRAINED = ".plait-untrained"
+_CHECKPOINTS_SEARCHED = 3  # By a save. What the newest few lack, the older ones hardly have.
+
+Supplier = Callable[[], Iterable[memoryview]]  # Gives a file's bytes, or what it takes to be those.
+
+
+class Copy(NamedTuple):
+    store: Store
+    path: str
+    record: StoredFile
+
+    def is_whole(self) -> bool:
+        """Only a disk is read through. An object store keeps its own checksums, but may have archived the object."""
+        reader = CheckedReader(self.store, "", {self.path: self.record}, BLOCK_BYTES)
+        try:
+            if self.store.is_remote:
+                self.store.get(self.path, 1)
+            else:
+                reader.check_file(self.path)
+        except (Damage, FileNotFoundError, PermissionError):
+            return False
+        return True
+
+    def pieces(self) -> Iterator[memoryview]:
+        return FileReader(self.store, "").pieces(self.path, 0, self.record.size)
+
+
+def key_of(record: StoredFile) -> str:
+    return checksum(record.model_dump_json().encode())
+
+
+def find_untrained(store: Store, records: Iterable[StoredFile]) -> dict[str, Copy]:
+    """By key. They were read through when the job started."""
+    wanted = {key_of(record): record for record in records}
+    sizes = store.files(UNTRAINED) if wanted else {}
+    found = {key: Copy(store, f"{UNTRAINED}/{key}", it) for key, it in wanted.items() if sizes.get(key) == it.size}
+    found = {key: copy for key, copy in found.items() if not store.is_remote or copy.is_whole()}
+    return found | find_whole(store, wanted.keys() - found.keys())
+
+
+def find_whole(store: Store, keys: Collection[str]) -> dict[str, Copy]:
+    """By key, in the newest checkpoints."""
+    found: dict[str, Copy] = {}
+    for folder in islice(_checkpoints(store), _CHECKPOINTS_SEARCHED) if keys else ():
+        found |= {key: copy for key, copy in _copies(folder) if key in keys and key not in found and copy.is_whole()}
+        if len(found) == len(keys):
+            break
+    return found
+
+
+def keep_untrained(store: Store, record: StoredFile, source: Supplier, elsewhere: Iterable[Store]) -> bool:
+    """Have a whole copy beside the checkpoints: from one of them, the source or the run's other places."""
+    key = key_of(record)
+    kept = Copy(store, f"{UNTRAINED}/{key}", record)
+    if store.files(UNTRAINED).get(key) == record.size and kept.is_whole():
+        return True
+    store.make_folder(UNTRAINED)
+    others = _copies_in(store, key)
+    if key not in store.files(UNTRAINED) and (other := next(others, None)):
+        with suppress(PermissionError):  # Archived.
+            store.link(other.path, kept.path)
+        if store.files(UNTRAINED).get(key) == record.size and kept.is_whole():
+            return True
+    for supplier in _suppliers(source, others, elsewhere, record):
+        if _supplies(supplier, record):
+            # A damaged file is written over in place, which mends every checkpoint that links to it.
+            return _write(kept, supplier)
+    return False
+
+
+def _suppliers(
+    source: Supplier, others: Iterable[Copy], elsewhere: Iterable[Store], record: StoredFile
+) -> Iterator[Supplier]:
+    key = key_of(record)
+    yield source
+    yield from (copy.pieces for copy in others)
+    for store in elsewhere:
+        yield Copy(store, f"{UNTRAINED}/{key}", record).pieces
+        with suppress(OSError):
+            yield from (copy.pieces for copy in _copies_in(store, key))
+
+
+def _supplies(supplier: Supplier, record: StoredFile) -> bool:
+    try:
+        return record_of_pieces(supplier()) == record
+    except (OSError, PlaitError):
+        return False
+
+
+def _write(copy: Copy, supplier: Supplier) -> bool:
+    writer = BlockWriter(copy.store, copy.path)
+    try:
+        for piece in supplier():
+            writer.write(piece)
+        written = writer.finish()
+    except BaseException:
+        writer.abandon()
+        raise
+    if written != copy.record:  # Its source changed meanwhile.
+        copy.store.remove(copy.path)
+    copy.store.sync_folder(UNTRAINED)
+    copy.store.sync_folder("")
+    return written == copy.record
+
+
+def _checkpoints(store: Store) -> Iterator[Folder]:
+    """Newest first. The location may also be a checkpoint itself."""
+    folders = [folder for _, folder in sorted(Catalog(store).folders, key=lambda found: -found[0])]
+    for folder in folders or [Folder(store, "")]:
+        with suppress(PlaitError, PermissionError):  # A newer Plait's, or archived.
+            if MANIFEST in folder.sizes and not folder.problem:
+                yield folder
+
+
+def _copies(folder: Folder) -> Iterator[tuple[str, Copy]]:
+    for name, key in folder.manifest.shared.items():
+        if folder.sizes.get(name) == (record := folder.manifest.files[name]).size:
+            yield key, Copy(folder.store, folder.path(name), record)
+
+
+def _copies_in(store: Store, key: str) -> Iterator[Copy]:
+    return (copy for folder in _checkpoints(store) for its_key, copy in _copies(folder) if its_key == key)

@@ -1,0 +1,87 @@
+"""What a run knows of the model that it started from: its tensors, their place in the trained model, and its files.
+
+It travels as one of the model's files, so snapshots and checkpoints carry it as they carry the config.
+See docs/checkpoint-format.md.
+"""
+
+import base64
+import math
+from collections.abc import Mapping
+from typing import Self
+
+import safetensors.torch
+from pydantic import BaseModel, ValidationError, model_validator
+from torch import Tensor
+
+from plait.checkpoint.faults import Damage
+from plait.checkpoint.manifest import ITEM_SIZES, StoredFile, StoredTensor, is_inside
+from plait.checkpoint.regions import Region
+
+SOURCE_MAP = "plait-source.json"
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class SourceTensor(BaseModel, frozen=True):
+    shape: tuple[int, ...]
+    dtype: str | None = None  # None if the run did not start from stored weights.
+    regions: tuple[Region, ...] = ()  # There are none if the trained model has no use for the tensor.
+    same_as: str | None = None  # For a tied weight that the source stores twice.
+
+    def is_as_in_model(self, key: str, shapes: Shapes) -> bool:
+        return self.shape == shapes.get(key) and self.regions == (Region.whole(key, math.prod(self.shape)),)
+
+
+class SourceMap(BaseModel, frozen=True):
+    """A tensor of the model that no region names is stored as it is, so the empty map changes nothing."""
+
+    tensors: dict[str, SourceTensor] = {}
+    shapes: dict[str, tuple[int, ...]] = {}  # Of the model's tensors that the regions name.
+    constants: str = ""  # A safetensors file in base64: the few values of trained tensors that the model cannot hold.
+    absent: tuple[str, ...] = ()  # The model's tensors that the source does not store, and that do not train.
+    untrained: dict[str, StoredTensor] = {}  # The tensors that are kept as they came, in `shared` files.
+    shared: dict[str, StoredFile] = {}  # The files that a run stores once.
+    files: dict[str, str] = {}  # The source's name for each file beside the config, the tokenizer and the weights.
+    config: str | None = None  # The source's config.json, if the run started from stored weights.
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if outside := [name for name in (*self.shared, *self.files, *self.files.values()) if not is_inside(name)]:
+            raise ValueError(f"the path {outside[0]!r} leaves the folder")
+        if unknown := {tensor.dtype for tensor in self.tensors.values()} - {None, *ITEM_SIZES}:
+            raise ValueError(f"{unknown.pop()} is no dtype")
+        return self
+
+    @classmethod
+    def among(cls, files: Mapping[str, bytes]) -> Self:
+        try:
+            return cls.model_validate_json(files.get(SOURCE_MAP, b"{}"))
+        except ValidationError as error:
+            raise Damage(f"{SOURCE_MAP} is refused: {error.errors()[0]['msg']}") from None
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude_defaults=True).encode() + b"\n"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the stored tensors are just the model's own, as in version 1 of the format."""
+        return not self.untrained and all(it.is_as_in_model(key, self.shapes) for key, it in self.tensors.items())
+
+    def constant_tensors(self) -> dict[str, Tensor]:
+        return safetensors.torch.load(base64.b64decode(self.constants)) if self.constants else {}
+
+    def covering(self, shapes: Shapes) -> dict[str, SourceTensor]:
+        """The tensors to store for a model of these shapes."""
+        return self.tensors | {
+            name: SourceTensor(shape=shape, regions=(Region.whole(name, math.prod(shape)),))
+            for name, shape in shapes.items()
+            if name not in self.shapes
+        }
+
+
+def encode_constants(tensors: dict[str, Tensor]) -> str:
+    return base64.b64encode(safetensors.torch.save(tensors)).decode() if tensors else ""
+
+
+def unrounded_name(key: str) -> str:
+    """Among the constants, the source's values of a buffer that the run holds with fewer digits."""
+    return f"{key}/unrounded"

@@ -1,0 +1,111 @@
+"""Sorting a source's tensors into those that training changes and those that are kept as they came."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait.checkpoint.blocks import FileReader, record_of_pieces
+from plait.checkpoint.faults import Damage
+from plait.checkpoint.manifest import MARK, StoredTensor
+from plait.checkpoint.read import read_range
+from plait.checkpoint.regions import Region, find_regions
+from plait.checkpoint.source_map import Shapes, SourceMap, SourceTensor, encode_constants, unrounded_name
+from plait.checkpoint.tensor_file import DTYPES, Entry, file_name, into_files, make_header
+
+
+class Traced(NamedTuple):
+    """How a model takes its tensors from stored ones."""
+
+    stored: Shapes
+    regions: Mapping[str, tuple[Region, ...]]  # By stored tensor. There are none for one that the model does not use.
+    shapes: Shapes  # Of the model's tensors.
+    frozen: Collection[str] = ()
+    buffers: Collection[str] = ()
+
+
+def map_names(traced: Traced) -> SourceMap:
+    """For a model that no stored weights stand behind. Only tensors that are stored under other names are listed."""
+    tensors = {
+        key: SourceTensor(shape=traced.stored[key], regions=regions)
+        for key, regions in traced.regions.items()
+        if regions
+    }
+    tensors = {key: it for key, it in tensors.items() if not it.is_as_in_model(key, traced.shapes)}
+    constants = _add_unused_elements(tensors, lambda key: torch.zeros(math.prod(tensors[key].shape)))
+    return SourceMap(tensors=tensors, shapes=_shapes_named(tensors, traced), constants=encode_constants(constants))
+
+
+def map_weights(traced: Traced, reader: FileReader, stored: Mapping[str, StoredTensor]) -> SourceMap:
+    """This reads the untrained tensors through, for their checksums."""
+
+    def read(key: str) -> Tensor:
+        return read_range(reader, stored[key], 0, stored[key].numel)
+
+    tensors: dict[str, SourceTensor] = {}
+    firsts: dict[tuple[Region, ...], str] = {}
+    # Of a tied weight's names the model's own comes first, and so has the masters and the moments.
+    for key in sorted(traced.regions, key=lambda key: (key not in traced.shapes, key)):
+        regions, shape, dtype = traced.regions[key], stored[key].shape, stored[key].dtype
+        first = firsts.setdefault(regions, key) if regions else key
+        same_as = first if first != key and stored[first].shape == shape else None
+        tensors[key] = SourceTensor(shape=shape, dtype=dtype, regions=regions, same_as=same_as)
+    kept = {key for key, it in tensors.items() if all(region.name in traced.frozen for region in it.regions)}
+    changing = {key: it for key, it in tensors.items() if key not in kept}
+    constants = _add_unused_elements(changing, read)
+    for key, tensor in changing.items():
+        if tensor.regions[0].name in traced.buffers and _could_be_rounded(values := read(key)):
+            constants[unrounded_name(key)] = values
+    tensors, shapes = tensors | changing, _shapes_named(tensors, traced)
+    files = into_files(Entry(key, stored[key].dtype, stored[key].shape) for key in sorted(kept))
+    untrained: dict[str, StoredTensor] = {}
+    for number, entries in enumerate(files, start=1):
+        untrained |= make_header(file_name("model-untrained", number, len(files)), entries, MARK)[1]
+    names = dict.fromkeys(tensor.file for tensor in untrained.values())
+    return SourceMap(
+        tensors=tensors,
+        shapes=shapes,
+        constants=encode_constants(constants),
+        absent=tuple(sorted({*traced.frozen, *traced.buffers} - shapes.keys())),
+        untrained=untrained,
+        shared={name: record_of_pieces(untrained_file(name, untrained, reader, stored)) for name in names},
+    )
+
+
+def untrained_file(
+    name: str, untrained: Mapping[str, StoredTensor], reader: FileReader, stored: Mapping[str, StoredTensor]
+) -> Iterator[memoryview]:
+    """The bytes of one of the files of `untrained`, made from the source's `stored` tensors."""
+    entries = [Entry(key, it.dtype, it.shape) for key, it in untrained.items() if it.file == name]
+    if lacking := [entry.key for entry in entries if entry.key not in stored]:
+        raise Damage(f"the source no longer has {lacking[0]}")
+    yield memoryview(make_header(name, entries, MARK)[0])
+    for tensor in (stored[entry.key] for entry in entries):
+        yield from reader.pieces(tensor.file, tensor.offset, tensor.nbytes)
+
+
+def _shapes_named(tensors: Mapping[str, SourceTensor], traced: Traced) -> dict[str, tuple[int, ...]]:
+    named = {region.name for tensor in tensors.values() for region in tensor.regions}
+    return {name: shape for name, shape in traced.shapes.items() if name in named}
+
+
+def _add_unused_elements(tensors: dict[str, SourceTensor], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    """A model may load a part of a tensor, such as a vocabulary without its padding. The rest becomes a constant."""
+    constants = {}
+    for key, tensor in tensors.items():
+        if sum(region.numel for region in tensor.regions) < (numel := math.prod(tensor.shape)):
+            unused, name = torch.ones(numel, dtype=torch.bool), f"{key}/unused"
+            for region in tensor.regions:
+                region.view("stored", unused, 0).fill_(False)
+            constants[name] = read(key)[unused]
+            more = find_regions(name, np.flatnonzero(unused.numpy()), np.arange(len(constants[name])))
+            tensors[key] = tensor.model_copy(update={"regions": (*tensor.regions, *more)})
+    return constants
+
+
+def _could_be_rounded(values: Tensor) -> bool:
+    halves = (DTYPES["BF16"], DTYPES["F16"]) if values.is_floating_point() else ()
+    return any(not torch.equal(values.to(half).to(values.dtype), values) for half in halves)
