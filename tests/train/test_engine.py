@@ -17,6 +17,7 @@ from plait.checkpoint.flash.area import Area
 from tests.ranks import run_on_ranks
 from tests.train import own_loops
 from tests.train.own_loops import Awkward, delay_collectives, make_optimizer, train, train_plainly, train_step
+from tests.train.reference import relative_error
 from tests.train.runs import make_model, read_tensors
 
 READS = ["reference", "data", "list", "keyword", "index", "state_dict", "deepcopy", "kept view", "compiled late"]
@@ -210,12 +211,17 @@ def test_ranks_with_different_models_are_refused(two_ranks):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_low_precision_keeps_fp32_masters_from_before_the_cast(tmp_path, precision, device):
+def test_low_precision_tracks_fp32_with_masters_from_before_the_cast(tmp_path, precision, device):
     results = train(8, {"output_dir": tmp_path, "precision": precision, "device": device})
-    torch.testing.assert_close(results[0][0], train_plainly(1)[0][0][0], rtol=1e-2, atol=0)
-    masters = read_tensors(tmp_path / "checkpoint-8", "master_weights")
-    assert torch.equal(masters["never.weight"], Awkward().never.weight)
-    assert not torch.equal(masters["borrowed.weight"], Awkward().borrowed.weight)
+    (expected, weights, moments), unit = train_plainly(8), {"bf16": 2**-8, "fp16": 2**-11}[precision]
+    for ours, theirs, units in zip(torch.tensor(results).T, torch.tensor(expected).T, (1, 5), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=units * unit, atol=0)  # The losses, then the norms.
+    masters, stored = read_tensors(tmp_path / "checkpoint-8", "master_weights"), saved(tmp_path, 8)
+    for name, start in Awkward().named_parameters():  # One that is never used has to keep every bit.
+        if start.requires_grad:
+            assert relative_error(masters[name] - start, weights[name] - start) < 20 * unit, name
+    for name, moment in moments.items():
+        assert relative_error(stored[name], moment) < 20 * unit, name
 
 
 def test_fp16_gradients_are_scaled_so_that_small_ones_survive():

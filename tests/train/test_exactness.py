@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 
+from plait.optim import loss_scale
 from plait.optim.loss_scale import MOST_SKIPS_IN_A_ROW
 from tests.train import hooks
 from tests.train.reference import relative_error
@@ -105,6 +106,15 @@ def test_fp16_halves_its_scale_after_an_overflow_and_a_resume_keeps_that(new_run
     run = new_run("--max-steps 3 --precision fp16")
     run.train("--stop-at-step 2", [partial(hooks.infinite_gradient, 0, [2])]).train()
     assert [record["loss_scale"] for record in run.metrics] == [65536, 65536, 32768]
+
+
+def test_fp16_doubles_its_scale_across_a_resume_and_the_gradients_stay_the_same(new_run, reference, monkeypatch):
+    monkeypatch.setattr(loss_scale, "_STEPS_TO_GROW", 2)
+    monkeypatch.setattr(loss_scale.LossScale, "initial", lambda dynamic: loss_scale.LossScale(dynamic, 1024))
+    run = new_run("--max-steps 5 --precision fp16").train_here("--stop-at-step 3").train_here()
+    assert [record["loss_scale"] for record in run.metrics] == [1024, 1024, 2048, 2048, 4096]
+    errors = reference(5).errors(run)
+    assert max(errors[kind][0] for kind in ("grad_norm", "exp_avg", "exp_avg_sq")) < 20 * 2**-11
 
 
 def test_each_step_sees_the_same_samples_as_data_ranks_change_across_an_epoch(new_run, tmp_path, capfd):

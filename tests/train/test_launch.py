@@ -103,6 +103,8 @@ def test_each_signal_to_the_whole_job_saves_and_the_resumes_are_exact(new_run):
 
     # One process runs the command three times over, since importing torch takes longer than the rest.
     thrice = "import sys; from plait.cli.main import main; sys.exit(main() or main() or main())"
+    # Under nohup the job would inherit an ignored SIGHUP, and rightly go on ignoring it.
+    thrice = f"import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); {thrice}"
     run = new_run("--sharding 2")
     with started(run, "-c", thrice) as job:
         for leg, number in enumerate((signal.SIGTERM, signal.SIGINT, signal.SIGHUP)):
