@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_VENVS ?= .venv-kernels/oldest .venv-kernels/newest
 
-.PHONY: test test-all test-kernels demo
+.PHONY: test test-all test-kernels gpu-check demo
 
 test: .venv/.test
 	$(BIN)/ruff check .
@@ -17,6 +17,9 @@ test-kernels: $(KERNEL_VENVS:%=%/bin/pytest)
 	status=0; for pytest in $^; do for sm in 80 90; do \
 		CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $$pytest -q -p no:logging --confcutdir=tests/kernels tests/kernels --sm=$$sm || status=1; \
 	done; done; exit $$status
+
+gpu-check: .venv/.test
+	$(BIN)/python -m tests.gpu.check
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
