@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from plait.device import fast_paths
 from plait.train import launch
 from tests.simulated_gpu import on_a_gpu, simulate
 from tests.simulated_gpu.savers import fork_savers
@@ -31,7 +32,7 @@ def simulated_gpu(gpu):
 
 
 @pytest.fixture(autouse=True)
-def gpu(request):
+def gpu(request, monkeypatch):
     """Puts a test that is marked `gpu` on a card, and then is None; or else on the simulated GPU, and then is that."""
     marker = request.node.get_closest_marker("gpu")
     must_simulate = "simulated_gpu" in request.fixturenames
@@ -39,6 +40,7 @@ def gpu(request):
         yield None
         return
     import_before_simulating()
+    monkeypatch.setattr(fast_paths, "_turned_off", set())
     with simulate() if must_simulate else on_a_gpu() as simulation:
         if simulation and marker and marker.kwargs.get("real"):
             pytest.skip("needs a real card")

@@ -41,9 +41,20 @@ def note(kind, value):
             file.write(json.dumps([kind, value]) + "\n")
 
 
+def forget_notes():
+    """Those of all processes so far, but for the faults."""
+    _noted.clear()
+    note("forget", "")
+
+
 def read_notes(folder, kind):
-    notes = map(json.loads, (folder / "notes.jsonl").read_text().splitlines())
-    return list(dict.fromkeys(value for its_kind, value in notes if its_kind == kind))
+    values = []
+    for its_kind, value in map(json.loads, (folder / "notes.jsonl").read_text().splitlines()):
+        if its_kind == kind:
+            values.append(value)
+        elif its_kind == "forget" and kind != "fault":
+            values.clear()
+    return list(dict.fromkeys(values))
 
 
 def call_site(depth=2):

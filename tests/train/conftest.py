@@ -3,6 +3,7 @@ from itertools import count
 
 import pytest
 
+from plait.train.metrics import read_events
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, Run, make_model, random_rows, write_rows
 
@@ -31,6 +32,15 @@ def eval_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference(model, rows):
     return cache(lambda steps: Reference(model, rows[: steps * BATCH]))
+
+
+@pytest.fixture
+def no_fallback(tmp_path):
+    """A run whose self-checks turn a wrong fast path off gets the right numbers, and would otherwise pass."""
+    yield
+    events = [event for file in tmp_path.glob("*/events.jsonl") for event in read_events(file.parent)]
+    assert any(event["kind"] == "fast_paths" for event in events)
+    assert [event["text"] for event in events if "self-check" in event.get("text", "")] == []
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from plait.optim.overlap import Overlap
 from plait.parallel.lane import Lane
 from plait.train import loop
 from plait.train.core import Core
-from plait.train.trainee import DecoderTrainee
 
 
 def train_after(hooks, job):
@@ -119,18 +118,3 @@ def misbehave(rank, at_step, how, once=None):
         os.kill(os.getpid(), signal.Signals[how])
 
     around_update(before=before)
-
-
-def forbid_host_syncs():
-    """From the third step's first forward pass until its outcome is read. The first two may compile."""
-    run, read_outcome = DecoderTrainee.run, Core._read_outcome
-
-    def forbidding(trainee, *args):
-        torch.cuda.set_sync_debug_mode("error" if trainee.core.timeline.step > 2 else "default")
-        return run(trainee, *args)
-
-    def allowing(core, totals):
-        torch.cuda.set_sync_debug_mode("default")
-        return read_outcome(core, totals)
-
-    DecoderTrainee.run, Core._read_outcome = forbidding, allowing

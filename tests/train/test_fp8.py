@@ -13,8 +13,14 @@ EVERY_CUT = "--pp 2 --tp 2 --sep 2 --schedule zero-bubble"
 KEEPING_CASTS = "--pp 2 --schedule zero-bubble"  # Under tp, half of the linear layers cast their inputs again.
 
 
-def first_gradient(state):
-    return torch.cat([state[name].flatten() for name in sorted(state) if name.endswith("/exp_avg")])
+def first_gradient(state, chosen=lambda name: True):
+    return torch.cat([state[name].flatten() for name in sorted(state) if name.endswith("/exp_avg") and chosen(name)])
+
+
+def slope(state, expected, chosen):
+    """Rounding errs both ways, and so nearly cancels in this. A wrong scale does not."""
+    ours, theirs = first_gradient(state, chosen), first_gradient(expected, chosen)
+    return (ours @ theirs / (theirs @ theirs)).item()
 
 
 def assert_tracks(run, reference, unit):
@@ -22,7 +28,14 @@ def assert_tracks(run, reference, unit):
     errors = {kind: error for kind, (error, _) in reference.errors(run).items()}
     assert errors["loss"] < unit / 16
     assert errors["grad_norm"] < unit / 2
-    assert relative_error(first_gradient(run.state()), first_gradient(reference.state)) < 2 * unit
+    states = run.state(), reference.state
+    assert relative_error(*map(first_gradient, states)) < 2 * unit
+    # Clipping scales all gradients alike, so the products' are held against the others'.
+    of_products, of_others = (
+        slope(*states, lambda name: "_proj.weight" in name),
+        slope(*states, lambda name: "_proj.weight" not in name),
+    )
+    assert abs(of_products / of_others - 1) < unit / 5, "the weight gradients have the wrong scale"
 
 
 def test_fp8_tracks_fp32_and_saves_and_evaluates_as_bf16_does(new_run, reference, eval_data):
@@ -35,8 +48,20 @@ def test_fp8_tracks_fp32_and_saves_and_evaluates_as_bf16_does(new_run, reference
         torch.testing.assert_close(*(read_tensors(it.checkpoint, part) for it in (run, plain)), rtol=0, atol=0)
 
 
+def test_those_limits_refuse_weight_gradients_that_are_a_twentieth_too_small(new_run, reference, monkeypatch):
+    add = fp8.Fp8Gradients.add_weight_gradient
+
+    def add_less(matmuls, total, gradient, x):
+        add(matmuls, total, gradient._replace(unit=0.95 * gradient.unit), x)
+
+    monkeypatch.setattr(fp8.Fp8Gradients, "add_weight_gradient", add_less)
+    with pytest.raises(AssertionError, match="wrong scale"):
+        assert_tracks(new_run("--max-steps 1 --precision fp8").train_here(), reference(1), 2**-3)
+
+
 def cast_to_16_bits():
     fp8.PRECISE = fp8.WIDE = torch.float16
+    fp8.as_tiles = lambda codes: codes.view(len(codes) // 16, 16, -1, 16)  # Whole codes, which are no longer bytes.
 
 
 @pytest.mark.parametrize("layout", ["--tp 2", KEEPING_CASTS])
@@ -94,12 +119,12 @@ def test_resume_overlap_and_recompute_change_no_bit_in_fp8(new_run, layout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["", "--no-cuda-graphs", EVERY_CUT])
-def test_fp8_tracks_fp32_on_a_gpu(new_run, reference, flags, monkeypatch):
+@pytest.mark.parametrize("flags", ["--sharding 1", "--tp 2", pytest.param(EVERY_CUT, marks=pytest.mark.sweep)])
+def test_fp8_tracks_fp32_on_a_gpu(new_run, reference, flags, gpu, quick_start, no_fallback):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no fp8")
-    monkeypatch.setenv("PLAIT_SHARE_GPU", "1")
     assert_tracks(new_run(f"--device cuda --precision fp8 --max-steps 1 {flags}").train(), reference(1), 2**-3)
+    assert not gpu or "aten::_scaled_mm" in gpu.seen("kernel")
 
 
 def test_other_families_are_refused(new_run, tmp_path, capfd):

@@ -1,7 +1,6 @@
 """Faults that only a GPU would show, planted in the product to prove that the tests would find them."""
 
 import threading
-from functools import partial
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from plait.pipeline.executor import Executor
 from tests.train import hooks
 from tests.train.runs import make_model, read_tensors
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("quick_start")]
+pytestmark = pytest.mark.usefixtures("quick_start")
 
 
 @pytest.fixture(scope="module")
@@ -86,36 +85,42 @@ def test_the_simulated_gpu_finds(simulated_gpu, new_run, small, fault, flags, fi
     assert all(text.startswith(finding) for text in faults), faults
 
 
-def copy_as_late_as_the_trainer_allows(step):
-    """The copy of `step` begins once the trainer waits for it. If the next update comes first, it begins after that."""
+def copy_as_late_as_the_trainer_allows():
+    """A copy begins once the trainer waits for it. If the next update comes first, it begins after that."""
     may_copy = threading.Event()
-    deliver, await_copy = SaverLink._deliver, SaverLink.await_copy
+    snapshot, deliver, await_copy = SaverLink.snapshot, SaverLink._deliver, SaverLink.await_copy
 
-    def deliver_late(link, order, *rest):
-        assert order["label"]["step"] != step or may_copy.wait(120)
-        deliver(link, order, *rest)
+    def order_and_hold(link, *args, **options):
+        may_copy.clear()
+        snapshot(link, *args, **options)
+
+    def deliver_late(link, *args):
+        assert may_copy.wait(120)
+        deliver(link, *args)
 
     def allow_and_await(link):
-        if link._copying:
-            may_copy.set()
+        may_copy.set()
         await_copy(link)
 
-    SaverLink._deliver, SaverLink.await_copy = deliver_late, allow_and_await
-    hooks.around_update(after=lambda core, updated: updated > step and allow_and_await(core.vault._link))
+    SaverLink.snapshot, SaverLink._deliver, SaverLink.await_copy = order_and_hold, deliver_late, allow_and_await
+    hooks.around_update(after=lambda core, step: allow_and_await(core.vault._link))
 
 
 def the_update_does_not_wait_for_the_copy():
-    Vault.before_update = lambda vault: None
+    """But for the run's first snapshot, whose checksums would stop the run."""
+    before_update = Vault.before_update
+    Vault.before_update = lambda vault: before_update(vault) if vault._step < 2 else None
 
 
+@pytest.mark.gpu
 def test_a_late_copy_holds_its_own_step_only_because_the_update_waits(new_run, small):
     """The simulator orders streams, and cannot see a race between host threads. So this forces the worst order."""
 
     def saved(*planted):
-        run = new_run("--device cuda --max-steps 3 --micro-batch-size 6 --save-steps 2", small).train(hooks=planted)
+        run = new_run("--device cuda --max-steps 3 --micro-batch-size 6 --save-steps 1", small).train(hooks=planted)
         return read_tensors(run.folder / "checkpoint-2", "")
 
-    late, expected = partial(copy_as_late_as_the_trainer_allows, 2), saved()
+    late, expected = copy_as_late_as_the_trainer_allows, saved()
     torch.testing.assert_close(saved(late), expected)
     with pytest.raises(AssertionError, match="not close"):
         torch.testing.assert_close(saved(late, the_update_does_not_wait_for_the_copy), expected)

@@ -112,7 +112,9 @@ def test_a_step_with_no_target_has_a_zero_gradient(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda --deterministic", marks=pytest.mark.gpu)])
-def test_dropout_is_the_same_after_a_resume_from_the_checkpoint_alone_and_with_recompute(tmp_path, data, device):
+def test_dropout_is_the_same_after_a_resume_from_the_checkpoint_alone_and_with_recompute(
+    tmp_path, data, device, quick_start
+):
     model = tiny(tmp_path, "gpt2", **dict.fromkeys(NO_DROPOUT, 0.2))
     flags = f"--max-steps 3 --micro-batch-size 2 --precision bf16 --device {device}"
     whole = train(Run(tmp_path / "whole", model, data, flags))

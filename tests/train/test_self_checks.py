@@ -32,7 +32,6 @@ BF16 = {"loss": 2**-8, "grad_norm": 2**-6, "exp_avg": 2**-4, "exp_avg_sq": 2**-3
 
 @pytest.fixture(autouse=True)
 def fresh_start(monkeypatch, tmp_path):
-    monkeypatch.setattr(fast_paths, "_turned_off", set())
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
 
 

@@ -38,7 +38,7 @@ def test_the_copy_waits_for_an_update_that_is_only_queued(run, path):
         assert_holds(run, step)
 
 
-def test_a_gpu_job_resumes_from_ram_after_its_saver_is_killed(run, path):
+def test_a_gpu_job_resumes_from_ram_after_its_saver_is_killed(run, path, quick_start):
     Toy(run, device="cuda", flash_steps=1).train(3).crash()
     toy = Toy(run, device="cuda", flash_steps=1)
     assert toy.step == 3
