@@ -20,7 +20,7 @@ def rearrangements(draw):
 
 
 def pairs(regions):
-    numbers = torch.arange(1000)
+    numbers = torch.arange(3000)
     sides = ([it.view(side, numbers, 0).flatten().tolist() for side in ("stored", "model")] for it in regions)
     return sorted(pair for stored, model in sides for pair in zip(stored, model, strict=True))
 
@@ -30,6 +30,8 @@ def test_regions_pair_the_same_elements_however_they_are_clipped(model, step, st
     stored = step * np.arange(len(model))
     regions, expected = find_regions("x", stored, model), list(zip(stored.tolist(), model.tolist(), strict=True))
     assert pairs(regions) == expected
+    rows = [(3 * first + at, 3 * second + at) for first, second in expected for at in range(3)]
+    assert pairs([region.of_rows(3) for region in regions]) == rows
     for number, side in enumerate(("stored", "model")):
         clipped = [part for region in regions for part in region.clip(side, start, start + length)]
         assert pairs(clipped) == [pair for pair in expected if start <= pair[number] < start + length]

@@ -176,6 +176,14 @@ def test_frozen_weights_are_written_again_only_if_they_changed_or_their_file_did
     assert [inodes.index(inode) for inode in inodes] == [0, 0, 2, 2, 4]
 
 
+def test_a_snapshot_whose_plan_trained_the_tower_is_saved_and_resumed_without_its_moments(tmp_path):
+    with start_run(tmp_path / "source", tmp_path / "run"):
+        older = plan_of(frozen=())
+        save(tmp_path / "run", 1, older, owned={0: states.put(states.blank(older, 0), truth(plan_of(), 1))})
+    assert resumed_step(tmp_path / "run", plan_of()) == 1
+    assert "see/exp_avg" not in read_part(tmp_path / "run/checkpoint-1", "optimizer")
+
+
 def test_a_model_that_no_longer_fits_the_map_is_saved_under_its_own_names(tmp_path):
     plan = plan_of(shapes=SHAPES | {"table": (12, 4)})
     with start_run(tmp_path / "source", tmp_path / "run"):

@@ -142,8 +142,9 @@ def whole_class(config):
 def make_tiny(folder, family, **changes):
     """Save a model of which no weight is constant, since ones and zeros would hide one that is not loaded."""
     config = tiny_config(family, **changes)
+    kind = whole_class(config)
     torch.manual_seed(0)
-    model = whole_class(config).from_config(config, dtype=torch.float32)
+    model = kind.from_config(config, dtype=torch.float32)
     for tensor in model.state_dict(keep_vars=True).values():
         if tensor.is_floating_point() and (tensor.ndim == 1 or tensor.requires_grad):  # A mask has to stay one.
             tensor.data += torch.randn_like(tensor) / 20
@@ -182,7 +183,7 @@ def differences(folder, model, reference):
         return {"export": unlike}
     errors["bf16 loss"] = relative_error(low.metrics[0]["loss"], run.metrics[0]["loss"])
     saved = read_tensors(low.checkpoint, "model")
-    buffers = text_class(reference.model.config).from_pretrained(model, dtype=torch.bfloat16).named_buffers()
+    buffers = load(model, torch.bfloat16).named_buffers()
     errors["bf16 buffers"] = sum(not torch.equal(saved[name], it) for name, it in buffers if name in saved)
     return beyond_tolerance(errors)
 

@@ -74,6 +74,14 @@ class Region(NamedTuple):
         for cut in (*range(rows_before(start - row + 1), inside.start), *range(inside.stop, rows_before(stop))):
             yield from self._rows(dim, range(cut, cut + 1)).clip(side, start, stop)
 
+    def of_rows(self, width: int) -> "Region":
+        """The region that this one stands for, if each of its elements is a row of `width`."""
+        shape, strides = (*self.shape, width), [(*(it * width for it in side.strides), 1) for side in self[2:]]
+        if strides[0][-2] == strides[1][-2] == width:  # The rows follow each other on both sides.
+            shape, strides = (*shape[:-2], shape[-2] * width), [(*it[:-2], 1) for it in strides]
+        stored, model = Strided(self.stored.offset * width, strides[0]), Strided(self.model.offset * width, strides[1])
+        return Region(self.name, shape, stored, model)
+
     def _rows(self, dim: int, rows: range) -> "Region":
         moved = (Strided(offset + rows.start * strides[dim], strides) for offset, strides in (self.stored, self.model))
         return Region(self.name, (*self.shape[:dim], len(rows), *self.shape[dim + 1 :]), *moved)

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -30,6 +32,7 @@ from plait.optim.module_tensors import plain_parameters, saved_buffers, state_na
 
 # Numbers travel as the bits of fp32 values, which no move changes. These are the bits of the ordinary positive ones.
 _NUMBERS = range(0x00800000, 0x7F800000)
+_JOINS = (MergeModulelist, Concatenate)
 
 
 def trace(model: Any, stored: Shapes, frozen: Collection[str], notify: Notify) -> Traced:
@@ -106,7 +109,7 @@ class _Conversion:
             raise ValueError("its shape does not fit the config")
         kind = id(self._converter), *self._keys.values(), *self._shapes, *(it.shape for it in made.values())
         if kind not in patterns:
-            patterns[kind] = list(self._follow_numbers())
+            patterns[kind] = list(self._follow_rows(made) or self._follow_numbers(self._shapes))
         outputs = list(made)
         named = ([it._replace(name=outputs[int(it.name)]) for it in regions] for regions in patterns[kind])
         return [[region for region in regions if region.name in names] for regions in named]
@@ -118,19 +121,30 @@ class _Conversion:
         made = converter.convert(self._target, model=self._model, config=self._model.config)
         return {name: it[0] if isinstance(it, list) else it for name, it in made.items()}
 
-    def _follow_numbers(self) -> Iterator[list[Region]]:
+    def _follow_rows(self, made: Mapping[str, Tensor]) -> list[list[Region]] | None:
+        """Experts are stacked and joined with their rows whole. A number for each row saves gigabytes."""
+        widths = {shape[-1:] for shape in (*self._shapes, *(tuple(it.shape) for it in made.values()))}
+        last = min(map(len, self._shapes)) - 1
+        joins = all(type(step) in _JOINS and 0 <= step.dim <= last for step in self._converter.operations)
+        if len(widths) > 1 or last < 1 or not joins:
+            return None
+        (width,) = widths.pop()
+        rows = self._follow_numbers([(*shape[:-1], 1) for shape in self._shapes])
+        return [[region.of_rows(width) for region in regions] for regions in rows]
+
+    def _follow_numbers(self, shapes: list[tuple[int, ...]]) -> Iterator[list[Region]]:
         """The regions are named by the places of their tensors among those that are made."""
-        sizes = [math.prod(shape) for shape in self._shapes]
-        landed, ends = self._landing_places(sizes)
-        for places in np.split(landed, list(accumulate(sizes))[:-1]):
+        landed, ends = self._landing_places(shapes)
+        for places in np.split(landed, list(accumulate(map(math.prod, shapes)))[:-1]):
             regions = []
             for number, (start, stop) in enumerate(pairwise([0, *ends])):
                 if len(stored := np.flatnonzero((start <= places) & (places < stop))):
                     regions += find_regions(str(number), stored, places[stored] - start)
             yield regions
 
-    def _landing_places(self, sizes: list[int]) -> tuple[np.ndarray, list[int]]:
+    def _landing_places(self, shapes: list[tuple[int, ...]]) -> tuple[np.ndarray, list[int]]:
         """For each stored element, its place in all that is made, or -1; and where each made tensor ends."""
+        sizes = [math.prod(shape) for shape in shapes]
         total = sum(sizes)
         if total <= len(_NUMBERS):
             numbers = torch.arange(_NUMBERS.start, _NUMBERS.start + total, dtype=torch.int32)
@@ -138,13 +152,13 @@ class _Conversion:
             numbers = torch.arange(1 << 52, (1 << 52) + total)
         kind, first = numbers.dtype, int(numbers[0])
         as_floats = numbers.view(torch.float32 if kind == torch.int32 else torch.float64)
-        made = self._run([part.view(shape) for part, shape in zip(as_floats.split(sizes), self._shapes, strict=True)])
+        made = self._run([part.view(shape) for part, shape in zip(as_floats.split(sizes), shapes, strict=True)])
         landed, ends = torch.full((total,), -1, dtype=kind), list(accumulate(it.numel() for it in made.values()))
         for tensor, end in zip(made.values(), ends, strict=True):
             origins = tensor.flatten().view(kind) - first
             if tensor.dtype != as_floats.dtype or not 0 <= origins.min() <= origins.max() < total:
                 raise ValueError("transformers changes its values as it loads them")
-            landed[origins] = torch.arange(end - len(origins), end, dtype=kind)
-        if int((landed >= 0).sum()) != ends[-1]:
+            landed.numpy()[origins.numpy()] = torch.arange(end - len(origins), end, dtype=kind).numpy()
+        if np.count_nonzero(landed.numpy() >= 0) != ends[-1]:
             raise ValueError("transformers repeats its values as it loads them")
         return landed.numpy(), ends

@@ -35,7 +35,7 @@ def state_names(module: nn.Module) -> dict[str, str]:
 
 def norms_and_biases(module: nn.Module) -> set[str]:
     """The parameters that get no weight decay. One with a row for each head or expert has more than one dimension."""
-    norms = (inner for inner in module.modules() if re.search("Norm|L2Clip", type(inner).__name__))
+    norms = (inner for inner in module.modules() if re.search("Norm(?![a-z])|L2Clip", type(inner).__name__))
     in_norms = {id(parameter) for norm in norms for parameter in norm.parameters(recurse=False)}
     return {
         name
