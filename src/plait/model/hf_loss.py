@@ -67,6 +67,7 @@ class CausalLoss:
     def __init__(self, model: Any, device: torch.device, timeline: Timeline, seq_len: int) -> None:
         self._model, self._device, self._timeline = model.eval(), device, timeline
         self._limits = seq_len, short_length(model.config) or seq_len  # Padding takes no row past either.
+        hf_masks.skip_padding_warning(model)
         probe = _probe(len(model.get_input_embeddings().weight)).to(device)
         with _explaining_failure(model), attention.back_ends(device):
             logits = _check_causal(model, probe)

@@ -1,4 +1,4 @@
-"""In every forward pass, transformers asks the device whether a row packs several documents. The host would wait."""
+"""Two questions that transformers asks the device about a batch's rows, and for whose answers the host would wait."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,9 +9,19 @@ from torch import Tensor
 from transformers import masking_utils
 
 
+def skip_padding_warning(model: Any) -> None:
+    """It looks for padding that has no mask. Ours is on the right, where it needs none."""
+    for module in model.modules():
+        if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+            module.warn_if_padding_and_no_attention_mask = lambda *_: None
+
+
 @torch.no_grad()
 def never_packs(model: Any, ids: Tensor) -> bool:
-    """Our rows hold one document each. But RoBERTa's kin skip the padding's positions, which looks like packing."""
+    """Whether transformers always finds one document to a row, and so need not look.
+
+    Our rows hold no more. But RoBERTa's kin skip the padding's positions, which looks like packing.
+    """
     find, answers = masking_utils.find_packed_sequence_indices, []
 
     def record(positions: Tensor) -> Tensor | None:
