@@ -10,9 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from plait.checkpoint import resume as resuming
 from plait.checkpoint import save as saving
-from plait.checkpoint import tools
+from plait.checkpoint import survey, tools
 from plait.checkpoint.faults import StoreError
 from plait.checkpoint.store import LocalStore
 from plait.layout.degrees import Layout
@@ -132,7 +131,7 @@ def test_a_fallback_that_fails_anywhere_loses_nothing(tmp_path, fault, monkeypat
 
     def attempt(store):
         with monkeypatch.context() as patch, suppress(PowerCut, StoreError):
-            patch.setattr(resuming, "open_store", lambda location: store)
+            patch.setattr(survey, "open_store", lambda *_: store)
             assert resumed_step(folder, PLAN) == 1
         return store
 

@@ -1,5 +1,6 @@
 """Checkpoints on S3, against a real server that also goes away."""
 
+import shutil
 import time
 from types import SimpleNamespace
 
@@ -93,8 +94,8 @@ def test_a_run_resumes_from_s3_on_a_machine_that_has_nothing(url, tmp_path, capf
     flags = "--max-steps 4 --sharding 2"
     unbroken = Run(tmp_path / "unbroken", model, data, flags).train()
     flags += f" --checkpoint-dir {url} --save-steps 1 --save-total-limit 1"
-    Run(tmp_path / "first", model, data, flags).train("--stop-at-step 2")
-    Run(tmp_path / "second", model, data, flags).train()
+    shutil.rmtree(Run(tmp_path / "run", model, data, flags).train("--stop-at-step 2").folder)
+    Run(tmp_path / "run", model, data, flags).train()
     assert "resumed from step 2" in capfd.readouterr().out
     assert [folder for folder in open_store(url).folders() if open_store(url).files(folder)] == ["checkpoint-4"]
     assert main(["checkpoint", "diff", str(unbroken.checkpoint), url]) == 0

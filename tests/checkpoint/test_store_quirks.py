@@ -15,6 +15,7 @@ import pytest
 from plait.checkpoint import object_store
 from plait.checkpoint import save as saving
 from plait.checkpoint.catalog import UNFINISHED
+from plait.checkpoint.owner import OWNER_FILE
 from plait.checkpoint.peek import peek
 from plait.checkpoint.settings import SaveSettings
 from plait.checkpoint.store import open_store
@@ -94,7 +95,7 @@ def test_an_archived_newest_checkpoint_is_named_and_not_taken_for_damage(url, ar
     before = open_store(url).files("")
     with pytest.raises(PlaitError, match=rf"{url}/checkpoint-2/\S+ is archived.*restored"):
         resume(tmp_path, checkpoint_dir=url)
-    assert open_store(url).files("") == before
+    assert {name: size for name, size in open_store(url).files("").items() if name != OWNER_FILE} == before
 
 
 def test_a_silent_store_is_named_at_start_up_and_given_up_on(s3, url, run, capfd):

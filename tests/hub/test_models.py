@@ -99,3 +99,14 @@ def test_a_resume_keeps_to_its_commit_whatever_upstream_does(hub, files, new_run
     for run, commit in ((online, first), (offline, first), (later, second)):
         assert json.loads((run.folder / "run.json").read_text())["model"]["commits"] == {NAME: commit}
         assert commit in (run.checkpoint / "manifest.json").read_text()
+
+
+def test_a_run_that_recorded_no_commit_resumes_with_its_own_files(hub, files, new_run, monkeypatch, capsys):
+    hub.push(NAME, files)
+    unbroken = new_run("unbroken").train_here()
+    with monkeypatch.context() as patch:
+        patch.setattr("plait.train.preflight.find_model", lambda name, weights, **_: find_model(name, weights=weights))
+        run = new_run("run").train_here("--stop-at-step 1")
+    hub.push(NAME, with_other_padding(files) | {"chat_template.jinja": TEMPLATES["like-mistral"].encode()})
+    assert_bit_equal(run.train_here(), unbroken)
+    assert "has changed on the Hub" in capsys.readouterr().out

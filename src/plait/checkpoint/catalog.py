@@ -19,7 +19,10 @@ from plait.checkpoint.store import Store
 from plait.errors import PlaitError
 
 UNFINISHED = ".plait-unfinished.json"
+# What the name of a checkpoint that is set aside begins with.
 SET_ASIDE = "damaged-checkpoint-"
+ABANDONED = "abandoned-checkpoint-"  # The run was rolled back to an earlier step.
+REPLACED = "replaced-checkpoint-"  # A lossy one, for as long as the exact state of its step is being written.
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)|\.checkpoint-(0|[1-9][0-9]*)\.partial")
 
 
@@ -125,11 +128,15 @@ class Folder:
             self.store.remove(self.path(UNFINISHED))
             self.store.remove_folder(self.name)
 
-    def set_aside(self, step: int) -> str:
-        """Move a damaged checkpoint out of the way, and say where to."""
+    def set_aside(self, step: int, prefix: str) -> str:
+        """Move a checkpoint out of the way, and say where to."""
         taken = self.store.folders()
-        names = (f"{SET_ASIDE}{step}" + (f".{number}" if number > 1 else "") for number in count(1))
+        names = (f"{prefix}{step}" + (f".{number}" if number > 1 else "") for number in count(1))
         name = next(name for name in names if name not in taken)
+        self.move(name)
+        return self.store.describe(name)
+
+    def move(self, name: str) -> None:
         if self.store.is_remote:
             # The files that bear our mark go last, so that what a crash leaves is still known for ours.
             for file in sorted(self.sizes, key=lambda file: (file == MANIFEST, ".safetensors" in file)):
@@ -137,7 +144,6 @@ class Folder:
         else:
             self.store.rename(self.name, name)
             self.store.sync_folder("")
-        return self.store.describe(name)
 
     def _listed(self) -> list[str]:
         if not 0 < self.sizes.get(UNFINISHED, 0) <= LARGEST_MANIFEST:
@@ -169,8 +175,10 @@ class Catalog:
 
     def at(self, step: int) -> Folder | None:
         """The folder of a step. Of a partial and a final one, the one with more to show."""
-        folders = (folder for its_step, folder in self.folders if its_step == step)
-        return min(folders, key=lambda folder: (bool(folder.problem), folder.is_unfinished), default=None)
+        folders = [folder for its_step, folder in self.folders if its_step == step]
+        if len(folders) > 1:  # Only then is a manifest read, which may be archived.
+            folders.sort(key=lambda folder: (bool(folder.problem), folder.is_unfinished))
+        return folders[0] if folders else None
 
     def refuse_foreign(self) -> None:
         for _, folder in self.folders:

@@ -12,7 +12,8 @@ from plait.checkpoint.progress import Progress
 from plait.checkpoint.resume import restore
 from plait.checkpoint.save import save_checkpoint
 from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import open_store
+from plait.checkpoint.store import Store, open_store
+from plait.checkpoint.survey import Survey
 from plait.errors import Notify
 from plait.optim.buffers import FlatBuffers
 from plait.parallel.group import Group
@@ -38,16 +39,17 @@ class Checkpointer:
         self.notify = notify
         self.store = open_store(settings.location(run_folder), settings.save_timeout)
 
-    def resume(self, ema: Tensor | None = None) -> Progress | None:
+    def resume(self, ema: Tensor | None = None, survey: Survey | None = None) -> Progress | None:
         """Fill the extents that this rank owns, and those of `ema` if it is given. None means a new run."""
         owned = Owned.of(self.buffers)
         if ema is not None:
             owned = replace(owned, rows={**owned.rows, "ema": ema})
-        return restore(self.settings, self.run_folder, self.buffers.plan, owned, self.peers, self.notify)
+        return restore(self.settings, self.run_folder, self.buffers.plan, owned, self.peers, self.notify, survey)
 
     def save(self, progress: Progress) -> None:
+        self.save_in(self.store, self.settings, progress)
+
+    def save_in(self, store: Store, settings: SaveSettings, progress: Progress) -> None:
         buffers = self.buffers
         plan, dtype, owned = buffers.plan, buffers.parameters.dtype, {buffers.map.rank: Owned.of(buffers)}
-        save_checkpoint(
-            self.store, self.settings, plan, dtype, progress, self.model_files, self.peers, owned, self.notify
-        )
+        save_checkpoint(store, settings, plan, dtype, progress, self.model_files, self.peers, owned, self.notify)

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from plait.checkpoint.lineage import canonical
 from plait.checkpoint.settings import SaveSettings, absolute
 
 _NOTE = ".checkpoint-dirs"  # A line for each, oldest first.
@@ -21,6 +22,10 @@ def note_location(settings: SaveSettings, run_folder: Path) -> None:
         with open(run_folder / _NOTE, "a", encoding="utf-8") as note:
             print(place, file=note, flush=True)
             os.fsync(note.fileno())
+
+
+def has_used(run_folder: Path, location: str) -> bool:
+    return os.access(run_folder / _NOTE, os.R_OK) and location in map(canonical, _noted(run_folder))
 
 
 def _noted(run_folder: Path) -> list[str]:

@@ -9,10 +9,11 @@ from typing import Any
 
 from plait.checkpoint.catalog import Catalog, Folder
 from plait.checkpoint.faults import Damage, StoreError
-from plait.checkpoint.locations import earlier_locations
+from plait.checkpoint.history import History
 from plait.checkpoint.manifest import MANIFEST
 from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import open_store
+from plait.checkpoint.survey import Survey
+from plait.parallel.group import Group
 
 
 @dataclass(frozen=True)
@@ -32,24 +33,32 @@ class Peeked:
 
 
 def peek(settings: SaveSettings, run_folder: Path) -> Peeked | None:
-    """The newest checkpoint on this machine whose manifest and description are whole; tensors are not looked at.
+    return peek_at(Survey(settings, History(settings, run_folder, Group()), Group(), lambda _: None))
+
+
+def peek_at(survey: Survey) -> Peeked | None:
+    """What `restore` would take, as far as this machine's manifests and descriptions tell. Tensors are not looked at.
 
     None does not mean that the run starts afresh: another machine may hold the checkpoint.
     """
-    location = settings.location(run_folder)
+    location = survey.settings.resume_from
     try:
-        catalog = Catalog(open_store(location, settings.save_timeout))
-        catalog.refuse_foreign()
-        if peeked := _newest(catalog):
-            return peeked
-        for location in earlier_locations(settings, run_folder):
-            if peeked := _newest(Catalog(open_store(location, settings.save_timeout))):
+        if survey.rollback:
+            try:
+                return _peek_into(Folder(survey.open(location := survey.rollback.location), ""))
+            except Damage:
+                if survey.rollback.is_asked_for:
+                    raise
+        for place in [] if survey.names_newer else survey.newest_first():
+            location = place.store.location
+            if peeked := _newest(Catalog(place.store), survey.usable(place)):
                 return peeked
-        if not settings.resume_from:
+        if not (location := survey.settings.resume_from):
             return None
-        location = settings.resume_from
-        folder = Folder(open_store(location, settings.save_timeout), "")
-        return _peek_into(folder) if MANIFEST in folder.sizes else _newest(Catalog(folder.store))
+        folder = Folder(survey.open(location), "")
+        if MANIFEST in folder.sizes:
+            return _peek_into(folder)
+        return _newest(catalog := Catalog(folder.store), catalog.steps[::-1])
     except OSError as error:
         raise StoreError(f"cannot look for checkpoints in {location}: {error}") from None
 
@@ -61,9 +70,9 @@ def none_whole(location: str, problems: list[str]) -> Damage:
     )
 
 
-def _newest(catalog: Catalog) -> Peeked | None:
+def _newest(catalog: Catalog, steps: list[int]) -> Peeked | None:
     problems = []
-    for step in reversed(catalog.steps):
+    for step in steps:
         if (folder := catalog.at(step)) and MANIFEST in folder.sizes and not folder.is_unfinished:
             try:
                 return _peek_into(folder)

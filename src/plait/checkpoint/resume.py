@@ -1,14 +1,16 @@
-"""Finding the newest whole checkpoint, and loading this rank's share of it."""
+"""Loading the checkpoint that a run goes on from, and clearing the way for the run's next saves."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from plait.checkpoint import upkeep
-from plait.checkpoint.catalog import Catalog, Folder
-from plait.checkpoint.faults import Damage, StoreError
+from plait.checkpoint import owner, upkeep
+from plait.checkpoint.catalog import ABANDONED, Catalog, Folder
+from plait.checkpoint.faults import Damage
+from plait.checkpoint.history import History
+from plait.checkpoint.inventory import Place
 from plait.checkpoint.load import load_state
-from plait.checkpoint.locations import earlier_locations, note_location
+from plait.checkpoint.locations import note_location
 from plait.checkpoint.manifest import MANIFEST
 from plait.checkpoint.owned import Owned
 from plait.checkpoint.peek import none_whole
@@ -16,6 +18,7 @@ from plait.checkpoint.pool import Pooled, pool
 from plait.checkpoint.progress import Progress
 from plait.checkpoint.settings import SaveSettings
 from plait.checkpoint.store import Store, open_store
+from plait.checkpoint.survey import Kin, Rollback, Survey, using
 from plait.checkpoint.team import elect_keeper, together
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_plan import ShardPlan
@@ -23,104 +26,114 @@ from plait.parallel.group import Group
 
 _PROBE = ".plait-probe"
 
+Load = Callable[[Pooled], Progress]
+
+
+def open_run(settings: SaveSettings, history: History, peers: Group, notify: Notify) -> Survey:
+    """Take the run's checkpoint location, or refuse it now rather than at the first save. A collective."""
+    survey = Survey(settings, history, peers, notify)
+    survey.refuse_sharing()
+    store = survey.present.store
+    with using(store):
+        keeper = elect_keeper(store, peers)
+        together(peers, lambda: _try_writing(store) if keeper else None)
+        if (newest := survey.present.newest) is None or newest.health:  # Or there is no telling whose it is.
+            together(peers, lambda: None if peers.index else owner.claim(store, history.lineage))
+        together(peers, lambda: None if peers.index else note_location(settings, history.folder))
+        changed = upkeep.end_replacement(store, keeper, peers)
+    for place in survey.places:
+        for step in [step for step, found in place.found.items() if survey.kin(place, found) == Kin.ABANDONED]:
+            path = _abandon(place, step, peers)
+            notify(f"the run has since gone on from before its step {step}, so that is set aside as {path}")
+            del place.found[step]
+    return Survey(settings, history, peers, lambda _: None) if changed else survey
+
 
 def restore(
-    settings: SaveSettings, run_folder: Path, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify
+    settings: SaveSettings,
+    run_folder: Path,
+    plan: ShardPlan,
+    owned: Owned,
+    peers: Group,
+    notify: Notify,
+    survey: Survey | None = None,
 ) -> Progress | None:
-    """Fill `owned` from the run's newest whole checkpoint, or else from `resume_from`. A collective."""
+    """Fill `owned` from the checkpoint to roll back to, or the run's newest, or else `resume_from`. A collective."""
 
     def load(pooled: Pooled) -> Progress:
         return load_state(pooled, plan, owned, peers, notify)
 
-    store = open_store(settings.location(run_folder), settings.save_timeout)
-    with _using(store):
-        keeper = elect_keeper(store, peers)
-        together(peers, lambda: _check_location(store) if keeper else None)
-        together(peers, lambda: note_location(settings, run_folder) if peers.index == 0 else None)
-        locations = _newest_first(settings, run_folder, peers, notify)
-    for earlier in locations:
-        with _using(source := open_store(earlier, settings.save_timeout) if earlier else store):
-            progress = _load_newest(source, load, peers, notify, None if earlier else keeper)
-        if progress:
-            if earlier:
-                notify(f"the run's newest checkpoint is in {earlier}, where it saved before")
-            if settings.resume_from:
-                notify("--resume-from is not used, because this run has a checkpoint of its own")
-            return progress
+    survey = survey or open_run(settings, History(settings, run_folder, peers), peers, notify)
+    if survey.rollback:
+        try:
+            return _roll_back(survey, survey.rollback, load, peers, notify)
+        except Damage:
+            if survey.rollback.is_asked_for:
+                raise
+            survey.rollback = None
+    if not survey.names_newer and (progress := _load_own(survey, load, peers, notify)):
+        return progress
     if not settings.resume_from:
+        survey.refuse_starting_over()
         return None
-    with _using(source := open_store(settings.resume_from, settings.save_timeout)):
+    with using(source := survey.open(settings.resume_from)):
         pooled = _as_checkpoint(source, peers)
-        if progress := load(pooled) if pooled else _load_newest(source, load, peers, notify, keeper=None):
+        if progress := load(pooled) if pooled else _load_newest(source, _steps(source, peers), load, peers, notify):
             return progress
     raise PlaitError(
         f"--resume-from {source.location} holds no Plait checkpoint; to start from a model's weights, use --model"
     )
 
 
-def newest_step(settings: SaveSettings, run_folder: Path, peers: Group) -> int | None:
-    """The run's newest checkpoint whose files are all there. Their contents are not read. A collective."""
+def newest_step(
+    settings: SaveSettings, run_folder: Path, peers: Group, among: Iterable[int] | None = None
+) -> int | None:
+    """The newest checkpoint whose files are all there. Their contents are not read. A collective."""
     store = open_store(settings.location(run_folder), settings.save_timeout)
-    with _using(store):
-        for step in _steps(store, peers):
+    with using(store):
+        for step in _steps(store, peers) if among is None else among:
             with suppress(Damage):
                 if pool(upkeep.find(store, step, peers), peers):
                     return step
     return None
 
 
-@contextmanager
-def _using(store: Store) -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        remedy = (
-            "Check the URL, the credentials and the server" if store.is_remote else "Check its space and permissions"
-        )
-        raise StoreError(f"cannot use {store.location} for checkpoints ({error}). {remedy}.") from None
-
-
-def _check_location(store: Store) -> None:
-    """Find out now, not at the first save."""
-    Catalog(store).refuse_foreign()
+def _try_writing(store: Store) -> None:
     store.make_folder("")
     store.put(_PROBE, b"")
     store.remove(_PROBE)
 
 
-def _newest_first(settings: SaveSettings, run_folder: Path, peers: Group, notify: Notify) -> list[str | None]:
-    """Where the run has saved, with None for its present location, to which it may have come back from another."""
-    if not (earlier := _earlier(settings, run_folder, peers)):
-        return [None]
-    own_step = _last_step(settings.location(run_folder), settings.save_timeout, peers)
-    steps: dict[str | None, int] = {}
-    for location in earlier:
-        try:
-            steps[location] = _last_step(location, settings.save_timeout, peers)
-        except PlaitError as error:
-            problem = f"cannot look for checkpoints in {location}, where this run saved before ({error})"
-            if own_step < 0:
-                raise StoreError(f"{problem}. Mend that, or use another --output-dir to start again.") from None
-            notify(problem)
-    # With no checkpoint it still comes first, since those that were set aside there stop the run.
-    steps = {None: own_step if own_step >= 0 else max(steps.values()), **steps}
-    return sorted(steps, key=lambda location: -steps[location])
+def _abandon(place: Place, step: int, peers: Group) -> str:
+    with using(place.store):
+        return upkeep.set_aside(place.store, step, elect_keeper(place.store, peers), peers, ABANDONED)
 
 
-def _last_step(location: str, timeout: float, peers: Group) -> int:
-    """Of the checkpoints there, whole or damaged; -1 if there are none."""
+def _roll_back(survey: Survey, rollback: Rollback, load: Load, peers: Group, notify: Notify) -> Progress:
+    """Nothing is moved until the state is loaded, and so known to be whole. After a crash it is simply done again."""
+    with using(source := survey.open(rollback.location)):
+        if (pooled := _as_checkpoint(source, peers)) is None:
+            raise Damage(f"{rollback.location} holds no whole checkpoint")
+        progress = load(pooled)
+    paths = [_abandon(place, step, peers) for place, step in survey.superseded()]
+    cause = "" if rollback.is_asked_for else f"the run had diverged by step {survey.newest_step}, so it is "
+    fate = f"; what came later is set aside as {', '.join(reversed(paths))}" if paths else ""
+    notify(f"{cause}rolled back to {rollback.location}{fate}")
+    return progress
 
-    def look() -> int:
-        folders = sorted(Catalog(open_store(location, timeout)).folders, key=lambda found: -found[0])
-        return next((step for step, folder in folders if not folder.is_unfinished), -1)
 
-    return int(max(together(peers, look)))
-
-
-def _earlier(settings: SaveSettings, run_folder: Path, peers: Group) -> list[str]:
-    """The first rank's list. A machine whose own is as long keeps that, since its paths may differ."""
-    lists = together(peers, lambda: earlier_locations(settings, run_folder))
-    return list(lists[peers.index] if len(lists[peers.index]) == len(lists[0]) else lists[0])
+def _load_own(survey: Survey, load: Load, peers: Group, notify: Notify) -> Progress | None:
+    for place in survey.newest_first():
+        with using(place.store):
+            keeper = elect_keeper(place.store, peers) if place is survey.present else None
+            progress = _load_newest(place.store, survey.usable(place), load, peers, notify, keeper)
+        if progress:
+            if place is not survey.present:
+                notify(f"the run's newest checkpoint is in {place.store.location}, where it saved before")
+            for notice in survey.notices(place, progress.step):
+                notify(notice)
+            return progress
+    return None
 
 
 def _steps(store: Store, peers: Group) -> list[int]:
@@ -134,11 +147,11 @@ def _as_checkpoint(store: Store, peers: Group) -> Pooled | None:
 
 
 def _load_newest(
-    store: Store, load: Callable[[Pooled], Progress], peers: Group, notify: Notify, keeper: bool | None
+    store: Store, steps: list[int], load: Load, peers: Group, notify: Notify, keeper: bool | None = None
 ) -> Progress | None:
     """With no `keeper` elected, nothing in the store is changed."""
     damaged: dict[int, str] = {}
-    for step in _steps(store, peers):
+    for step in steps:
         folder = upkeep.find(store, step, peers)
         try:
             if (pooled := pool(folder, peers)) is None:

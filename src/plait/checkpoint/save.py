@@ -28,6 +28,7 @@ from plait.errors import Notify, PlaitError
 from plait.layout.shard_map import Extent
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.group import Group
+from plait.waiting import asked_to_stop
 
 
 def save_checkpoint(
@@ -54,7 +55,8 @@ def save_checkpoint(
             break
         except StoreError as error:
             failure = f"could not save step {step} in {store.location} ({error})"
-            if wait is None or any(peers.gather_json(time.monotonic() - began + wait > settings.save_timeout)):
+            is_late = asked_to_stop.is_set() or time.monotonic() - began + (wait or 0) > settings.save_timeout
+            if wait is None or any(peers.gather_json(is_late)):
                 remedy = "Check the store" if store.is_remote else "Free some space or mend the disk"
                 raise StoreError(
                     f"{failure}. Earlier checkpoints stand. {remedy}, and run the command again."
@@ -63,7 +65,7 @@ def save_checkpoint(
             time.sleep(wait)
     if settings.save_total_limit:
         try:
-            upkeep.rotate(store, step, settings.save_total_limit, keeper, peers)
+            upkeep.rotate(store, step, settings.save_total_limit, keeper, peers, notify)
         except StoreError as error:
             notify(f"could not remove an old checkpoint ({error}); the next save will try again")
     path = store.describe(final_name(step))

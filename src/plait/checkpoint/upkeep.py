@@ -1,9 +1,16 @@
 """Making room around a save. Keepers pool what they see first: one machine alone cannot tell what is committed."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from plait.checkpoint.catalog import UNFINISHED, Catalog, Folder
+from plait.checkpoint.catalog import REPLACED, SET_ASIDE, UNFINISHED, Catalog, Folder, final_name
 from plait.checkpoint.faults import Damage
+from plait.checkpoint.health import Health, spared
+from plait.checkpoint.lineage import Lineage, written_for
+from plait.checkpoint.manifest import MANIFEST
+from plait.checkpoint.owner import check_claim
 from plait.checkpoint.pool import Pooled, check_files, pool
 from plait.checkpoint.progress import Progress
 from plait.checkpoint.store import Store
@@ -29,16 +36,18 @@ def finish_commit(folder: Folder | None, pooled: Pooled, keeper: bool, peers: Gr
     together(peers, finish)
 
 
-def set_aside(store: Store, step: int, keeper: bool, peers: Group) -> str:
+def set_aside(store: Store, step: int, keeper: bool, peers: Group, prefix: str = SET_ASIDE) -> str:
     def move() -> str | None:
         folder = Catalog(store).at(step) if keeper else None
-        return folder.set_aside(step) if folder else None
+        return folder.set_aside(step, prefix) if folder else None
 
     return next(filter(None, together(peers, move)), store.location)
 
 
 def is_saved(store: Store, progress: Progress, keeper: bool, peers: Group, notify: Notify) -> bool:
     """Whether this very step is stored and whole. Replacing it could only put it at risk."""
+    lineage = Lineage.of(progress.trainer)
+    together(peers, lambda: check_claim(store, lineage) if lineage and not peers.index else None)
     folder = find(store, progress.step, peers)
     if any(together(peers, lambda: folder is not None and not folder.is_ours)):
         raise PlaitError(f"cannot save step {progress.step}: its folder in {store.location} was not written by Plait")
@@ -58,6 +67,41 @@ def is_saved(store: Store, progress: Progress, keeper: bool, peers: Group, notif
     return True
 
 
+def begin_replacement(store: Store, progress: Progress, keeper: bool, peers: Group) -> None:
+    """If this very step is stored in a lossy form, make way for the exact one."""
+    with suppress(Damage):
+        pooled = pool(find(store, progress.step, peers), peers)
+        record = peers.gather_json(progress.trainer.get("record"))[0]
+        if pooled and pooled.manifest.losses and pooled.manifest.trainer.get("record") == record:
+            set_aside(store, progress.step, keeper, peers, REPLACED)
+
+
+def end_replacement(store: Store, keeper: bool, peers: Group) -> bool:
+    """Remove a lossy checkpoint whose exact form was committed, or else put it back. Says whether there was one."""
+    names = together(peers, lambda: [name for name in store.folders() if name.startswith(REPLACED)])
+    steps = {int(step) for its in names for name in its if (step := name.removeprefix(REPLACED)).isdecimal()}
+
+    def is_committed(step: int) -> bool:
+        return (folder := Catalog(store).at(step)) is not None and _is_committed(folder)
+
+    def end(step: int, is_replaced: bool) -> None:
+        lossy = Folder(store, f"{REPLACED}{step}")
+        if MANIFEST not in lossy.sizes:
+            if lossy.is_unfinished:
+                lossy.clear()
+        elif is_replaced:
+            lossy.retire()
+        else:
+            if (attempt := Catalog(store).at(step)) and attempt.is_unfinished:
+                attempt.clear()
+            lossy.move(final_name(step))
+
+    for step in sorted(steps):
+        is_replaced = any(together(peers, partial(is_committed, step)))
+        together(peers, partial(end, step, is_replaced) if keeper else lambda: None)
+    return bool(steps)
+
+
 def clear_unfinished(store: Store, up_to: int, keeper: bool, peers: Group) -> None:
     """Remove what crashes left of this step and earlier ones."""
     unfinished: dict[Folder, int] = {}
@@ -68,7 +112,7 @@ def clear_unfinished(store: Store, up_to: int, keeper: bool, peers: Group) -> No
         catalog = Catalog(store)
         for claim in (name for name in catalog.names if name.startswith(CLAIM)):
             store.remove_folder(claim)
-        unfinished.update({folder: step for step, folder in _removable(catalog, up_to) if folder.is_unfinished})
+        unfinished.update({folder: step for step, folder in _removable(catalog, up_to) if _is_unfinished(folder)})
         return list(unfinished.values())
 
     def committed() -> list[int]:
@@ -80,17 +124,39 @@ def clear_unfinished(store: Store, up_to: int, keeper: bool, peers: Group) -> No
     together(peers, lambda: _each(Folder.clear, unfinished, but=elsewhere))
 
 
-def rotate(store: Store, newest: int, limit: int, keeper: bool, peers: Group) -> None:
-    """Keep `limit` checkpoints, counting back from the one just committed. One with a damaged manifest stays."""
+def rotate(store: Store, newest: int, limit: int, keeper: bool, peers: Group, notify: Notify) -> None:
+    """Keep `limit` of the run's own checkpoints, counting back from the one just committed.
+
+    Beyond those stay the steps that the run was rolled back to, the last from before a divergence, and any with a
+    damaged manifest.
+    """
     mine: dict[Folder, int] = {}
 
-    def survey() -> list[int]:
-        folders = _removable(Catalog(store), newest) if keeper else []
-        mine.update({folder: step for step, folder in folders if _is_committed(folder)})
-        return list(mine.values())
+    def survey() -> tuple[list[dict[str, Any]], list[int]]:
+        if not keeper or (last := (catalog := Catalog(store)).at(newest)) is None or not _is_committed(last):
+            return [], []
+        lineage = Lineage.of(last.manifest.trainer)
+        folders = ((step, folder) for step, folder in _removable(catalog, newest) if _is_committed(folder))
+        mine.update({folder: step for step, folder in folders if _is_own(folder, step, lineage, newest)})
+        healths = [Health.of(folder.manifest.trainer, step).model_dump() for folder, step in mine.items()]
+        named = [lineage.resume_from.step] if lineage and lineage.resume_from else []
+        return healths, [*lineage.kept, *named] if lineage else []
 
-    kept = sorted({step for steps in together(peers, survey) for step in steps})[-limit:]
-    together(peers, lambda: _each(Folder.retire, mine, but=kept))
+    surveys = together(peers, survey)
+    by_step = {health["step"]: Health(**health) for healths, _ in surveys for health in healths}
+    steps = sorted(by_step)
+    kept = {*steps[-limit:], *(step for _, rolled_back_to in surveys for step in rolled_back_to)}
+    sound = spared(by_step[steps[-1]], [by_step[step] for step in steps[:-1]]) - kept if steps else set()
+    if sound:
+        names = ", ".join(map(final_name, sorted(sound)))
+        notify(f"warning: the run may have diverged, so {names} is kept beyond --save-total-limit")
+    together(peers, lambda: _each(Folder.retire, mine, but=kept | sound))
+
+
+def _is_own(folder: Folder, step: int, lineage: Lineage | None, newest: int) -> bool:
+    trainer = folder.manifest.trainer
+    other = Lineage.of(trainer)
+    return lineage.owns(other, written_for(trainer), step, newest) if lineage else other is None
 
 
 def _each(act: Callable[[Folder], None], steps: dict[Folder, int], but: Collection[int]) -> None:
@@ -102,6 +168,13 @@ def _each(act: Callable[[Folder], None], steps: dict[Folder, int], but: Collecti
 def _removable(catalog: Catalog, up_to: int) -> list[tuple[int, Folder]]:
     """A link leads to files that the user keeps elsewhere."""
     return [(step, it) for step, it in catalog.folders if step <= up_to and not catalog.store.is_link(it.name)]
+
+
+def _is_unfinished(folder: Folder) -> bool:
+    try:
+        return folder.is_unfinished
+    except PermissionError:
+        return False
 
 
 def _is_committed(folder: Folder) -> bool:

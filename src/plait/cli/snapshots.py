@@ -12,6 +12,8 @@ from plait.errors import PlaitError
 if TYPE_CHECKING:
     from plait.checkpoint.flash.area import Area
 
+_WHICH = "the run's folder, even one that is gone, or the snapshots' own in /dev/shm"
+
 
 def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     listing = commands.add_parser("list", help="show the snapshots in this machine's RAM")
@@ -20,9 +22,10 @@ def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     wait = commands.add_parser("wait", help="wait until a failed run's savers have ended; exit 1 if they failed")
     wait.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
     persist = commands.add_parser("persist", help="write a dead run's newest snapshot as a checkpoint")
-    persist.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
+    persist.add_argument("folder", type=Path, metavar="RUN", help=_WHICH)
+    persist.add_argument("out", nargs="?", type=Path, metavar="DIR", help="write it here, not where the run saves")
     free = commands.add_parser("free", help="discard a dead run's snapshots")
-    free.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
+    free.add_argument("folder", type=Path, metavar="RUN", help=_WHICH)
     listing.set_defaults(tool=_list)
     wait.set_defaults(tool=_wait)
     persist.set_defaults(tool=_persist)
@@ -32,8 +35,7 @@ def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
 def _list(args: argparse.Namespace) -> int:
     from plait.checkpoint.flash.area import Area
 
-    areas = [Area.of(args.folder)] if args.folder else Area.all()
-    rows = [_describe(area) for area in areas if area.exists()]
+    rows = [_describe(area) for area in (_areas_of(args.folder) if args.folder else Area.all()) if area.exists()]
     if args.json:
         print(json.dumps(rows, indent=2))
         return 0
@@ -41,11 +43,28 @@ def _list(args: argparse.Namespace) -> int:
         print("no snapshots are in RAM")
     for row in rows:
         step = "no whole step" if row["step"] is None else f"step {row['step']}"
-        print(f"{row['run'] or row['path']}: {step}, {row['bytes'] / 2**30:.2f} GiB, {row['state']}")
+        where = f", in {row['path']}" if row["state"] == "stale" else ""
+        print(f"{row['run'] or row['path']}: {step}, {row['bytes'] / 2**30:.2f} GiB, {row['state']}{where}")
     return 0
 
 
+def _areas_of(folder: Path) -> list["Area"]:
+    """First the one that the folder names, then those of other jobs that ran at its path."""
+    from plait.checkpoint.flash.area import Area
+
+    own, path = Area.of(folder), folder.resolve()
+    others = []
+    for area in Area.all():
+        with contextlib.suppress(PlaitError):
+            if area.path.resolve() == path:
+                return [area]
+            if area.path != own.path and (origin := area.any_origin()) and origin.folder == path:
+                others.append(area)
+    return [own, *others] if own.exists() else others
+
+
 def _describe(area: "Area") -> dict[str, Any]:
+    from plait.checkpoint.flash.area import Area
     from plait.checkpoint.flash.recovery import newest_snapshot
     from plait.parallel.group import Group
 
@@ -54,8 +73,10 @@ def _describe(area: "Area") -> dict[str, Any]:
         origin, snapshot = area.any_origin(), newest_snapshot(area, Group())
     except PlaitError:
         return row | {"state": "of another version of Plait"}
-    state = "running" if area.in_use() else "stale" if origin and not origin.is_current() else "dead"
-    return row | {"run": origin and str(origin.folder), "step": snapshot and snapshot.label.step, "state": state}
+    is_stale = origin and not (origin.is_current() and Area.of(origin.locate() or origin.folder).path == area.path)
+    state = "running" if area.in_use() else "stale" if is_stale else "dead"
+    folder = origin and (origin.locate() or origin.folder)
+    return row | {"run": folder and str(folder), "step": snapshot and snapshot.label.step, "state": state}
 
 
 def _wait(args: argparse.Namespace) -> int:
@@ -65,23 +86,48 @@ def _wait(args: argparse.Namespace) -> int:
 
 
 def _persist(args: argparse.Namespace) -> int:
+    from plait.checkpoint.destination import Destination
+    from plait.checkpoint.flash.area import Area
+    from plait.checkpoint.flash.ownership import resumable_by
     from plait.checkpoint.flash.recovery import newest_snapshot
     from plait.checkpoint.flash.rescue import record_failure
+    from plait.checkpoint.history import History
+    from plait.checkpoint.lineage import canonical
+    from plait.checkpoint.resume import open_run
     from plait.parallel.group import Group
 
-    with _dead_area(args.folder) as area:
-        if (snapshot := newest_snapshot(area, Group())) is None:
+    folder, noted, alone = args.folder, Area.noted_by(args.folder), Group()
+    with _dead_area(folder, [noted] if noted.exists() else _areas_of(folder)) as area:
+        if (snapshot := newest_snapshot(area, alone)) is None:
             raise PlaitError(
-                f"this machine's RAM holds no whole step of {args.folder}. If the run spanned several machines, "
+                f"this machine's RAM holds no whole step of {folder}. If the run spanned several machines, "
                 "start it again on them, and it will resume from their RAM."
             )
-        snapshot.persist(snapshot.origin.settings, args.folder, Group(), print)
+        origin, settings, history = snapshot.origin, snapshot.origin.settings, None
+        if args.out:
+            folder, settings = args.out, settings.model_copy(update={"checkpoint_dir": None, "save_total_limit": None})
+            folder.mkdir(parents=True, exist_ok=True)
+        else:
+            location = Path(canonical(settings.location(origin.folder)))
+            if location.is_relative_to(origin.folder):  # It has moved with the run's folder.
+                location = folder / location.relative_to(origin.folder)
+                settings = settings.model_copy(update={"checkpoint_dir": settings.checkpoint_dir and str(location)})
+            history = History(settings := settings.model_copy(update={"resume_from": None}), folder, alone)
+            if (own := newest_snapshot(area, alone, resumable_by(history))) is None:
+                raise PlaitError(
+                    f"step {snapshot.label.step} in {area.path} is not in the history of a run in {folder}. Give the "
+                    f"run's folder as it is now, or a new one to write to: `plait checkpoint persist {area.path} DIR`"
+                )
+            snapshot = own
+            open_run(settings, history, alone, print)
+        with contextlib.closing(Destination(settings, folder)) as destination:
+            snapshot.persist(destination, alone, print, history=history)
         record_failure(area, None)
     return 0
 
 
 def _free(args: argparse.Namespace) -> int:
-    with _dead_area(args.folder) as area:
+    with _dead_area(args.folder, _areas_of(args.folder)) as area:
         size = area.nbytes()
         area.remove()
     print(f"freed {size / 2**30:.2f} GiB")
@@ -89,11 +135,9 @@ def _free(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _dead_area(folder: Path) -> Iterator["Area"]:
-    from plait.checkpoint.flash.area import Area
-
-    area = Area.of(folder)
-    if not area.exists():
+def _dead_area(folder: Path, areas: list["Area"]) -> Iterator["Area"]:
+    """The first of `areas`, with every job kept out."""
+    if (area := next(iter(areas), None)) is None:
         raise PlaitError(f"this machine's RAM holds nothing of {folder}; `plait checkpoint list` shows what it holds")
     area.wait_until_idle(5.0)  # The savers of a small run that has just died are nearly done.
     with area.claimed() as idle:

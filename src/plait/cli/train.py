@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from plait.cli.flags import add_flags, read_settings
 from plait.errors import PlaitError, ProcessFailed
@@ -25,13 +25,22 @@ def run(args: argparse.Namespace) -> int:
 
 def _launch(config: TrainConfig) -> None:
     warm_up()
+    from plait.checkpoint.destination import Destination
     from plait.checkpoint.flash.rescue import await_rescue
     from plait.train import loop, run_folder
     from plait.train.preflight import preflight
 
-    with run_folder.locked(config.output_dir):
+    with run_folder.locked(config.output_dir, _say), closing(Destination(config, config.output_dir)) as destination:
         job = preflight(config, None, _say)
         for restart in range(config.max_restarts + 1):
+            # The folder may have been moved since the command was given.
+            paths: dict[str, object] = {
+                "output_dir": destination.folder.path,
+                "checkpoint_dir": destination.checkpoint_dir,
+            }
+            if config.resume_from:
+                paths["resume_from"] = destination.follow(config.resume_from)
+            job.config = job.config.model_copy(update=paths)
             try:
                 run_ranks(loop.train, job.layout.world_size, job.model_dump(mode="json"), timeout=config.ddp_timeout)
                 return
@@ -39,7 +48,7 @@ def _launch(config: TrainConfig) -> None:
                 if isinstance(failure, ProcessFailed) and restart < config.max_restarts:
                     _say(f"{failure}\nrestart {restart + 1} of {config.max_restarts}")
                     continue
-                await_rescue(config.output_dir, _say, config.save_timeout)
+                await_rescue(destination.folder.path, _say, config.save_timeout)
                 raise
 
 
@@ -53,7 +62,8 @@ def _join(config: TrainConfig, world_size: int) -> int:
     first = everyone.index == 0
     with ExitStack() as held:
         try:
-            together(everyone, lambda: held.enter_context(run_folder.locked(config.output_dir)) if first else None)
+            lock = run_folder.locked(config.output_dir, _say)
+            together(everyone, lambda: held.enter_context(lock) if first else None)
             together(everyone, lambda: jobs.append(preflight(config, world_size, _say if first else lambda _: None)))
         except PlaitError as error:
             if os.environ.get("LOCAL_RANK", "0") == "0":

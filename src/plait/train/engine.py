@@ -25,6 +25,7 @@ from plait.train import engine_setup as setup
 from plait.train import run_folder
 from plait.train.config import default_bucket_size
 from plait.train.core import Saving
+from plait.train.divergence import explaining_divergence
 from plait.train.module_core import ModuleCore
 from plait.train.self_checks import SelfChecks
 from plait.train.user_optimizer import UserOptimizer
@@ -88,7 +89,8 @@ class Engine:
             self._saving: Saving | None = None
             if output_dir is not None:
                 folder = Path(output_dir).expanduser().absolute()
-                together(mesh.control, lambda: None if mesh.rank else held.enter_context(run_folder.locked(folder)))
+                lock = run_folder.locked(folder, self._notify)
+                together(mesh.control, lambda: None if mesh.rank else held.enter_context(lock))
                 files = setup.model_files(model, Path(scratch))
                 self._saving = Saving(settings, folder, setup.identity(plan), files, lambda step: None)
             self._core = ModuleCore(plan, dtype, mesh, self._saving, self._notify, overlap=overlap)
@@ -137,7 +139,8 @@ class Engine:
             self._notify(
                 "warning: the optimizer has a scheduler, which starts over on a resume unless given as scheduler="
             )
-        outcome = core.update(groups, self._loss, self._max_grad_norm)
+        with explaining_divergence(core):
+            outcome = core.update(groups, self._loss, self._max_grad_norm)
         self._loss.zero_()
         core.timeline.drain()
         result = StepResult(outcome.loss, outcome.grad_norm, outcome.skipped)
@@ -169,8 +172,8 @@ class Engine:
             held, self._held = self._held, None
             held.close()
             # With other ranks, the savers wait for the job's end, and the job would not end while we wait for them.
-            if self._saving and self.world_size == 1:
-                await_rescue(self._saving.folder, self._notify, self._saving.settings.save_timeout)
+            if self._saving and self._core.vault and self.world_size == 1:
+                await_rescue(self._core.vault.folder, self._notify, self._saving.settings.save_timeout)
 
     def _take_up(self, saved: Mapping[str, Any]) -> None:
         self.state = _as_json(saved.get("user", {}))

@@ -1,43 +1,55 @@
 """Where a run's news goes: the terminal, its folder and any trackers. Only rank 0 has anything to write."""
 
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
+from plait.checkpoint.destination import OpenFolder
 from plait.checkpoint.progress import Progress
 from plait.errors import PlaitError
 from plait.train import run_folder
 from plait.train.display import Display
 from plait.train.job import Job
-from plait.train.metrics import MetricsLog, Record, log_event, read_events
+from plait.train.metrics import MetricsLog, Record, log_event, read_events, roll_back
 from plait.train.trackers import Trackers
 
 
 class Journal(ExitStack):
     def __init__(self, job: Job, rank: int) -> None:
         super().__init__()
-        self._job, self._folder, self._active = job, job.config.output_dir, rank == 0
+        self._job, self._active = job, rank == 0
+        self._open_folder = OpenFolder(job.config.output_dir) if self._active else None
+        if self._open_folder:
+            self.callback(self._open_folder.close)
         self._display = Display(0)  # Prints plain lines until the length of the run is known.
         self._metrics: MetricsLog | None = None
 
-    def begin(self, resumed: Progress | None, total_steps: int) -> None:
+    @property
+    def folder(self) -> Path:
+        """The run's, wherever it has been moved to."""
+        return self._open_folder.path if self._open_folder else self._job.config.output_dir
+
+    def begin(self, resumed: Progress | None, total_steps: int, *, rolled_back: bool = False) -> None:
         if not self._active:
             return
         job, step = self._job, resumed.step if resumed else 0
-        if resumed is None and run_folder.has_steps(self._folder):
-            if saves := [event for event in read_events(self._folder) if event["kind"] == "save"]:
+        if resumed is None and run_folder.has_steps(self.folder):
+            if saves := [event for event in read_events(self.folder) if event["kind"] == "save"]:
                 raise PlaitError(
-                    f"the run in {self._folder} saved step {saves[-1].get('step')}, but no checkpoint is to be found. "
+                    f"the run in {self.folder} saved step {saves[-1].get('step')}, but no checkpoint is to be found. "
                     "Put one back or mount its disk; to start again from step 0, choose another --output-dir"
                 )
             self.notice("the earlier run in this folder saved no state, so training starts again from step 0")
-        run_folder.record_model(self._folder, job.model)
-        self._metrics = MetricsLog(self._folder, step, resumed.trainer["record"] if resumed else None)
+        run_folder.record_model(self.folder, job.model)
+        if resumed and rolled_back and (kept := roll_back(self.folder, step, resumed.trainer["record"])):
+            self.notice(f"the metrics go back to step {step}, and {kept} keeps them as they were")
+        self._metrics = MetricsLog(self.folder, step, resumed.trainer["record"] if resumed else None)
         self.callback(self._metrics.close)
         settings = job.config.model_dump(mode="json")
         self.event("start", layout=job.layout.flags(), step=step, settings=settings)
         if resumed:
             self.event("resume", step=step)
-        self._trackers = Trackers(job.config.report_to, self._folder, settings, step, self.notice)
+        self._trackers = Trackers(job.config.report_to, self.folder, settings, step, self.notice)
         self.callback(self._trackers.close)
         self._display = self.enter_context(Display(total_steps))
 
@@ -59,6 +71,6 @@ class Journal(ExitStack):
             self.event("notice", text=text)
 
     def event(self, kind: str, **fields: Any) -> None:
-        if self._active:
+        if self._open_folder:
             with suppress(PlaitError):  # A full disk must not hide the news that it is full.
-                log_event(self._folder, kind, **fields)
+                log_event(self._open_folder.steady_path, kind, **fields)

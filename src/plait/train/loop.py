@@ -3,7 +3,9 @@
 import math
 import os
 import signal
+import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +20,8 @@ from plait.optim.adamw import Hyperparameters
 from plait.optim.learning_rate import rate_factor
 from plait.parallel.mesh import Mesh
 from plait.plan.advice import explaining_out_of_memory
-from plait.train.core import Outcome, Saving
+from plait.train.core import Core, Outcome, Saving
+from plait.train.divergence import explaining_divergence
 from plait.train.feed import Batch, Feed
 from plait.train.job import Job
 from plait.train.journal import Journal
@@ -29,6 +32,7 @@ from plait.train.rendezvous import claim_device
 from plait.train.self_checks import SelfChecks
 from plait.train.trace import COLLECTIVES, INNER, Trace
 from plait.train.trainee import Trainee, trainee_for
+from plait.waiting import asked_to_stop
 
 
 def train(job_json: Any) -> None:
@@ -51,7 +55,8 @@ def train(job_json: Any) -> None:
             saving = Saving(config, config.output_dir, job.model.fingerprint, files, journal.saved)
             trainee = trainee_for(job.model_folder)(job, mesh, saving, journal.notice)
         try:
-            Loop(job, trainee, journal, trainee.restore()).run()
+            with explaining_divergence(trainee.core):
+                Loop(job, trainee, journal, trainee.restore()).run()
         except BaseException:
             trainee.core.abandon()
             raise
@@ -80,7 +85,7 @@ class Loop:
             "data": job.data.fingerprint,
             "settings": config.model_dump(mode="json"),
         }
-        journal.begin(resumed, self.total_steps)
+        journal.begin(resumed, self.total_steps, rolled_back=bool(self.core.vault and self.core.vault.rolled_back))
         for change in _changes(resumed.trainer if resumed else {}, self._state):
             journal.notice(change)
 
@@ -90,7 +95,7 @@ class Loop:
             self.journal.notice("nothing is left to train; raise --max-steps or --num-train-epochs to go on")
         else:
             self._announce(last_step)
-        signals = _catch_stop_signals()
+        signals = _catch_stop_signals(self.core)
         self._clock = time.perf_counter()
         while self.step < last_step:
             if self._train_step(signals).stop:
@@ -188,7 +193,7 @@ class Loop:
 
     def _write_trace(self) -> None:
         try:
-            self.trace.write(self.config.output_dir / "trace.json")
+            self.trace.write(self.journal.folder / "trace.json")
         except OSError as error:
             self.journal.notice(f"could not write the trace: {error}")
 
@@ -211,10 +216,18 @@ def _peak_flops(mesh: Mesh) -> float | None:
     return gpu.flops * mesh.world.size if gpu else None
 
 
-def _catch_stop_signals() -> list[int]:
+def _catch_stop_signals(core: Core) -> list[int]:
     """The request travels with the gradient norm, so that all ranks stop after the same step."""
     received: list[int] = []
+    asked_to_stop.clear()
+    vault_if_alive = weakref.ref(core.vault) if core.vault else lambda: None
+
+    def receive(number: int, _frame: object) -> None:
+        received.append(number)
+        if vault := vault_if_alive():  # In a thread, since the interrupted code may hold a lock that this needs.
+            threading.Thread(target=vault.hurry, daemon=True).start()
+
     # The handlers stay: a signal that comes once the last step is saved is no reason to fail.
     for number in stop_signals():
-        signal.signal(number, lambda number, _: received.append(number))
+        signal.signal(number, receive)
     return received

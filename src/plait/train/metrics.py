@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from plait.errors import PlaitError
 
 METRICS_FILE = "metrics.jsonl"
 EVENTS_FILE = "events.jsonl"
+_ABANDONED = "abandoned-metrics-"
 RECORDS_FORMAT = 1  # Of both files. Each `start` event states it.
 
 Record = dict[str, Any]
@@ -48,6 +51,29 @@ class MetricsLog:
 
     def close(self) -> None:
         self._file.close()
+
+
+def roll_back(run_folder: Path, step: int, record: Record) -> Path | None:
+    """Before a rollback drops lines, keep a copy of the file, and return that.
+
+    If the step is one that an earlier rollback dropped, the lines that led to it come back.
+    """
+    path, kept = run_folder / METRICS_FILE, None
+
+    def has_record(file: Path) -> bool:
+        return any(line == record for line, _ in _step_lines(file))
+
+    with _writing(path):
+        last_step = max((line["step"] for line, _ in _step_lines(path)), default=0)
+        earlier = None if has_record(path) else next(filter(has_record, run_folder.glob(f"{_ABANDONED}*.jsonl")), None)
+        if last_step > step or (earlier and last_step):
+            names = (f"{_ABANDONED}{last_step}{f'.{number}' if number > 1 else ''}.jsonl" for number in count(1))
+            kept = next(run_folder / name for name in names if not (run_folder / name).exists())
+            shutil.copyfile(path, kept)
+        if earlier:
+            shutil.copyfile(earlier, draft := path.with_name(f".{path.name}.tmp"))
+            draft.replace(path)
+    return kept
 
 
 def read_metrics(run_folder: Path) -> list[Record]:

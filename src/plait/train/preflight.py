@@ -6,21 +6,28 @@ from typing import Literal
 
 import torch
 
-from plait.checkpoint.peek import peek
+from plait.checkpoint.flash.start import peek
+from plait.checkpoint.history import History
+from plait.checkpoint.peek import Peeked
+from plait.checkpoint.survey import Survey
 from plait.data.prepare import prepare
 from plait.data.resume import prepare_resumed
 from plait.devices import check_fp8
 from plait.errors import Notify, PlaitError
 from plait.layout.degrees import Layout
 from plait.model.identity import fingerprint
-from plait.model.source import Commits, find_model
+from plait.model.source import Commits, find_model, is_hub_id
+from plait.parallel.group import Group
 from plait.plan.advice import fit_to_memory
+from plait.settings import flag_of
 from plait.train import run_folder
-from plait.train.config import TrainConfig
+from plait.train.config import OptimizerSettings, TrainConfig
 from plait.train.job import Job, ModelIdentity
 from plait.train.rendezvous import ranks_share_a_gpu
 from plait.train.trackers import check_installed
 from plait.train.trainee import trainee_for
+
+_MAKE_A_RUN = ("data", "seed", "global_batch_size", *OptimizerSettings.model_fields)
 
 
 def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Job:
@@ -29,7 +36,7 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     device = _choose_device(config)
     layout = _choose_layout(config, device, world_size, notify)
     config = settle_precision(config, device, notify)
-    peeked = peek(config, config.output_dir)
+    peeked = _find_state(config, sees_all_machines=world_size is None)
     saved = ModelIdentity.model_validate(peeked.trainer["model"]) if peeked and "model" in peeked.trainer else None
     earlier = saved or run_folder.recorded_model(config.output_dir)
     commits = dict(earlier.commits) if earlier else {}
@@ -93,12 +100,37 @@ def _choose_layout(config: TrainConfig, device: str, world_size: int | None, not
     return layout
 
 
+def _find_state(config: TrainConfig, sees_all_machines: bool) -> Peeked | None:
+    """What the run would resume from. The ranks look again, and speak for themselves."""
+    survey = Survey(config, History(config, config.output_dir, Group()), Group(), lambda _: None)
+    if sees_all_machines:
+        survey.refuse_sharing()
+    peeked = peek(survey)
+    # With the folder empty, only the command tells a job on a new machine from another run with the same paths.
+    before = peeked.trainer.get("settings", {}) if peeked and survey.is_adopted and not config.resume_from else {}
+    now = config.model_dump(mode="json")
+    for name in (name for name in _MAKE_A_RUN if before.get(name, now[name]) != now[name]):
+        raise PlaitError(
+            f"{config.checkpoint_dir} holds a run with another {flag_of(name)} ({before[name]}), and is left "
+            f"untouched. Give this run a --checkpoint-dir of its own, or continue that one with --resume-from "
+            f"{config.checkpoint_dir}"
+        )
+    return peeked
+
+
 def _find_source(config: TrainConfig, saved: ModelIdentity | None, commits: Commits, notify: Notify) -> Path | None:
     """The folder of --model; None if there is none, and the checkpoint's copy of its files will do."""
     if config.model is None:
         return None
     try:
-        return find_model(config.model, weights=not config.from_scratch, commits=commits, notify=notify)
+        # A run from before commits were recorded cannot ask the Hub for the one that it began with.
+        unpinned = saved and saved.name == config.model and is_hub_id(config.model) and config.model not in commits
+        source = find_model(config.model, weights=not config.from_scratch, commits=commits, notify=notify)
+        if not (saved and unpinned) or fingerprint(source, weights=not config.from_scratch) == saved.fingerprint:
+            return source
+        del commits[config.model]
+        notify(f"{config.model} has changed on the Hub, so the checkpoint's own config and tokenizer are used")
+        return None
     except PlaitError:
         if saved is None or saved.name != config.model:
             raise

@@ -5,35 +5,42 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from plait.errors import PlaitError
+from plait.checkpoint.owner import LOCK_FILE
+from plait.errors import Notify, PlaitError
 from plait.train.job import ModelIdentity
+from plait.train.lease import leased
 from plait.train.metrics import METRICS_FILE
+from plait.waiting import to_stderr
 
 _RUN_FILE = "run.json"
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, notify: Notify = to_stderr) -> Iterator[None]:
     """Create the folder and keep other jobs out. The system drops the lock however this process ends."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise PlaitError(f"cannot write to {folder}: {error.strerror}; choose another --output-dir") from None
-    try:
+    with ExitStack() as held:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            folder.mkdir(parents=True, exist_ok=True)
+            held.callback(os.close, lock := os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_free = True
+            except OSError as error:
+                # Any other error means a file system without locks.
+                is_free = error.errno not in (errno.EAGAIN, errno.EACCES) and held.enter_context(leased(folder))
+                if is_free:
+                    notify(
+                        f"warning: {folder} cannot be locked ({error.strerror}), so a heartbeat file keeps other jobs "
+                        "out. That is less sure: start one job at a time, and `plait checkpoint wait` after a crash"
+                    )
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):  # Any other error means a file system without locks.
-                raise PlaitError(
-                    f"another job is running in {folder}; stop it, or choose another --output-dir"
-                ) from None
+            raise PlaitError(f"cannot write to {folder}: {error.strerror}; choose another --output-dir") from None
+        if not is_free:
+            raise PlaitError(f"another job is running in {folder}; stop it, or choose another --output-dir")
         yield
-    finally:
-        os.close(lock)
 
 
 def has_steps(folder: Path) -> bool:

@@ -299,11 +299,11 @@ def test_a_folder_made_anew_starts_a_new_run(run, settings):
     assert not Area.of(run).exists()
 
 
-def test_a_deleted_run_is_reclaimed_while_a_dead_and_a_live_one_are_left_alone(run):
+def test_a_deleted_run_whose_snapshot_was_on_disk_is_reclaimed_while_a_dead_and_a_live_one_are_left_alone(run):
     dead, live, deleted = (run.with_name(name) for name in ("dead", "live", "deleted"))
     running = Toy(live, flash_steps=1).train(2)
     for folder in (dead, deleted):
-        Toy(folder, flash_steps=1).train(2).crash()
+        Toy(folder, flash_steps=1).train(2).vault.abandon()
         await_savers(folder)
     shutil.rmtree(deleted)
     live.rename(run.with_name("moved"))

@@ -173,7 +173,7 @@ def train_past_a_stuck_write(folder):
     vault.SLOW_WRITE_SECONDS = 0.1
     toy = Toy(folder, {"pp": 2}, flash_steps=1, save_steps=2).train(9)
     toy.vault.before_update()
-    steps = sorted(label.step for label in toy.vault._slots.labels().values())
+    steps = sorted(label.step for label in toy.vault._ring.slots.labels().values())
     toy.mesh.control.all_reduce(torch.ones(1))
     Path(folder, "go").touch()
     return steps, toy.finish().saved, toy.notices

@@ -1,4 +1,4 @@
-"""Where a run keeps its snapshots on one machine: a private folder in /dev/shm, named after the run's folder.
+"""Where a run keeps its snapshots on one machine: a private folder in /dev/shm, which the run's folder names.
 
 Every process of a job holds a shared lock on it. The kernel drops the lock of a process that dies, so an area that
 can be locked exclusively is a dead job's.
@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import socket
 import stat
@@ -19,13 +20,18 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from plait.checkpoint.history import History, Record, is_copy, locate, read_record
+from plait.checkpoint.lineage import FolderIdentity, inode_of
 from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.tensor_file import torch_name
 from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
+from plait.optim.buffers import FlatBuffers
 
 RAM = Path("/dev/shm")
 FORMAT_VERSION = 1
-RUN_ID_FILE = "run-id"
+RUN_ID_FILE = "run-id"  # In the run's folder. It names the snapshots that may be resumed, and not the run.
+_ON_DISK_FILE = "on-disk"  # In an area whose newest snapshot has been written as a checkpoint.
 
 
 class Origin(BaseModel):
@@ -39,10 +45,47 @@ class Origin(BaseModel):
     plan: ShardPlan
     dtype: str
     settings: SaveSettings
+    # Snapshots from before lineages lack these.
+    run: str | None = None
+    inode: int | None = None  # Of the folder.
+    began: float = 0.0  # When the job did.
+
+    @classmethod
+    def of(
+        cls, history: History, run_id: str | None, identity: str, buffers: FlatBuffers, settings: SaveSettings
+    ) -> Self:
+        return cls(
+            host=socket.gethostname(),
+            folder=history.folder.resolve(),
+            run_id=run_id,
+            identity=identity,
+            plan=buffers.plan,
+            dtype=torch_name(buffers.parameters.dtype),
+            settings=settings,
+            run=history.lineage.run,
+            inode=inode_of(history.folder),
+            began=history.began,
+        )
+
+    def locate(self) -> Path | None:
+        """Where the run's folder is now, if that can be told."""
+        if self.run is not None:
+            return locate(FolderIdentity(path=str(self.folder), inode=self.inode), self.run)
+        return self.folder if self.run_id is not None and self.run_id == read_run_id(self.folder) else None
 
     def is_current(self) -> bool:
-        """Whether the run's folder is still the same one, and no job has since gone on from another state."""
-        return self.run_id is not None and self.run_id == read_run_id(self.folder)
+        """Whether the run's folder is to be found, and no job has since gone on from another state."""
+        return (folder := self.locate()) is not None and self.run_id == read_run_id(folder)
+
+    def is_elsewhere(self, run_folder: Path) -> bool:
+        """Whether `run_folder` is a mere copy of the run's, judged by the snapshots alone."""
+        return self.run is None and (folder := self.locate()) is not None and not folder.samefile(run_folder)
+
+    def is_superseded(self, area: "Area", record: Record | None) -> bool:
+        """Whether a later job of the run has used this area on other machines, and not these snapshots."""
+        if record is None or record.area != area.path.name or self.run not in (None, record.lineage.run):
+            return False
+        return record.recency[0] > self.began
 
 
 class Area:
@@ -52,7 +95,26 @@ class Area:
 
     @classmethod
     def of(cls, run_folder: Path) -> Self:
+        """The one that the folder's last job worked in."""
+        record = read_record(run_folder)
+        return cls.named_after(run_folder) if record and is_copy(run_folder, record) else cls.noted_by(run_folder)
+
+    @classmethod
+    def named_after(cls, run_folder: Path) -> Self:
         return cls(RAM / name_of(run_folder))
+
+    @classmethod
+    def noted_by(cls, run_folder: Path) -> Self:
+        """The one that the folder names. A copy names the original's."""
+        if record := read_record(run_folder):
+            if re.fullmatch(rf"plait-{os.getuid()}-[0-9a-f-]+", record.area or ""):
+                return cls(RAM / str(record.area))
+        elif run_id := read_run_id(run_folder):  # It is from before lineages, and may have moved.
+            for area in [cls.named_after(run_folder), *cls.all()]:
+                with contextlib.suppress(PlaitError):
+                    if area.exists() and (origin := area.any_origin()) and origin.run_id == run_id:
+                        return area
+        return cls.named_after(run_folder)
 
     @classmethod
     def all(cls) -> list[Self]:
@@ -95,6 +157,9 @@ class Area:
 
     def hold(self) -> None:
         """Make the area if need be, and mark it as a live job's until `release`."""
+        if self._locks_path():
+            return
+        self.release()  # It may have been removed.
         for _ in range(1000):  # Another job's sweep may lock it, or remove it while it is empty.
             self.path.mkdir(mode=0o700, exist_ok=True)
             if self.exists() and self._take(fcntl.LOCK_SH):
@@ -126,8 +191,24 @@ class Area:
             time.sleep(0.05)
         return not busy
 
+    def note_on_disk(self, is_on_disk: bool) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / _ON_DISK_FILE).touch() if is_on_disk else (self.path / _ON_DISK_FILE).unlink()
+
+    def is_spent(self) -> bool:
+        """Whether nothing is lost by freeing it. A folder that cannot be found may have been moved, not deleted."""
+        if (origin := self.any_origin()) is None:
+            return True
+        if origin.host != socket.gethostname():  # Another container's, whose folders this one may not see.
+            return False
+        if not any(self.path.glob("rank-*/?.json")):
+            return True
+        if (folder := origin.locate()) is None:
+            return (self.path / _ON_DISK_FILE).exists()
+        return origin.run_id != read_run_id(folder) and origin.is_superseded(self, read_record(folder))
+
     def empty(self) -> None:
-        for folder in self.path.glob("rank-*"):
+        for folder in self.path.glob("rank-*") if self._locks_path() else ():
             shutil.rmtree(folder, ignore_errors=True)
 
     def leave(self) -> None:
@@ -162,14 +243,17 @@ def name_of(run_folder: Path) -> str:
     return f"plait-{os.getuid()}-{hashlib.sha256(os.fsencode(run_folder.resolve())).hexdigest()[:16]}"
 
 
-def sweep() -> None:
-    """Free what no run can use: the areas of dead jobs that are not current, or that never got to train."""
+def sweep() -> list[Area]:
+    """Free the areas of dead jobs that no run can need. Returns those that are kept, though no folder claims them."""
+    unclaimed = []
     for area in Area.all():
-        # What cannot be judged stays. So does another container's, whose folders this one may not see.
+        # What cannot be judged stays.
         with contextlib.suppress(PlaitError, OSError), area.claimed() as idle:
-            origin = area.any_origin() if idle else None
-            if idle and (origin is None or (origin.host == socket.gethostname() and not origin.is_current())):
+            if idle and area.is_spent():
                 area.remove()
+            elif idle and (origin := area.any_origin()) and not origin.is_current():
+                unclaimed.append(area)
+    return unclaimed
 
 
 def mark_run(run_folder: Path, run_id: str) -> None:

@@ -58,7 +58,7 @@ class SaverLink:
         self._copier: Copier | None = None  # Only if the saver cannot map the buffers, or copies them wrongly.
         self._peers, self._is_first_snapshot = mesh.control, True
         self._checked_order: Message | None = None  # The first, until all ranks know how its copy went.
-        self._copied_wrongly = False
+        self._copied_wrongly, self._pins = False, True
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  The listener closes it.
         ours, theirs = socket.socketpair()
         with theirs:
@@ -69,20 +69,25 @@ class SaverLink:
         self._listener.start()
 
     def begin(self, duty: Duty, exporter: Exporter, buffers: FlatBuffers, slots: Slots) -> str | None:
-        """Have the saver try to map the buffers. If it cannot, copy in this process from now on, and return why."""
+        """Have the saver try to map the buffers. If it cannot, copy in this process from now on, and return why.
+
+        Call again, between two copies, if the slots are made anew.
+        """
         state, parameters = buffers.state, buffers.parameters.detach()
         self._make_copier = partial(duty.copier, slots, state, parameters, self._warn)
         self._checksums = partial(checksums.of_buffers, slots, state, parameters)
-        handles, problem = None, None
+        handles, problem, self._ready = None, None, None
+        if self._met and self._courier.submit(self._close_copier).result():  # Its slots were removed.
+            problem = "this process made the copies before"
         try:
-            handles = [exporter.export(state), exporter.export(parameters)]
+            handles = None if problem else [exporter.export(state), exporter.export(parameters)]
         except Exception as error:  # Whatever it is: torch's IPC calls are private, and may change.
             problem = first_line(error)
         self._channel.send("begin", duty=duty.model_dump(mode="json"), handles=handles, expected=sample(state))
         self._await(lambda: self._ready is not None, 2 * self.copy_timeout, "start")
         assert self._ready is not None
         if problem := problem or self._ready["problem"]:
-            self._copier = self._make_copier()
+            self._copier = self._make_copier(pin=self._pins)
         return problem
 
     def await_meeting(self) -> None:
@@ -132,6 +137,10 @@ class SaverLink:
     def write_ends_within(self, seconds: float) -> bool:
         return self._wait(lambda: self._write_began is None, seconds)
 
+    def hurry(self) -> None:
+        """The job is asked to stop, so the saver must not wait long for a store that does not answer."""
+        self._channel.send("hurry")
+
     def goodbye(self) -> None:
         """End a saver that has nothing left to do."""
         self._channel.send("goodbye")
@@ -160,6 +169,7 @@ class SaverLink:
     def _copy_plainly(self) -> None:
         """From now on. This runs on the thread that makes the copies."""
         self._close_copier()
+        self._pins = False
         self._copier = self._make_copier(pin=False)
 
     def _retry_copy(self) -> None:
@@ -189,11 +199,15 @@ class SaverLink:
         with contextlib.suppress(RuntimeError):  # Threads take no more work once Python has begun to exit.
             self._courier.submit(self._close_copier)
         self._courier.shutdown(wait=not self._copying)
+        with contextlib.suppress(AttributeError):
+            del self._make_copier, self._checksums  # They hold the slots' files open, and so their RAM.
 
-    def _close_copier(self) -> None:
-        if self._copier:
-            self._copier.close()
-        self._copier = None
+    def _close_copier(self) -> bool:
+        """Whether there was one."""
+        copier, self._copier = self._copier, None
+        if copier:
+            copier.close()
+        return copier is not None
 
     def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
         with self._changed:

@@ -1,17 +1,23 @@
 """Finding the newest step that is whole in RAM on every rank, and putting it on disk."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
+from plait.checkpoint import upkeep
+from plait.checkpoint.destination import Destination
+from plait.checkpoint.faults import StoreError
 from plait.checkpoint.flash.area import Area, Origin
 from plait.checkpoint.flash.slots import Label, Slots
+from plait.checkpoint.health import measured
+from plait.checkpoint.history import History
 from plait.checkpoint.save import save_checkpoint
 from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import open_store
+from plait.checkpoint.store import Store
+from plait.checkpoint.team import elect_keeper
 from plait.checkpoint.tensor_file import torch_name
 from plait.errors import Notify
 from plait.optim.buffers import FlatBuffers
@@ -19,6 +25,8 @@ from plait.parallel.group import Group
 
 # A rescued step is there to be resumed, so it keeps every bit, whatever the run's own checkpoints leave out.
 _LOSSLESS = {"compress": None, "save_master_weights": True, "save_only_model": False}
+
+Accepts = Callable[[Origin, Label], bool]  # Which slots count.
 
 
 @dataclass(frozen=True)
@@ -45,13 +53,18 @@ class Snapshot:
 
     def persist(
         self,
-        settings: SaveSettings,
-        run_folder: Path,
+        destination: Destination,
         peers: Group,
         notify: Notify,
         model_files: Mapping[str, bytes] | None = None,
+        history: History | None = None,
+        *,
+        rotate: bool = True,
     ) -> None:
-        """A collective. Without `model_files`, the first peer must see rank 0's slot, beside which they lie."""
+        """A collective. Without `model_files`, the first peer must see rank 0's slot, beside which they lie.
+
+        With a `history`, the checkpoint is that folder's, which may be a copy of the one that took the snapshot.
+        """
         owned = {
             rank: slots.owned(slots.rows(slot, self.label.has_ema))
             for rank, (slots, slot) in self.seen.items()
@@ -59,15 +72,28 @@ class Snapshot:
         }
         if model_files is None:
             model_files = self.seen[0][0].model_files() if peers.index == 0 else {}
-        store = open_store(settings.location(run_folder), settings.save_timeout)
-        exact = settings.model_copy(update=_LOSSLESS)
         plan, dtype = self.origin.plan, getattr(torch, self.origin.dtype)
-        save_checkpoint(store, exact, plan, dtype, self.label.progress(), model_files, peers, owned, notify)
+        progress = measured(self.label.progress(), owned.values(), peers)
+        progress = history.take_over(progress) if history else progress
+
+        def write(store: Store, settings: SaveSettings) -> None:
+            exact, keeper = settings.model_copy(update=_LOSSLESS), elect_keeper(store, peers)
+            exact = exact if rotate else exact.model_copy(update={"save_total_limit": None})
+            upkeep.begin_replacement(store, progress, keeper, peers)
+            try:
+                save_checkpoint(store, exact, plan, dtype, progress, model_files, peers, owned, notify)
+            except StoreError:
+                with suppress(StoreError):  # The next job will.
+                    upkeep.end_replacement(store, keeper, peers)
+                raise
+            upkeep.end_replacement(store, keeper, peers)
+
+        destination.save(write, peers, notify)
 
 
-def newest_snapshot(area: Area, peers: Group) -> Snapshot | None:
+def newest_snapshot(area: Area, peers: Group, accepts: Accepts | None = None) -> Snapshot | None:
     """A collective, which pools what the peers see on their machines. All get the same step."""
-    local = _whole_slots(area)
+    local = whole_slots(area, accepts)
     holders: dict[tuple[int, str, int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for peer, keys in enumerate(peers.gather_json(list(local))):
         for step, job, world_size, rank in keys:
@@ -88,20 +114,23 @@ def newest_snapshot(area: Area, peers: Group) -> Snapshot | None:
     )
 
 
-def newest_fragment(area: Area, peers: Group) -> tuple[int, list[int]]:
+def newest_fragment(area: Area, peers: Group, accepts: Accepts) -> tuple[int, list[int]]:
     """The newest step that any rank holds, or 0, and the ranks of its job that left nothing on these machines."""
-    mine = max(((step, world_size) for step, _, world_size, _ in _whole_slots(area)), default=(0, 0))
+    mine = max(((step, world_size) for step, _, world_size, _ in whole_slots(area, accepts)), default=(0, 0))
     newest, ranks = zip(*peers.gather_json([mine, area.ranks()]), strict=True)
     step, world_size = max(newest)
     return step, sorted(set(range(world_size)).difference(*ranks))
 
 
-def _whole_slots(area: Area) -> dict[tuple[int, str, int, int], tuple[Origin, Label, Slots, int]]:
+def whole_slots(
+    area: Area, accepts: Accepts | None = None
+) -> dict[tuple[int, str, int, int], tuple[Origin, Label, Slots, int]]:
     """By step, job, world size and rank."""
     found = {}
     for rank in area.ranks() if area.exists() else ():
-        if (origin := area.origin(rank)) and origin.is_current():
+        if origin := area.origin(rank):
             slots = Slots(area.rank_folder(rank), origin.plan.map(rank), getattr(torch, origin.dtype))
             for slot, label in slots.labels().items():
-                found[label.step, label.job, origin.plan.layout.world_size, rank] = origin, label, slots, slot
+                if accepts is None or accepts(origin, label):
+                    found[label.step, label.job, origin.plan.layout.world_size, rank] = origin, label, slots, slot
     return found

@@ -6,7 +6,7 @@ import math
 import os
 from pathlib import Path
 
-from plait.checkpoint.flash.area import Area
+from plait.checkpoint.flash.area import Area, read_run_id
 from plait.errors import Notify
 
 LOCK_FILE = ".savers.lock"  # In the run's folder, which machines may share as they cannot share an area.
@@ -50,6 +50,9 @@ def failure(area: Area) -> str | None:
 def await_rescue(run_folder: Path, notify: Notify, seconds: float = math.inf) -> bool:
     """Outlast this machine's savers, which a container would end with its first process. False if they failed."""
     area = Area.of(run_folder)
+    origin = area.any_origin() if run_folder.exists() and area.exists() else None
+    if origin and origin.run_id != read_run_id(run_folder):  # It is of another run, which was once at this path.
+        return True
     if area.in_use():
         notify("waiting for the job's savers to put its last snapshot on disk")
     problem = failure(area) if area.wait_until_idle(seconds) else f"the savers are still busy after {seconds:g} s"

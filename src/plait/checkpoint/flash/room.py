@@ -18,6 +18,7 @@ from plait.optim.buffers import STATE_ROWS
 from plait.parallel.group import Group
 
 _MARGIN = 1 << 20  # For a rank's small files.
+_WORTH_A_WORD = 1 << 30  # Unclaimed snapshots of this size are named to every job that needs slots.
 
 
 class Machines:
@@ -51,10 +52,17 @@ class Machines:
         if failures := [it for it in self._peers.gather_json(self.keeps_area and rescue.failure(self._area)) if it]:
             notify(f"warning: when this run last failed, {failures[0]}")
 
+    def free_what_is_spent(self, notify: Notify) -> None:
+        unclaimed = sweep() if self.keeps_area else []
+        mine = [f"{area.path} ({_size(size)})" for area in unclaimed if (size := area.nbytes()) >= _WORTH_A_WORD]
+        if found := [text for texts in self._peers.gather_json(mine) for text in texts]:
+            notify(
+                f"RAM still holds snapshots of runs that were moved, restored or deleted: {', '.join(found[:3])}. "
+                "`plait checkpoint list` shows them, and `plait checkpoint free` discards them"
+            )
+
     def shortage(self, needed: int, buffer_bytes: int) -> str | None:
         """Say which machine has no room for the bytes that its ranks need, beside the buffers that they will take."""
-        if self.keeps_area:
-            sweep()
         promised = zip(self._peers.gather_json(buffer_bytes), self._names, strict=True)
         buffer_bytes = sum(count for count, name in promised if name == self._names[self._peers.index])
         reusable = self._area.nbytes() if self.keeps_area else 0

@@ -20,8 +20,9 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from plait.checkpoint.destination import Destination
 from plait.checkpoint.flash import checksums
-from plait.checkpoint.flash.area import Area, Origin
+from plait.checkpoint.flash.area import Area, Origin, read_run_id
 from plait.checkpoint.flash.channel import Channel, Message
 from plait.checkpoint.flash.copier import Copier
 from plait.checkpoint.flash.handles import Handle, open_handle, sample
@@ -29,17 +30,21 @@ from plait.checkpoint.flash.peers import Meeting, SaverGroup
 from plait.checkpoint.flash.recovery import newest_snapshot
 from plait.checkpoint.flash.rescue import record_failure, sign_in
 from plait.checkpoint.flash.slots import EMA_ROW, Label, Slots
+from plait.checkpoint.health import measured
+from plait.checkpoint.owned import Owned
 from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.store import open_store
+from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.store import Store
 from plait.errors import Notify, PlaitError, first_line
 from plait.parallel.group import Group
+from plait.waiting import asked_to_stop
 
 HEARTBEAT_SECONDS = 0.25
 _LATECOMER_SECONDS = 5.0  # How long an orphan waits for a group that has not formed yet.
 
 
 class Duty(BaseModel):
-    """What a saver is told once."""
+    """What a saver is told at the start, and again if its slots have had to be made anew."""
 
     area: Path
     rank: int
@@ -66,8 +71,10 @@ def serve(connection: socket.socket, lock: int, trainer: int) -> None:
         while (message := channel.receive(HEARTBEAT_SECONDS)) or os.getppid() == trainer:
             if message and message["kind"] == "goodbye":
                 return saver.close() if saver else None
-            if message:
-                saver = saver or Saver(Duty.model_validate(message.pop("duty")), channel, lock, trainer)
+            if message and message["kind"] == "hurry":
+                asked_to_stop.set()
+            elif message:
+                saver = saver or Saver(Duty.model_validate(message["duty"]), channel, lock, trainer)
                 saver.take(message)
     if saver:
         saver.rescue()
@@ -93,9 +100,10 @@ class Saver:
         self._copier: Copier | None = None
         self._on_gpu = False
         self._group_is_sound = True
-        self._presence = os.open(duty.area / "savers", os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.flock(self._presence, fcntl.LOCK_SH)
+        self._presence = self._sign_in_here()
         sign_in(duty.origin.folder)
+        self._destination = Destination(duty.origin.settings, duty.origin.folder)
+        self._model_files = self._slots.model_files()
         self._copying, self._writing = ThreadPoolExecutor(1, "copy"), ThreadPoolExecutor(1, "write")
         self._group = self._writing.submit(self._join)
         self._writing.submit(self._reporting, self._report_meeting)
@@ -118,8 +126,26 @@ class Saver:
         if time.monotonic() < deadline and self._is_last_out():
             self._succeeds_by(deadline, self._copying.submit(self._persist, Group()))
 
-    def _begin(self, handles: list[Handle] | None, expected: list[int]) -> None:
+    def _sign_in_here(self) -> int:
+        """Count as one of the savers on this machine, for `_is_last_out`."""
+        self._area.hold()
+        presence = os.open(self._area.path / "savers", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(presence, fcntl.LOCK_SH)
+        return presence
+
+    def _take_slots(self, duty: Duty) -> None:
+        """Let go of any slots that were removed. A write in flight keeps its own."""
+        if self._copier:
+            self._copier.close()
+        self._duty, self._copier, self._rows, self._newest = duty, None, {}, duty.slots[0]
+        self._presence, removed = self._sign_in_here(), self._presence
+        os.close(removed)
+        self._slots = Slots(self._slots.folder, duty.origin.plan.map(duty.rank), self._dtype)
+        self._slots.hold(duty.slots, create=False)
+
+    def _begin(self, duty: Message, handles: list[Handle] | None, expected: list[int]) -> None:
         """Try the handles. If they fail, the trainer does the copying."""
+        self._take_slots(Duty.model_validate(duty))
         problem = None
         try:
             if handles:
@@ -149,25 +175,30 @@ class Saver:
                 torch.lerp(average, rows[0], ema_weight, out=rows[EMA_ROW])
             else:
                 rows[EMA_ROW].copy_(average)
-        self._slots.label(slot, Label.model_validate(label))
+        with contextlib.suppress(FileNotFoundError):  # The files were removed. The trainer will make them again.
+            self._slots.label(slot, Label.model_validate(label))
         self._newest = slot
         self._channel.send("copied")
         if write:
             self._queue(slot, label)
 
     def _queue(self, slot: int, label: Message) -> None:
-        self._writing.submit(self._reporting, self._write, self._mapped(slot), Label.model_validate(label))
+        share = self._slots.owned(self._mapped(slot))
+        self._writing.submit(self._reporting, self._write, share, Label.model_validate(label))
 
-    def _write(self, rows: Tensor, label: Label) -> None:
-        origin, rank = self._duty.origin, self._duty.rank
+    def _write(self, share: Owned, label: Label) -> None:
+        plan, owned = self._duty.origin.plan, {self._duty.rank: share}
         sound, self._group_is_sound = self._group_is_sound, False  # A failure may leave transfers half done.
         peers = self._group.result()
         if not sound or set(peers.gather_json(label.step)) != {label.step}:
             self._group_is_sound = sound
             raise RuntimeError(f"step {label.step} was not written, because another rank has ended")
-        store = open_store(origin.settings.location(origin.folder), origin.settings.save_timeout, self._notify)
-        files, progress, owned = self._slots.model_files(), label.progress(), {rank: self._slots.owned(rows)}
-        save_checkpoint(store, origin.settings, origin.plan, self._dtype, progress, files, peers, owned, self._notify)
+        progress = measured(label.progress(), [share], peers)
+
+        def write(store: Store, settings: SaveSettings) -> None:
+            save_checkpoint(store, settings, plan, self._dtype, progress, self._model_files, peers, owned, self._notify)
+
+        self._destination.save(write, peers, self._notify)
         self._group_is_sound = True
         self._channel.send("written", step=label.step)
 
@@ -190,9 +221,14 @@ class Saver:
         return False
 
     def _persist(self, peers: Group) -> None:
-        origin = self._duty.origin
-        if snapshot := newest_snapshot(self._area, peers):
-            snapshot.persist(origin.settings, origin.folder, peers, self._notify)
+        origin, folder = self._duty.origin, self._destination.folder
+        if any(peers.gather_json(folder.is_gone)):
+            raise RuntimeError(f"{folder.path} was deleted or moved to another disk")
+        # Another job, which did not wait for this saver, may have gone on from another state.
+        is_current = read_run_id(folder.steady_path) in (origin.run_id, None)
+        if snapshot := newest_snapshot(self._area, peers, lambda *_: is_current):
+            snapshot.persist(self._destination, peers, self._notify)
+            self._area.note_on_disk(True)
         elif max(peers.size, len(self._area.ranks())) < origin.plan.layout.world_size:
             raise RuntimeError("a saver was lost, and this machine holds only some of the ranks")
         record_failure(self._area, None)

@@ -13,6 +13,8 @@ a label is whole.
 import base64
 import contextlib
 import os
+import shutil
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -79,7 +81,8 @@ class Slots:
     def __init__(self, folder: Path, shard_map: ShardMap, dtype: torch.dtype) -> None:
         self.folder = folder
         self.trained, self.frozen = Packing(shard_map.owned), Packing(shard_map.owned_frozen)
-        self._dtype = dtype
+        self._map, self._dtype = shard_map, dtype
+        self._held: dict[str, int] = {}
 
     def nbytes(self, count: int, has_ema: bool) -> int:
         return count * self._slot_bytes(has_ema) + self.frozen.size * self._dtype.itemsize
@@ -91,22 +94,46 @@ class Slots:
             _replace(self.folder, f"model/{name}", content)
         _replace(self.folder, "origin.json", origin.model_dump_json().encode())
 
+    def hold(self, slots: Iterable[int], *, create: bool) -> None:
+        """Keep the slots' files open for as long as this object lives, so that they work on if they are removed."""
+        for name in {"frozen", *(f"{slot}.state" for slot in slots)} - self._held.keys():
+            self._held[name] = os.open(self.folder / name, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
+            weakref.finalize(self, os.close, self._held[name])
+
+    def is_intact(self) -> bool:
+        return (self.folder / "origin.json").exists() and all(os.fstat(file).st_nlink for file in self._held.values())
+
+    def rebuild(
+        self, origin: Origin, model_files: Mapping[str, bytes], slots: list[int], labels: Mapping[int, Label]
+    ) -> "Slots":
+        """New files in place of removed ones, with the same contents."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        new = Slots(self.folder, self._map, self._dtype)
+        new.set_up(origin, model_files)
+        new.hold(slots, create=True)
+        # The first slot has the EMA even before it has a label.
+        for name in {"frozen", *(f"{slot}.state" for slot in (slots[0], *labels))}:
+            shutil.copyfile(self._file(name), new._file(name))
+        for slot, label in labels.items():
+            new.label(slot, label)
+        return new
+
     def model_files(self) -> dict[str, bytes]:
         folder = self.folder / "model"
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
     def reserve(self, slot: int, has_ema: bool) -> Tensor:
         """Take the memory now and keep what it holds. Touching a page that a full tmpfs cannot supply is a SIGBUS."""
-        _allocate(self.folder / "frozen", self.frozen.size * self._dtype.itemsize)
-        _allocate(self.folder / f"{slot}.state", self._slot_bytes(has_ema))
+        _allocate(self._file("frozen"), self.frozen.size * self._dtype.itemsize)
+        _allocate(self._file(f"{slot}.state"), self._slot_bytes(has_ema))
         return self.rows(slot, has_ema)
 
     def rows(self, slot: int, has_ema: bool) -> Tensor:
         count, size = len(STATE_ROWS) + has_ema, self.trained.size
-        return map_file(self.folder / f"{slot}.state", count * size, torch.float32).view(count, size)
+        return map_file(self._file(f"{slot}.state"), count * size, torch.float32).view(count, size)
 
     def frozen_weights(self) -> Tensor:
-        return map_file(self.folder / "frozen", self.frozen.size, self._dtype)
+        return map_file(self._file("frozen"), self.frozen.size, self._dtype)
 
     def owned(self, rows: Tensor) -> Owned:
         named = dict(zip(ROWS, rows, strict=False))
@@ -132,6 +159,9 @@ class Slots:
         for slot in set(range(MOST_SLOTS)) - {kept}:
             self.unlabel(slot)
             (self.folder / f"{slot}.state").unlink(missing_ok=True)
+
+    def _file(self, name: str) -> Path:
+        return Path(f"/proc/self/fd/{self._held[name]}") if name in self._held else self.folder / name
 
     def _slot_bytes(self, has_ema: bool) -> int:
         return (len(STATE_ROWS) + has_ema) * self.trained.size * torch.float32.itemsize

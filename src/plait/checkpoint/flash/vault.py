@@ -7,8 +7,9 @@ has N, and the newer one goes to another slot.
 
 import os
 import secrets
-import socket
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,22 +18,26 @@ from plait.checkpoint.checkpointer import Checkpointer
 from plait.checkpoint.flash.area import Area, Origin, mark_run, read_run_id
 from plait.checkpoint.flash.handles import Exporter
 from plait.checkpoint.flash.link import SaverLink
+from plait.checkpoint.flash.ownership import Areas, choose_areas
 from plait.checkpoint.flash.peers import Meeting, open_meeting
 from plait.checkpoint.flash.publisher import Publisher
-from plait.checkpoint.flash.recovery import Snapshot, newest_fragment, newest_snapshot
 from plait.checkpoint.flash.rescue import record_failure
+from plait.checkpoint.flash.ring import Ring
 from plait.checkpoint.flash.room import Machines, host_bytes, saver_threads
 from plait.checkpoint.flash.saver import Duty
 from plait.checkpoint.flash.settings import FlashSettings
-from plait.checkpoint.flash.slots import EMA_ROW, MOST_SLOTS, Label, Slots
+from plait.checkpoint.flash.slots import EMA_ROW, Label, Slots
+from plait.checkpoint.flash.start import Start, resume
+from plait.checkpoint.health import magnitude, measured
+from plait.checkpoint.job_history import JobHistory
+from plait.checkpoint.owned import Owned
 from plait.checkpoint.progress import Progress
-from plait.checkpoint.resume import newest_step
 from plait.checkpoint.team import together
-from plait.checkpoint.tensor_file import torch_name
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.optim.buffers import FlatBuffers
 from plait.parallel.mesh import Mesh
+from plait.waiting import asked_to_stop, to_stderr
 
 # With --flash-steps, a checkpoint that falls due waits for the one before only while that is younger than this.
 SLOW_WRITE_SECONDS = 10.0
@@ -53,24 +58,25 @@ class Vault:
         on_saved: Callable[[int], None],
         identity: str,
     ) -> None:
-        self._settings, self._folder, self._mesh, self._peers = settings, run_folder, mesh, mesh.control
+        self._settings, self._mesh, self._peers = settings, mesh, mesh.control
         self._notify, self._on_saved, self._identity = notify, on_saved, identity
-        self._area, self._exporter = Area.of(run_folder), Exporter()
-        shard_map = plan.map(mesh.rank)
-        self._slots = Slots(self._area.rank_folder(mesh.rank), shard_map, dtype)
+        self._job: str = self._peers.gather_json(secrets.token_hex(8))[0]
+        self._history = JobHistory(settings, run_folder, self._peers, notify)
+        self._area, self._exporter = Area.named_after(run_folder), Exporter()
         self._link: SaverLink | None = None
         self._publisher: Publisher | None = None
         self._store: torch.distributed.TCPStore | None = None
-        self._rota: list[int] = []  # The slots, from the newest snapshot's to the oldest's.
-        self._writing: int | None = None  # The slot of the last write, which may still be in flight.
-        self._loaded: Snapshot | None = None  # If the state came from this rank's own slot.
-        self._stored_ema: torch.Tensor | None = None  # From a checkpoint, until it has a slot.
+        self._start: Start | None = None  # From `resume` until `start`.
+        self._duty: Duty | None = None
+        self._rebuilds = True  # Whether slots that are removed from /dev/shm can be made again.
+        self.rolled_back = False
         self._step = 0
-        self._snapshot_step: int | None = None
         self._saved_step: int | None = None  # On disk, or on its way.
         try:
+            self._area, self._source = choose_areas(self._history.history, self._job, self._peers, notify)
+            shard_map = plan.map(mesh.rank)
+            self._ring = Ring(self._area, Slots(self._area.rank_folder(mesh.rank), shard_map, dtype))
             self._machines = Machines(self._area, self._peers)
-            self._job: str = self._peers.gather_json(secrets.token_hex(8))[0]
             self._machines.wait_for_old_savers(run_folder, settings.save_timeout, notify)
             # First, so that a fork has as little as possible to share.
             self._start_saver(model_files, host_bytes(shard_map, dtype, mesh.device))
@@ -80,60 +86,67 @@ class Vault:
             self.abandon()
             raise
 
+    @property
+    def folder(self) -> Path:
+        """The run's, wherever it has been moved to."""
+        return self._history.destination.folder.path
+
     def resume(self) -> Progress | None:
-        """Fill the owned extents from the newest whole state, in RAM or on disk. None means a new run."""
-        snapshot = newest_snapshot(self._area, self._peers)
-        if snapshot and snapshot.origin.identity != self._identity:
-            raise PlaitError(
-                f"RAM holds step {snapshot.label.step} of another model for {self._folder}. Give that model, or use "
-                f"another --output-dir, or discard it with `plait checkpoint free {self._folder}`."
-            )
-        if snapshot and snapshot.label.step >= (self._newest_on_disk() or 0):
-            if snapshot.fits(self.buffers):
-                self._loaded, self._rota = snapshot, [snapshot.load(self.buffers)]
-                self._notify(f"loaded the snapshot of step {snapshot.label.step} from RAM")
-                return snapshot.label.progress()
-            self._notify(f"the snapshot of step {snapshot.label.step} has another layout, so it goes to disk first")
-            snapshot.persist(self._settings, self._folder, self._peers, self._notify, self._checkpointer.model_files)
-        ema = torch.empty_like(self.buffers.master, device="cpu") if self._settings.has_ema else None
-        progress = self._checkpointer.resume(ema)
-        if snapshot and progress and progress.step < snapshot.label.step:
-            return self.resume()  # The newer checkpoint was damaged, and has been set aside.
-        if not snapshot:
-            self._mind_fragments(progress.step if progress else 0)
-        if progress:
-            self._stored_ema, self._saved_step = ema, self._newest_on_disk()
-        return progress
+        """Fill the owned extents from the state that the run goes on from, in RAM or on disk. None means a new run."""
+        areas = Areas(self._area, self._source)
+        self._start = start = resume(self._history, areas, self._checkpointer, self._identity, self._settings.has_ema)
+        if start.slot:
+            self._ring.start_from(*start.slot)
+        self._saved_step, self.rolled_back = start.saved_step, start.survey.rollback is not None
+        return start.progress
 
     def start(self, step: int) -> None:
         """Call once the masters are loaded."""
-        self._step = step
+        start, self._start, self._step = self._start, None, step
+        assert start is not None
+        weights = partial(magnitude, [Owned.of(self.buffers)], self._peers)
+        self._history.follow_folder()
+        self._history.start(self._job, start.survey, start.progress, self._area.path.name, weights)
         # What a dead job left of later steps goes before any rank can make them anew.
         together(self._peers, self._drop_old_snapshots)
         meeting = self._open_meeting()
         if self._link:
-            self._rota += [slot for slot in range(MOST_SLOTS) if slot not in self._rota]
-            del self._rota[self._settings.slot_count :]
-            self._brief_saver(self._link, meeting)
-        self._publisher = Publisher(self._folder, self.buffers, self._exporter, self._mesh.timeout / 2, self._notify)
+            self._brief_saver(self._link, meeting, start.ema)
+        self._publisher = Publisher(self.folder, self.buffers, self._exporter, self._mesh.timeout / 2, self._notify)
 
     def before_update(self) -> None:
         """Wait until the state may change."""
         if self._link:
             self._link.await_copy()
+        self._follow_folder()
+        if self._link and self._duty and self._rebuilds and not self._ring.slots.is_intact():
+            self._rebuild_slots(self._link, self._duty)
+        if self._settings.saves_at(self._step + 1) or self._settings.snapshots_at(self._step + 1):
+            self._expect_save(self._step + 1)
         if self._publisher:
             self._publisher.arrive(self._step)
 
     def after_step(self, progress: Progress) -> None:
         settings, self._step = self._settings, progress.step
+        self._history.observe(progress)
         write = settings.saves_at(progress.step)
         if self._link:
             write = write and self._disk_is_free(self._link, progress.step)
-            if write or settings.snapshots_at(progress.step):
+            if not self._spares_snapshots(self._link, write) and (write or settings.snapshots_at(progress.step)):
                 ema_weight = settings.ema_weight(progress.step, progress.trainer.get("record", {}))
                 self._snapshot(self._link, progress, ema_weight, write)
         elif write:
             self._save_blocking(progress)
+
+    def hurry(self) -> None:
+        """The job is asked to stop. Any thread may call this."""
+        asked_to_stop.set()
+        if link := self._link:
+            link.hurry()
+
+    def way_back(self) -> str:
+        """Advice for a run that has diverged. Not a collective."""
+        return self._history.way_back()
 
     def finish(self, progress: Progress) -> None:
         """Make this step durable, then end the saver and free the RAM."""
@@ -141,6 +154,10 @@ class Vault:
             if link := self._link:
                 link.await_copy()
                 link.await_write()
+            self._follow_folder()
+            if progress.step != self._saved_step:
+                together(self._peers, lambda: self._expect_save(progress.step))
+            if link:
                 if progress.step != self._saved_step:
                     self._write_last(link, progress)
                 self._peers.gather_json(None)  # A saver that left now could reset a connection that another reads.
@@ -149,8 +166,7 @@ class Vault:
             elif progress.step != self._saved_step:
                 self._save_blocking(progress)
             self._peers.gather_json(None)  # No saver is left that could still be reserving a slot.
-            if self._machines.keeps_area:
-                self._area.remove()
+            self._area.remove()
             self._peers.gather_json(None)
         finally:
             self.abandon()
@@ -161,36 +177,31 @@ class Vault:
             self._publisher.close()
         if self._link:
             self._link.leave()
-        self._link = self._publisher = self._store = self._loaded = None
+        self._link = self._publisher = self._store = self._start = None
+        with suppress(AttributeError):
+            del self._ring  # Its open files would keep their RAM.
         self._exporter.close()
         self._area.leave()
-
-    def _mind_fragments(self, resumed_step: int) -> None:
-        step, absent = newest_fragment(self._area, self._peers)
-        if absent and not resumed_step:
-            raise PlaitError(
-                f"RAM holds step {step} of {self._folder} but nothing of its ranks {absent}, and there is no "
-                "checkpoint. Start the job on all of its machines; to start again from step 0, run "
-                f"`plait checkpoint free {self._folder}` on each."
-            )
-        if step > resumed_step:
-            self._notify(f"RAM holds step {step} of only some ranks, so that snapshot is discarded")
+        self._history.close()
 
     def _drop_old_snapshots(self) -> None:
         record_failure(self._area, None)
-        if self._loaded:
-            self._slots.keep_only(self._rota[0])
+        self._area.note_on_disk(False)
+        if self._ring.newest:
+            self._ring.slots.keep_only(self._ring.order[0])
         elif self._machines.keeps_area:
             self._area.empty()
-            if self._link or read_run_id(self._folder) is not None:
-                mark_run(self._folder, self._job)  # Machines that are not in this job may hold some too.
+            if self._link or read_run_id(self.folder) is not None:
+                mark_run(self.folder, self._job)  # Machines that are not in this job may hold some too.
 
     def _start_saver(self, model_files: Mapping[str, Path], buffer_bytes: int) -> None:
         settings = self._settings
         wanted = settings.slot_count > 0
-        needed = self._slots.nbytes(settings.slot_count, settings.has_ema)
+        needed = self._ring.slots.nbytes(settings.slot_count, settings.has_ema)
         if self._mesh.rank == 0:
             needed += sum(path.stat().st_size for path in model_files.values())
+        if wanted:
+            self._machines.free_what_is_spent(self._notify)
         if wanted and (shortage := self._machines.shortage(needed, buffer_bytes)):
             remedy = "Enlarge it (Docker: --shm-size), or free what `plait checkpoint list` shows"
             if settings.keeps_snapshots:
@@ -213,34 +224,27 @@ class Vault:
         first = self._peers.gather_json(mine)[0]
         return Meeting.model_validate(first) if first else None
 
-    def _brief_saver(self, link: SaverLink, meeting: Meeting | None) -> None:
-        settings, rank = self._settings, self._mesh.rank
-        origin = Origin(
-            host=socket.gethostname(),
-            folder=self._folder.resolve(),
-            run_id=read_run_id(self._folder) if self._loaded else self._job,
-            identity=self._identity,
-            plan=self.buffers.plan,
-            dtype=torch_name(self.buffers.parameters.dtype),
-            settings=settings.for_any_process(),
-        )
-        together(self._peers, lambda: self._slots.set_up(origin, {} if rank else self._checkpointer.model_files))
-        if settings.has_ema and not (self._loaded and self._loaded.label.has_ema):
-            self._start_ema()
-        duty = Duty(
+    def _brief_saver(self, link: SaverLink, meeting: Meeting | None, stored_ema: torch.Tensor | None) -> None:
+        settings, rank, ring = self._settings, self._mesh.rank, self._ring
+        origin = self._origin(read_run_id(self.folder) if ring.newest else self._job)
+        files = {} if rank else self._checkpointer.model_files
+        together(self._peers, lambda: ring.set_up(settings.slot_count, origin, files))
+        if settings.has_ema and not (ring.newest and ring.newest.has_ema):
+            self._start_ema(stored_ema)
+        self._duty = duty = Duty(
             area=self._area.path,
             rank=rank,
             origin=origin,
-            slots=self._rota,
+            slots=ring.order,
             has_ema=settings.has_ema,
-            has_frozen=self._loaded is not None,
+            has_frozen=ring.newest is not None,
             keep_after_rescue=settings.keeps_snapshots,
             meeting=meeting,
             threads=saver_threads(self._mesh.device, self._machines.local_ranks),
             copy_timeout=link.copy_timeout,
             write_timeout=settings.save_timeout,
         )
-        problems = self._peers.gather_json(link.begin(duty, self._exporter, self.buffers, self._slots))
+        problems = self._peers.gather_json(link.begin(duty, self._exporter, self.buffers, ring.slots))
         link.await_meeting()
         if ranks := [rank for rank, problem in enumerate(problems) if problem]:
             self._notify(
@@ -248,17 +252,62 @@ class Vault:
                 "their own copies, on a side stream"
             )
 
-    def _start_ema(self) -> None:
+    def _origin(self, run_id: str | None) -> Origin:
+        settings = self._settings.model_copy(update={"checkpoint_dir": self._history.destination.checkpoint_dir})
+        return Origin.of(self._history.history, run_id, self._identity, self.buffers, settings.for_any_process())
+
+    def _rebuild_slots(self, link: SaverLink, duty: Duty) -> None:
+        """Each rank does this by itself. Until now it has worked on in the removed files."""
+        ring, outcome = self._ring, "they are made again, and saving goes on"
+        try:
+            ring.rebuild(self._origin(duty.origin.run_id))
+        except (OSError, PlaitError) as error:
+            self._rebuilds = False
+            outcome = f"they cannot be made again ({error}), so checkpoints go on, but no snapshot survives a crash"
+        else:
+            duty = duty.model_copy(update={"slots": ring.order, "has_frozen": ring.newest is not None})
+            link.begin(duty, self._exporter, self.buffers, ring.slots)
+        if self._machines.keeps_area:
+            warn = to_stderr if self._mesh.rank else self._notify
+            with suppress(OSError):  # At logout the terminal goes too.
+                warn(
+                    f"warning: the job's files in {self._area.path} were removed, as systemd does at logout; {outcome}"
+                )
+
+    def _follow_folder(self) -> None:
+        if self._history.follow_folder() and self._duty:
+            self._ring.describe(self._origin(self._duty.origin.run_id))
+
+    def _expect_save(self, step: int) -> None:
+        was_gone = self._history.destination.folder.is_gone
+        self._history.expect_save(step)
+        if was_gone and self._duty and self._duty.origin.run_id:
+            mark_run(self.folder, self._duty.origin.run_id)
+
+    def _spares_snapshots(self, link: SaverLink, write: bool) -> bool:
+        """Whether to take none of this step. When steps begin to fail, the last good state may be in RAM alone.
+
+        One failed step proves nothing, and changes no weight, so it merely takes no slot. At the second, the good
+        snapshot goes to disk.
+        """
+        health, ring = self._history.health, self._ring
+        failed = health.step - health.finite_step
+        if failed == 2 and self._settings.keeps_snapshots and (good := ring.last_before(health.finite_step)):
+            link.await_write()
+            link.write(*good)
+            link.await_write()
+        return failed == 1 and not write
+
+    def _start_ema(self, stored: torch.Tensor | None) -> None:
         """The average lives in the newest slot, from which each snapshot carries it on to the next."""
-        slot, slots = self._rota[0], self._slots
+        slot, slots = self._ring.order[0], self._ring.slots
         together(self._peers, lambda: len(slots.reserve(slot, has_ema=True)))
         row = slots.rows(slot, has_ema=True)[EMA_ROW]
-        if self._loaded:
+        if self._ring.newest:
             self._notify(f"step {self._step} has no EMA, which therefore starts from its weights")
-        source = self.buffers.master if self._stored_ema is None else self._stored_ema
+        source = self.buffers.master if stored is None else stored
         for values, average in slots.trained.pairs(source, row):
             average.copy_(values)
-        self._stored_ema = None
 
     def _disk_is_free(self, link: SaverLink, step: int) -> bool:
         """At most one write is in flight, and none is queued. A slow one must not hold up the snapshots."""
@@ -273,28 +322,22 @@ class Vault:
         return False
 
     def _snapshot(self, link: SaverLink, progress: Progress, ema_weight: float, write: bool) -> None:
-        # With a write due, the last one has ended. A lone slot is used only then.
-        slot = next(slot for slot in reversed(self._rota) if write or slot != self._writing)
-        self._rota.insert(0, self._rota.pop(self._rota.index(slot)))
-        self._snapshot_step = progress.step
-        if write:
-            self._writing, self._saved_step = slot, progress.step
-        link.snapshot(slot, Label.of(progress, self._job, self._settings.has_ema), ema_weight, write)
+        label = Label.of(self._history.stamp(progress), self._job, self._settings.has_ema)
+        self._saved_step = progress.step if write else self._saved_step
+        link.snapshot(self._ring.take(label, write), label, ema_weight, write)
 
     def _write_last(self, link: SaverLink, progress: Progress) -> None:
-        if progress.step == self._snapshot_step:
-            link.write(self._rota[0], Label.of(progress, self._job, self._settings.has_ema))
+        if (label := self._ring.newest) and (label.job, label.step) == (self._job, progress.step):
+            link.write(self._ring.order[0], label)
         else:
             self._snapshot(link, progress, ema_weight=0.0, write=True)
             link.await_copy()
         link.await_write()
 
     def _save_blocking(self, progress: Progress) -> None:
-        self._checkpointer.save(progress)
+        stamped = measured(self._history.stamp(progress), [Owned.of(self.buffers)], self._peers)
+        self._history.destination.save(partial(self._checkpointer.save_in, progress=stamped), self._peers, self._notify)
         self._saved_step = progress.step
         self._on_saved(progress.step)
         if self._machines.keeps_area:
             self._area.empty()  # A snapshot that this job resumed from is now out of date.
-
-    def _newest_on_disk(self) -> int | None:
-        return newest_step(self._settings, self._folder, self._peers)

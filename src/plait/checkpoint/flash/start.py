@@ -1,0 +1,128 @@
+"""Choosing between the snapshot in RAM and the checkpoints on disk, and loading the one that a job starts from."""
+
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint.checkpointer import Checkpointer
+from plait.checkpoint.flash.area import Area
+from plait.checkpoint.flash.ownership import Areas, resumable_by
+from plait.checkpoint.flash.recovery import Snapshot, newest_fragment, newest_snapshot, whole_slots
+from plait.checkpoint.flash.slots import Label
+from plait.checkpoint.health import Health
+from plait.checkpoint.history import History
+from plait.checkpoint.job_history import JobHistory
+from plait.checkpoint.lineage import state_digest
+from plait.checkpoint.peek import Peeked, peek_at
+from plait.checkpoint.progress import Progress
+from plait.checkpoint.resume import newest_step, open_run
+from plait.checkpoint.survey import Survey
+from plait.checkpoint.team import together
+from plait.errors import Notify, PlaitError
+from plait.parallel.group import Group
+
+_BORROW_SECONDS = 1.0
+
+
+class Start(NamedTuple):
+    survey: Survey
+    progress: Progress | None  # None means a new run.
+    slot: tuple[int, Label] | None = None  # If the state came from this rank's own slot.
+    ema: Tensor | None = None  # If it came from a checkpoint.
+    saved_step: int | None = None  # If that checkpoint lies where the run saves.
+
+
+def resume(job: JobHistory, areas: Areas, checkpointer: Checkpointer, identity: str, has_ema: bool) -> Start:
+    """A collective."""
+    history, peers, notify = job.history, checkpointer.peers, checkpointer.notify
+    survey = open_run(checkpointer.settings, history, peers, notify)
+    is_borrowed = areas.source.path != areas.working.path
+    with ExitStack() as held:
+        snapshot = None
+        if not is_borrowed or _borrow(areas.source, peers, held):
+            snapshot = newest_snapshot(areas.source, peers, resumable_by(history))
+        if snapshot and snapshot.origin.identity != identity:
+            raise PlaitError(
+                f"RAM holds step {snapshot.label.step} of another model for {history.folder}. Give that model, or use "
+                f"another --output-dir, or discard it with `plait checkpoint free {history.folder}`."
+            )
+        if snapshot and not _is_overtaken(snapshot, survey, peers):
+            label, buffers = snapshot.label, checkpointer.buffers
+            if not (cause := _why_not_loaded(snapshot, survey, checkpointer, areas)):
+                slot = snapshot.load(buffers)
+                notify(f"loaded the snapshot of step {label.step} from RAM")
+                return Start(survey, label.progress(), slot=(slot, label))
+            notify(f"the snapshot of step {label.step} {cause}, so it goes to disk first")
+            files, rotate = checkpointer.model_files, survey.rollback is None
+            snapshot.persist(job.destination, peers, notify, files, history, rotate=rotate)
+            survey = Survey(checkpointer.settings, history, peers, lambda _: None)
+    ema = torch.empty_like(checkpointer.buffers.master, device="cpu") if has_ema else None
+    progress = checkpointer.resume(ema, survey)
+    step = progress.step if progress else 0
+    if snapshot and progress and step < snapshot.label.step and not survey.rollback:
+        return resume(job, areas, checkpointer, identity, has_ema)  # A newer checkpoint was damaged, and is set aside.
+    if not snapshot and not survey.rollback:
+        _mind_later_steps(history, areas.source, step, peers, notify)
+    if progress is None:
+        return Start(survey, None)
+    found = survey.present.found.get(step)
+    is_saved = found is not None and found.digest == state_digest(progress.trainer)
+    return Start(survey, progress, ema=ema, saved_step=step if is_saved else None)
+
+
+def peek(survey: Survey) -> Peeked | None:
+    """What `resume` would take, as far as one machine can tell before the job has ranks."""
+    on_disk, history = peek_at(survey), survey.history
+    if survey.rollback:
+        return on_disk
+    in_ram = whole_slots(Area.noted_by(history.folder), resumable_by(history))
+    for (step, _, _, rank), (_, label, slots, _) in sorted(in_ram.items(), key=lambda it: it[0], reverse=True):
+        if rank == 0 and step > survey.newest_step:  # The model's files lie beside the first rank's slots.
+            with suppress(OSError):  # The savers of the last job may be freeing them, having written the step.
+                if files := slots.model_files():
+                    return Peeked(step, label.trainer, files)
+    return on_disk
+
+
+def _borrow(area: Area, peers: Group, held: ExitStack) -> bool:
+    """Keep the jobs of the folder that owns these snapshots from starting while they are read."""
+    # Ranks that look at once would see each other's looking as use, but only for an instant.
+    if not all(peers.gather_json(area.wait_until_idle(_BORROW_SECONDS))):
+        return False
+    held.callback(area.release)
+    together(peers, lambda: area.hold() if area.exists() else None)
+    return True
+
+
+def _is_overtaken(snapshot: Snapshot, survey: Survey, peers: Group) -> bool:
+    later = [step for step in survey.usable(survey.present) if step > snapshot.label.step]
+    return newest_step(survey.settings, survey.history.folder, peers, later) is not None
+
+
+def _why_not_loaded(snapshot: Snapshot, survey: Survey, checkpointer: Checkpointer, areas: Areas) -> str | None:
+    if survey.rollback:
+        return "is not where the run goes on from"
+    if Health.of(snapshot.label.trainer, snapshot.label.step).is_failing:
+        return "may have diverged"  # Only a checkpoint has the measure of its weights.
+    if areas.source.path != areas.working.path:
+        return f"stays in {areas.source.path} for the folder that took it (see `plait checkpoint list`)"
+    return None if snapshot.fits(checkpointer.buffers) else "has another layout"
+
+
+def _mind_later_steps(history: History, area: Area, resumed_step: int, peers: Group, notify: Notify) -> None:
+    step, absent = newest_fragment(area, peers, resumable_by(history))
+    folder = history.folder
+    if step and absent and not resumed_step:
+        raise PlaitError(
+            f"RAM holds step {step} of {folder} but nothing of its ranks {absent}, and there is no checkpoint. Start "
+            f"the job on all of its machines; to start again from step 0, run `plait checkpoint free {folder}` on each."
+        )
+    if step > resumed_step:
+        notify(f"RAM holds step {step} of only some ranks, so that snapshot is discarded")
+    elif history.reached and history.reached > resumed_step > 0:
+        notify(
+            f"the run had come as far as step {history.reached}, but neither the disk nor this RAM has a snapshot or "
+            f"checkpoint of it after step {resumed_step}"
+        )

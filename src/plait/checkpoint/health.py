@@ -1,0 +1,108 @@
+"""Telling a diverged state from a sound one, so that rotation never trades the second for the first.
+
+A step's loss shows whether the weights *before* its update were sound. What the update itself did shows at once only in
+the size of the weights.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from plait.checkpoint.owned import Owned, held
+from plait.checkpoint.progress import Progress
+from plait.parallel.group import Group
+
+KEY = "health"  # In the trainer state.
+_BLOW_UP = 4.0  # Training does not make the weights this much larger between two checkpoints.
+_WINDOW = 50  # About this many steps make up the usual loss.
+_SAMPLES = 1024  # Of each extent.
+_NOT_FINITE = 1e300  # JSON has no infinity.
+
+
+class Health(BaseModel, frozen=True):
+    step: int = 0
+    finite_step: int = 0  # The last step with a finite loss and gradient.
+    sound_step: int = 0  # The last such step whose loss was not far above the usual.
+    usual_loss: float = 0.0
+    usual_deviation: float = 0.0
+    count: int = 0  # Of the steps in those two averages.
+    data: str | None = None  # Other data has another usual loss.
+    magnitude: float | None = None  # The mean size of the weights, measured as they are written.
+    first_magnitude: float | None = None  # Stands in for that of checkpoints which were saved without one.
+
+    @classmethod
+    def of(cls, trainer: Mapping[str, Any], step: int) -> Self:
+        with suppress(ValidationError):
+            return cls.model_validate(trainer.get(KEY)).model_copy(update={"step": step})
+        return cls(finite_step=step - 1, sound_step=step - 1).after(trainer, step)
+
+    @property
+    def is_failing(self) -> bool:
+        return self.finite_step < self.step
+
+    def after(self, trainer: Mapping[str, Any], step: int) -> Self:
+        """Take in the step whose metrics are in `trainer`."""
+        record, data = trainer.get("record", {}), trainer.get("data")
+        loss, count = record.get("loss", 0.0), self.count if data == self.data else 0
+        new: dict[str, Any] = {"step": step, "magnitude": None}
+        # In fp16 a skipped step is routine, for as long as the loss scale can still fall.
+        stuck = record.get("skipped") and trainer.get("optimizer", {}).get("loss_scale", {}).get("skips_in_a_row", 1)
+        if stuck or not isinstance(loss, int | float):
+            return self.model_copy(update=new)
+        new["finite_step"] = step
+        excess = loss - self.usual_loss
+        if not count or excess <= max(1.0, abs(self.usual_loss)) + 4 * self.usual_deviation:
+            new["sound_step"] = step
+            if loss:  # A step with no target has a loss of exactly 0, which says nothing.
+                share = 1 / min(count + 1, _WINDOW)
+                deviation = self.usual_deviation + share * (abs(excess) - self.usual_deviation) if count else 0.0
+                new |= {"usual_loss": self.usual_loss + share * excess, "usual_deviation": deviation}
+                new |= {"count": count + 1, "data": data}
+        return self.model_copy(update=new)
+
+    def has_blown_up_since(self, older: "Health") -> bool:
+        before = older.magnitude or self.first_magnitude
+        return bool(before and self.magnitude and self.magnitude > _BLOW_UP * before)
+
+    def stamp(self, progress: Progress) -> Progress:
+        return replace(progress, trainer=progress.trainer | {KEY: self.model_dump()})
+
+
+def last_before(step: int, checkpoints: Iterable[Health]) -> Health | None:
+    """The newest checkpoint whose weights went on to make the good step `step`, or failing that, that step's own."""
+    fit = [it for it in checkpoints if it.step <= step and not it.is_failing]
+    return max(fit, key=lambda it: (it.step < step, it.step), default=None)
+
+
+def spared(newest: Health, older: Sequence[Health]) -> set[int]:
+    """The steps of the older checkpoints that the newest is no substitute for."""
+    lapses = (step for step in (newest.finite_step, newest.sound_step) if step < newest.step)
+    steps = {it.step for step in lapses if (it := last_before(step, older))}
+    smallest = newest
+    for checkpoint in sorted(older, key=lambda it: -it.step):
+        if smallest.has_blown_up_since(checkpoint):
+            steps.add(checkpoint.step)
+            smallest = checkpoint
+    return steps
+
+
+def magnitude(shares: Iterable[Owned], peers: Group) -> float:
+    """The mean absolute value of the master weights, from a sample. A collective."""
+    total, count = 0.0, 0
+    for share in shares:
+        for extent in (extent for extent in share.extents if extent.size):
+            sample = held(share.rows["master"], extent)[:: extent.size // _SAMPLES | 1]
+            total, count = total + extent.size * float(sample.double().abs().mean()), count + extent.size
+    totals, counts = zip(*peers.gather_json([total, count]), strict=True)
+    mean: float = sum(totals) / max(1, sum(counts))
+    return mean if math.isfinite(mean) else _NOT_FINITE
+
+
+def measured(progress: Progress, shares: Iterable[Owned], peers: Group) -> Progress:
+    """With the magnitude of the weights that are about to be written. A collective."""
+    health = Health.of(progress.trainer, progress.step)
+    return health.model_copy(update={"magnitude": magnitude(shares, peers)}).stamp(progress)

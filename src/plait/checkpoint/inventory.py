@@ -1,0 +1,98 @@
+"""What the manifests in a location say of their checkpoints, pooled over the job's machines."""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from plait.checkpoint.catalog import Catalog, Folder
+from plait.checkpoint.health import Health
+from plait.checkpoint.history import History
+from plait.checkpoint.lineage import Lineage, inode_of, state_digest, written_for
+from plait.checkpoint.manifest import MANIFEST
+from plait.checkpoint.store import Store
+from plait.checkpoint.team import together
+from plait.errors import PlaitError
+from plait.parallel.group import Group
+
+
+class Found(BaseModel, frozen=True):
+    """A checkpoint. One whose manifest cannot be read has only a step."""
+
+    step: int
+    saved_at: float = 0.0
+    health: Health | None = None
+    lineage: Lineage | None = None
+    digest: str = ""
+    # The rest is what there is to go by without a lineage.
+    written_for: str | None = None
+    resume_from: str | None = None
+    is_logged: bool = False  # In the metrics of the run that is looking.
+
+
+class Place(NamedTuple):
+    """A location in which a run saves, or once did."""
+
+    store: Store
+    name: str  # The first rank's, as `canonical` spells it.
+    found: dict[int, Found]
+
+    @property
+    def newest(self) -> Found | None:
+        return self.found[max(self.found)] if self.found else None
+
+
+def checkpoints_in(store: Store, history: History, peers: Group) -> dict[int, Found]:
+    """By step. A collective, in which one rank reads for all that see the same files."""
+
+    def look() -> list[dict[str, Any]]:
+        catalog = Catalog(store)
+        catalog.refuse_foreign()
+        described = (_describe(catalog, step, history) for step in catalog.steps)
+        return [found.model_dump(mode="json") for found in described if found]
+
+    view = "" if store.is_remote else f"{socket.gethostname()} {store.location} {inode_of(Path(store.location))}"
+    reads = peers.gather_json(view).index(view) == peers.index
+    seen = [Found.model_validate(it) for its in together(peers, look if reads else list) for it in its]
+    # Where machines differ about a step, the last to be saved is the one that would be loaded.
+    return {found.step: found for found in sorted(seen, key=lambda found: found.saved_at)}
+
+
+def checkpoint_at(open_location: Callable[[], Store], history: History, peers: Group) -> Found | None:
+    """None if the location is not itself a checkpoint, or is out of reach. A collective."""
+
+    def read() -> dict[str, Any] | None:
+        with suppress(OSError, PlaitError):
+            folder = Folder(open_location(), "")
+            return _read(folder, history).model_dump(mode="json") if MANIFEST in folder.sizes else None
+        return None
+
+    seen = next(filter(None, together(peers, read)), None)
+    return Found.model_validate(seen) if seen else None
+
+
+def _describe(catalog: Catalog, step: int, history: History) -> Found | None:
+    try:
+        if (folder := catalog.at(step)) is None or folder.is_unfinished:
+            return None
+        return _read(folder, history).model_copy(update={"step": step})
+    except (PermissionError, PlaitError):  # Damaged, archived or of a newer format. It matters only if it is needed.
+        return Found(step=step)
+
+
+def _read(folder: Folder, history: History) -> Found:
+    trainer, step = folder.manifest.trainer, folder.manifest.step
+    lineage = Lineage.of(trainer)
+    return Found(
+        step=step,
+        saved_at=folder.manifest.saved_at,
+        health=Health.of(trainer, step),
+        lineage=lineage,
+        digest=state_digest(trainer),
+        written_for=written_for(trainer),
+        resume_from=trainer.get("settings", {}).get("resume_from"),
+        is_logged=lineage is None and history.has_logged(trainer, step),
+    )

@@ -1,0 +1,132 @@
+"""What a running job adds to its run's history: its place in the lineage, how far it came, and how its steps went."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from plait.checkpoint import owner
+from plait.checkpoint.destination import Destination
+from plait.checkpoint.health import Health
+from plait.checkpoint.history import History, read_record
+from plait.checkpoint.lineage import FolderIdentity, Lineage, Named, state_digest
+from plait.checkpoint.progress import Progress
+from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.store import LocalStore
+from plait.checkpoint.survey import Survey, using
+from plait.checkpoint.team import elect_keeper, together
+from plait.errors import Notify, PlaitError
+from plait.parallel.group import Group
+
+
+class JobHistory:
+    def __init__(self, settings: SaveSettings, run_folder: Path, peers: Group, notify: Notify) -> None:
+        """A collective."""
+        self._settings, self._peers, self._notify = settings, peers, notify
+        with using(folder := LocalStore(run_folder)):
+            together(peers, lambda: folder.make_folder(""))
+            self._keeps_record = elect_keeper(folder, peers)
+            self.history = History(settings, run_folder, peers)
+        self.destination = Destination(settings, run_folder)
+        self.health = Health()
+        self._area = ""
+        self._is_written = False
+
+    @property
+    def settings(self) -> SaveSettings:
+        """With the paths that hold now."""
+        return self._settings.model_copy(update={"checkpoint_dir": self.destination.checkpoint_dir})
+
+    def start(
+        self, job: str, survey: Survey, resumed: Progress | None, area: str, magnitude: Callable[[], float]
+    ) -> None:
+        """A collective. A job that changes nothing else is recorded only once it has a step to save."""
+        history, rollback, step = self.history, survey.rollback, resumed.step if resumed else 0
+        before = Lineage.of(resumed.trainer) if resumed else None
+        kept = {it for it in (*history.lineage.kept, *(before.kept if before else ())) if it <= step}
+        if rollback and rollback.is_asked_for and survey.superseded():
+            kept.add(step)
+        source = history.lineage.source
+        if resumed and self._settings.resume_from and not (history.reached or survey.newest_step):
+            source = survey.request or Named(name="", step=step, digest=state_digest(resumed.trainer))
+        if resumed:
+            self.health = Health.of(resumed.trainer, step)
+        if resumed and not before:
+            self.health = self.health.model_copy(update={"first_magnitude": magnitude()})
+        history.begin_job(job, resumed, source=source, resume_from=survey.request, kept=tuple(sorted(kept)))
+        self._area = area
+        together(self._peers, lambda: self._write() if rollback or self._is_outdated() else None)
+        with using(store := survey.present.store):
+            together(self._peers, lambda: None if self._peers.index else owner.check_claim(store, history.lineage))
+
+    def expect_save(self, step: int) -> None:
+        """Call before any rank can save `step`, so that no state of the run is ever ahead of its folder's record."""
+        if self.destination.folder.is_gone:
+            self._make_folder_again()
+        with self._writing():
+            self.history.advance(step)
+        if not self._is_written:
+            self._write()
+
+    def observe(self, progress: Progress) -> None:
+        self.health = self.health.after(progress.trainer, progress.step)
+
+    def stamp(self, progress: Progress) -> Progress:
+        return self.health.stamp(self.history.stamp(progress))
+
+    def follow_folder(self) -> bool:
+        """Whether the run's folder has moved since the last call."""
+        old, new = self.history.folder, self.destination.folder.path
+        if new == old:
+            return False
+        self.history.follow(self.settings, new)
+        self._is_written = False
+        self._notify(f"the run's folder was moved from {old} to {new}, and the job goes on saving there")
+        return True
+
+    def way_back(self) -> str:
+        """Advice for a run that has diverged. Not a collective."""
+        with suppress(PlaitError):
+            survey = Survey(self.settings, self.history, Group(), lambda _: None)
+            if before := survey.before(self.health.sound_step):
+                return (
+                    f"The last checkpoint from before the divergence is {before[0]}; "
+                    f"to go back to it, add --resume-from {before[0]}"
+                )
+        return "The run has no checkpoint from before the divergence."
+
+    def close(self) -> None:
+        self.history.close()
+        self.destination.close()
+
+    def _is_outdated(self) -> bool:
+        record, folder = read_record(self.history.folder), FolderIdentity.of(self.history.folder)
+        now = self.history.lineage.run, folder, self._area
+        return record is None or (record.lineage.run, record.lineage.folder, record.area) != now
+
+    def _write(self) -> None:
+        if self._keeps_record:
+            with self._writing():
+                self.history.write(self.destination.folder.steady_path, self._area)
+        self._is_written = True
+
+    def _make_folder_again(self) -> None:
+        folder = self.destination.folder
+        if (record := read_record(folder.path)) and record.lineage.run != self.history.lineage.run:
+            raise PlaitError(f"this job's folder is gone, and {folder.path} now holds another run, so the job stops")
+        with self._writing():
+            folder.make_again()
+        self._is_written = False
+        self._notify(
+            f"warning: {folder.path} was deleted or moved to another disk. The job makes it again and saves there, "
+            "without its earlier checkpoints and metrics"
+        )
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise PlaitError(
+                f"cannot write to {self.history.folder}: {error.strerror}; see to that folder's space and "
+                "permissions, then run the same command again"
+            ) from None

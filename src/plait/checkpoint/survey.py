@@ -1,0 +1,273 @@
+"""The checkpoints in all the places where a run has saved: which are its own, and which it goes on from.
+
+Nothing here changes a store. Every rank comes to the same answer, since each judges the same pooled facts.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from plait.checkpoint import owner
+from plait.checkpoint.catalog import final_name
+from plait.checkpoint.faults import StoreError
+from plait.checkpoint.health import last_before
+from plait.checkpoint.history import History, locate
+from plait.checkpoint.inventory import Found, Place, checkpoint_at, checkpoints_in
+from plait.checkpoint.lineage import Named, canonical
+from plait.checkpoint.locations import earlier_locations, has_used
+from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.store import Store, open_store
+from plait.checkpoint.team import together
+from plait.errors import Notify, PlaitError
+from plait.parallel.group import Group
+
+
+class Kin(Enum):
+    OWN = auto()
+    INHERITED = auto()  # Another run's, from which this one descends. It is read, and never removed.
+    ABANDONED = auto()  # This run's, but the run has gone on from an earlier step.
+    FOREIGN = auto()
+
+
+class Rollback(NamedTuple):
+    location: str
+    to: Found
+    is_asked_for: bool  # If not, the newest checkpoint has diverged.
+
+
+class Survey:
+    def __init__(self, settings: SaveSettings, history: History, peers: Group, notify: Notify) -> None:
+        """A collective."""
+        self.settings, self.history, self._peers, self._notify = settings, history, peers, notify
+        self._named_location: str = peers.gather_json(canonical(settings.resume_from) if settings.resume_from else "")[
+            0
+        ]
+        store = self.open(settings.location(history.folder))
+        with using(store):
+            self.present = Place(store, history.lineage.location, checkpoints_in(store, self.history, self._peers))
+        self.is_adopted = self._adopt()
+        self.places = [self.present, *self._earlier_places()]
+        self.request: Named | None = None  # If --resume-from names one checkpoint.
+        self.names_own = False
+        self.rollback = self._asked_rollback() or self._rollback_from_divergence()
+
+    def open(self, location: str) -> Store:
+        return open_store(location, self.settings.save_timeout)
+
+    def kin(self, place: Place, found: Found) -> Kin:
+        history, other, step = self.history, found.lineage, found.step
+        mine = history.lineage.model_copy(update={"location": place.name})
+        if found.health is None:  # Loading it will say what is wrong.
+            return Kin.OWN
+        if mine.owns(other, found.written_for, step, history.horizon):
+            has_left = other and other.run == mine.run and mine.has_left(other, step, history.horizon)
+            return Kin.ABANDONED if has_left else Kin.OWN
+        if other:
+            return Kin.INHERITED if mine.includes(other, step, history.horizon) else Kin.FOREIGN
+        is_unnamed = found.written_for is None or (self.is_adopted and self._names(place))
+        return Kin.INHERITED if is_unnamed or found.is_logged or self._precedes_jobs(found) else Kin.FOREIGN
+
+    def usable(self, place: Place) -> list[int]:
+        """The steps there that the run may resume from, newest first."""
+        kinds = Kin.OWN, Kin.INHERITED
+        return sorted((step for step, it in place.found.items() if self.kin(place, it) in kinds), reverse=True)
+
+    def newest_first(self) -> list[Place]:
+        steps = [max(self.usable(place), default=-1) for place in self.places]
+        if steps[0] < 0:  # It still comes first, since checkpoints that were set aside there stop the run.
+            steps[0] = max(steps)
+        return [self.places[at] for at in sorted(range(len(steps)), key=lambda at: -steps[at])]
+
+    @property
+    def newest_step(self) -> int:
+        return max((step for place in self.places for step in self.usable(place)), default=0)
+
+    @property
+    def names_newer(self) -> bool:
+        """The checkpoint that the run was rolled back to need not lie among its own, which are then all older."""
+        return self.names_own and self.request is not None and self.request.step > self.newest_step
+
+    def before(self, step: int) -> tuple[str, Found] | None:
+        """The location of the last checkpoint from before the good step `step`, and the checkpoint."""
+        known = {it: (place, place.found[it]) for place in reversed(self.places) for it in self.usable(place)}
+        if (health := last_before(step, (it.health for _, it in known.values() if it.health))) is None:
+            return None
+        place, found = known[health.step]
+        return place.store.describe(final_name(found.step)), found
+
+    def refuse_sharing(self) -> None:
+        """A collective. Stop a run that would save among another run's checkpoints."""
+        place = self.present
+        with using(place.store):
+            folder = together(self._peers, lambda: None if self._peers.index else self._rival())[0]
+        newest = place.newest
+        kin = self.kin(place, newest) if newest else None
+        in_the_way = kin == Kin.INHERITED and self.rollback and newest and newest.step > self.rollback.to.step
+        if not (folder or kin == Kin.FOREIGN or (in_the_way and newest and newest.lineage)):
+            return
+        if newest:
+            folder = folder or (newest.lineage.folder.path if newest.lineage else newest.written_for)
+        found = f"holds step {newest.step} of" if newest else "is the --checkpoint-dir of"
+        problem = f"{place.store.location} {found} another run ({folder}), and is left untouched."
+        if self.newest_step:
+            copy = "is a copy, and " if self.history.is_copy else ""
+            remedy = f"{self.history.folder} {copy}goes on from its step {self.newest_step} once it has a"
+            raise PlaitError(f"{problem} {remedy} --checkpoint-dir of its own.")
+        raise PlaitError(
+            f"{problem} Give this run a --checkpoint-dir of its own. To continue that one, use its --output-dir, or "
+            f"add --resume-from {place.store.location}"
+        )
+
+    def refuse_starting_over(self) -> None:
+        """With no state to resume: a copy whose checkpoints the original has rotated away must not begin at step 0."""
+        for place in (place for place in self.places if place.found and self.history.reached):
+            raise PlaitError(
+                f"{self.history.folder} came as far as step {self.history.reached}, but {place.store.location} now has "
+                f"only the checkpoints of another run, up to step {max(place.found)}. To go on from those, add "
+                f"--resume-from {place.store.location}; to start again from step 0, choose another --output-dir"
+            )
+
+    def superseded(self) -> list[tuple[Place, int]]:
+        """The checkpoints that the rollback sets aside, newest first."""
+        assert self.rollback is not None
+        to = self.rollback.to
+
+        def leads_there(found: Found) -> bool:
+            if found.step >= to.step:
+                return (found.step, found.digest) == (to.step, to.digest)
+            return not (to.lineage and found.lineage) or to.lineage.includes(found.lineage, found.step, to.step)
+
+        later = [
+            (place, step)
+            for place in self.places
+            for step, found in place.found.items()
+            if self._may_move(place, found) and not leads_there(found)
+        ]
+        return sorted(later, key=lambda it: -it[1])
+
+    def notices(self, place: Place, step: int) -> Iterator[str]:
+        """What the user should know of resuming from this checkpoint."""
+        history, found, path = self.history, place.found[step], place.store.describe(final_name(step))
+        is_same_run = found.lineage.run == history.lineage.run if found.lineage else not history.is_recorded
+        if self.is_adopted:
+            yield f"{history.folder} is empty, so it takes up the run whose checkpoints are in {place.store.location}"
+        elif history.reached and step > history.reached and is_same_run:
+            yield (
+                f"warning: {history.folder} records this run only up to step {history.reached}, as if restored from a "
+                f"backup, but the run went on to {path}, which is resumed. To go back, name an earlier checkpoint in "
+                "--resume-from"
+            )
+        if self.names_own:
+            yield "the run was rolled back to --resume-from before, and goes on from where it has come since"
+        elif self.settings.resume_from and not self._names(place):
+            yield "--resume-from is not used, because this run has a checkpoint of its own"
+
+    def _may_move(self, place: Place, found: Found) -> bool:
+        """A checkpoint with no lineage may well be the run's own, so it is not left in the way of the run's saves."""
+        kin = self.kin(place, found)
+        return kin == Kin.OWN or (kin == Kin.INHERITED and not found.lineage and place is self.present)
+
+    def _rival(self) -> str | None:
+        place, lineage = self.present, self.history.lineage
+        if lineage.saves_in_its_folder:
+            return None
+        if folder := owner.rival(place.store, lineage, bool(place.found)):
+            return str(folder)
+        newest = place.newest
+        if newest and not newest.lineage and newest.written_for not in (None, lineage.folder.path):
+            return newest.written_for if has_used(Path(newest.written_for or ""), place.name) else None
+        return None
+
+    def _precedes_jobs(self, found: Found) -> bool:
+        """Whether the run began from this checkpoint, which has no lineage."""
+        source = self.history.lineage.source
+        return source is not None and (source.step, source.digest) == (found.step, found.digest)
+
+    def _adopt(self) -> bool:
+        """An empty folder takes up the run that was at its path, as after the loss of a machine, or the one named."""
+        history, readable = self.history, [it for it in self.present.found.values() if it.health]
+        if (history.is_recorded and history.reached) or history.lineage.saves_in_its_folder or not readable:
+            return False
+        newest = max(readable, key=lambda found: found.step)
+        other, path = newest.lineage, newest.lineage.folder.path if newest.lineage else newest.written_for
+        if path != history.lineage.folder.path and not self._names(self.present):
+            return False
+        if other and any(self._peers.gather_json(locate(other.folder, other.run) is not None)):
+            return False  # That run still has a folder.
+        is_empty = not history.reached
+        if other:
+            history.adopt(other, newest.step)
+        return is_empty
+
+    def _names(self, place: Place) -> bool:
+        """Whether --resume-from is this place or something in it."""
+        return f"{self._named_location}/".startswith(f"{place.name}/")
+
+    def _earlier_places(self) -> Iterator[Place]:
+        peers, folder = self._peers, self.history.folder
+        lists = together(peers, lambda: [(it, canonical(it)) for it in earlier_locations(self.settings, folder)])
+        # The first rank's list counts. A machine whose own is as long keeps that, since its paths may differ.
+        mine = lists[peers.index] if len(lists[peers.index]) == len(lists[0]) else lists[0]
+        for (location, _), (_, name) in zip(mine, lists[0], strict=True):
+            if name == self.present.name:
+                continue
+            try:
+                yield Place(store := self.open(location), name, checkpoints_in(store, self.history, self._peers))
+            except PlaitError as error:
+                problem = f"cannot look for checkpoints in {location}, where this run saved before ({error})"
+                if not self.present.found:
+                    raise StoreError(f"{problem}. Mend that, or use another --output-dir to start again.") from None
+                self._notify(problem)
+
+    def _asked_rollback(self) -> Rollback | None:
+        """--resume-from with a checkpoint of the run itself rolls it back, unless the last job had the same flag."""
+        location, mine = self.settings.resume_from, self.history.lineage
+        if not location:
+            return None
+        name, last = PurePath(location).name, mine.resume_from
+        within = [place for place in self.places if self._names(place) and self._named_location != place.name]
+        named = checkpoint_at(lambda: self.open(location), self.history, self._peers)
+        if named is None:
+            self.request = last if last and last.name == name else None
+            if within and self.newest_step and not self.request:
+                steps = ", ".join(map(str, reversed(self.usable(within[0])))) or "none"
+                raise PlaitError(
+                    f"--resume-from {location} is not a whole checkpoint, so the run cannot go back to it. "
+                    f"The steps saved in {within[0].store.location} are: {steps}"
+                )
+            return None
+        self.request, other = Named(name=name, step=named.step, digest=named.digest), named.lineage
+        is_ancestor = other and self.request != mine.source and mine.includes(other, named.step, self.history.horizon)
+        self.names_own = bool(
+            (other.run == mine.run if other else named.written_for == mine.folder.path)
+            or is_ancestor
+            or any(self.kin(place, named) != Kin.FOREIGN for place in within)
+        )
+        newest = self._newest()
+        had_the_flag = self.request == last or (newest and not newest.lineage and newest.resume_from == location)
+        return Rollback(location, named, is_asked_for=True) if self.names_own and not had_the_flag else None
+
+    def _newest(self) -> Found | None:
+        step = self.newest_step
+        return next((place.found[step] for place in self.places if step in self.usable(place)), None)
+
+    def _rollback_from_divergence(self) -> Rollback | None:
+        """Only when there is no doubt: the steps fail, and the weights have blown up."""
+        health = newest.health if (newest := self._newest()) else None
+        if not health or not health.is_failing or not (before := self.before(health.sound_step)):
+            return None
+        location, found = before
+        return Rollback(location, found, False) if found.health and health.has_blown_up_since(found.health) else None
+
+
+@contextmanager
+def using(store: Store) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        remedy = (
+            "Check the URL, the credentials and the server" if store.is_remote else "Check its space and permissions"
+        )
+        raise StoreError(f"cannot use {store.location} for checkpoints ({error}). {remedy}.") from None

@@ -1,0 +1,80 @@
+"""Things that befall a job of `plait train` that runs in this process, and ways to see what they left."""
+
+import json
+import os
+import signal
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from plait.checkpoint.flash.area import Area
+from plait.train.core import Core
+from plait.train.metrics import read_events
+
+
+class Killed(BaseException):
+    pass
+
+
+def after_step(step, act):
+    """Meanwhile `act(vault)` is called once `step` has been handed over for saving."""
+    end_step = Core.end_step
+
+    def end_and_act(core, *arguments):
+        end_step(core, *arguments)
+        if core.progress.step == step:
+            act(core.vault)
+
+    return mock.patch.object(Core, "end_step", end_and_act)
+
+
+def train_with(run, flags, step, act):
+    with after_step(step, act):
+        return run.train_here(flags)
+
+
+def settle(vault):
+    if link := vault._link:
+        link.await_copy()
+        link.await_write()
+
+
+def kill(vault):
+    """As SIGKILL to every process of the job: nothing more reaches the disk."""
+    settle(vault)
+    if vault._link:
+        os.kill(vault._link.pid, signal.SIGKILL)
+    raise Killed
+
+
+def kill_at(run, step, flags=""):
+    with pytest.raises(Killed):
+        train_with(run, flags, step, kill)
+    await_savers(run.folder)
+    return run
+
+
+def await_savers(folder):
+    assert Area.of(folder).wait_until_idle(60)
+
+
+def steps_in(folder, prefix="checkpoint-"):
+    return sorted(int(path.name.removeprefix(prefix)) for path in Path(folder).glob(f"{prefix}*"))
+
+
+def resumed_from(run):
+    """The step at which the last job began."""
+    return [event["step"] for event in read_events(run.folder) if event["kind"] == "start"][-1]
+
+
+def losses(run):
+    return [(record["step"], record["loss"]) for record in run.metrics]
+
+
+def manifests(folder):
+    return {path.parent.name: path.read_bytes() for path in Path(folder).glob("*/manifest.json")}
+
+
+def user_state(checkpoint):
+    return json.loads((checkpoint / "manifest.json").read_bytes())["trainer"]["user"]

@@ -1,0 +1,126 @@
+"""A --checkpoint-dir belongs to one run."""
+
+import shutil
+
+import pytest
+
+from plait.errors import PlaitError
+from plait.train import run_folder
+from tests.history.mishaps import manifests, resumed_from, steps_in, train_with
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def saving(store):
+    return f"--checkpoint-dir {store} --save-steps 2"
+
+
+@pytest.fixture
+def first(run_in, saving):
+    return run_in("first", saving).train_here("--stop-at-step 4")
+
+
+@pytest.mark.parametrize("fate", ["stays", "is deleted", "gives up its path"])
+def test_a_second_run_neither_takes_nor_deletes_the_firsts(first, run_in, saving, store, fate):
+    before, second = manifests(store), run_in("first" if fate == "gives up its path" else "second", saving)
+    if fate == "is deleted":
+        shutil.rmtree(first.folder)
+    elif fate == "gives up its path":
+        first.folder.rename(first.folder.with_name("old"))
+    with pytest.raises(PlaitError, match=r"holds step 4 of another run.*--checkpoint-dir of its own"):
+        second.train_here("--save-total-limit 1")
+    assert manifests(store) == before
+    assert resumed_from(second.train_here(f"--checkpoint-dir {store}-2 --stop-at-step 1")) == 0
+
+
+def test_nor_does_one_that_starts_before_the_first_has_saved(run_in, saving):
+    def start_second(_):
+        with pytest.raises(PlaitError, match=r"is the --checkpoint-dir of another run \(.*first\)"):
+            run_in("second", saving).train_here()
+
+    first = run_in("first", saving)
+    with run_folder.locked(first.folder):
+        train_with(first, "--stop-at-step 2", 1, start_second)
+
+
+def test_a_run_that_cannot_be_seen_stops_rather_than_write_among_anothers(run_in, saving, store):
+    def start_second(_):
+        run_in("second", f"--checkpoint-dir {store}").train_here("--stop-at-step 1")
+
+    with pytest.raises(PlaitError, match=r"second has taken .*store"):
+        train_with(
+            run_in("first", f"--checkpoint-dir {store} --save-total-limit 1"), "--stop-at-step 3", 2, start_second
+        )
+    assert steps_in(store) == [1]
+
+
+def test_the_same_command_on_a_new_machine_goes_on_and_another_command_does_not(first, store, capsys):
+    shutil.rmtree(first.folder)
+    with pytest.raises(PlaitError, match="holds a run with another --learning-rate"):
+        first.train_here("--learning-rate 0.5")
+    assert resumed_from(first.train_here("--stop-at-step 6 --save-total-limit 1")) == 4
+    assert "takes up the run" in capsys.readouterr().out
+    assert steps_in(store) == [6]
+
+
+def test_a_run_whose_folder_is_lost_can_be_named_from_another(first, run_in, saving, store):
+    shutil.rmtree(first.folder)
+    second = run_in("second", f"{saving} --resume-from {store} --save-total-limit 1")
+    assert resumed_from(second.train_here("--stop-at-step 5").train_here("--stop-at-step 6")) == 5
+    assert steps_in(store) == [6]
+
+
+def test_a_moved_run_keeps_its_checkpoint_dir(first, run_in, saving, store, tmp_path):
+    (tmp_path / "far").mkdir()
+    first.folder.rename(tmp_path / "far/away")
+    assert resumed_from(run_in("far/away", saving).train_here("--stop-at-step 6 --save-total-limit 1")) == 4
+    assert steps_in(store) == [6]
+
+
+def test_a_run_moved_to_another_disk_goes_on_but_removes_nothing_from_before(first, run_in, saving, store, tmp_path):
+    shutil.copytree(first.folder, tmp_path / "other")
+    shutil.rmtree(first.folder)
+    assert resumed_from(run_in("other", saving).train_here("--stop-at-step 8 --save-total-limit 1")) == 4
+    assert steps_in(store) == [2, 4, 8]
+
+
+def test_a_copy_with_a_copy_of_the_checkpoints_ignores_the_originals_later_steps(first, run_in, store, tmp_path):
+    shutil.copytree(first.folder, tmp_path / "copy")
+    shutil.copytree(store, tmp_path / "store-2")
+    first.train_here("--stop-at-step 8")
+    copy = run_in("copy", f"--checkpoint-dir {tmp_path}/store-2").train_here("--stop-at-step 5 --save-total-limit 1")
+    assert resumed_from(copy) == 4
+    assert (steps_in(store), steps_in(tmp_path / "store-2")) == ([2, 4, 6, 8], [5])
+
+
+@pytest.mark.parametrize("original_goes_on", [False, True])
+def test_a_copy_that_shares_the_checkpoint_dir_needs_its_own(first, run_in, saving, store, original_goes_on):
+    copy = run_in("copy", f"{saving} --save-total-limit 1")
+    shutil.copytree(first.folder, copy.folder)
+    if original_goes_on:
+        first.train_here("--stop-at-step 6")
+    before = manifests(store)
+    with pytest.raises(PlaitError, match="is a copy, and goes on from its step 4 once it has a --checkpoint-dir"):
+        copy.train_here()
+    assert resumed_from(copy.train_here(f"--checkpoint-dir {store}-2 --stop-at-step 5")) == 4
+    assert manifests(store) == before
+
+
+def test_a_copy_whose_steps_the_original_has_rotated_away_says_so(first, run_in, store):
+    copy = run_in("copy", f"--checkpoint-dir {store}-2")
+    shutil.copytree(first.folder, copy.folder)
+    first.train_here("--stop-at-step 6 --save-total-limit 1")
+    with pytest.raises(PlaitError, match=r"as far as step 4, but .* only the checkpoints of another run, up to step 6"):
+        copy.train_here()
+
+
+def test_a_folder_restored_from_a_backup_says_that_its_run_went_on(first, tmp_path, capsys):
+    shutil.copytree(first.folder, tmp_path / "backup")
+    shutil.rmtree(first.train_here("--stop-at-step 6").folder)
+    shutil.copytree(tmp_path / "backup", first.folder)
+    assert resumed_from(first.train_here("--stop-at-step 7")) == 6
+    assert "only up to step 4, as if restored from a backup" in capsys.readouterr().out
