@@ -111,6 +111,8 @@ class ChatTemplate:
         if omissions.TOOLS in rendered.notices and self._wants_bare_tools and "function" in (chat.tools or [{}])[0]:
             return True
         # A template that expects JSON text writes an object as Python would.
+        if "{'" not in rendered.text:
+            return False
         arguments = (call["function"].get("arguments") for it in chat.messages for call in it.get("tool_calls", ()))
         replies = "".join(rendered.text[start:end] for start, end in rendered.trained)
         return any(it and isinstance(it, dict) and repr(it) in replies for it in arguments)

@@ -39,7 +39,7 @@ class Converter:
         indices = list(texts)
         for number, notice in of_texts:
             heard[indices[number]].append(notice)
-        notices = [(index, notice) for index, own in enumerate(heard) if own for notice in dict.fromkeys(own)]
+        notices = [(index, notice) for index, own in enumerate(heard) if own for notice in set(own)]
         stops = self._encoder.token_ids({token for it in texts.values() for token in it.stop_tokens})
         return Block.of(encoded)._replace(notices=notices, stop_tokens=stops)
 

@@ -4,9 +4,12 @@ That call copies messages into plain types and renames their reasoning. `message
 """
 
 from collections.abc import Callable
+from types import BuiltinMethodType
 from typing import Any
 
 _PROBE = [{"role": role, "content": " a\n"} for role in ("user", "assistant", "user")]
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_HARMLESS = frozenset(("split", "strip", "lstrip", "rstrip", "startswith", "endswith", "replace"))  # Of a string.
 
 
 def direct_rendering(tokenizer: Any, tools: list[Any] | None) -> Callable[..., str] | None:
@@ -21,6 +24,7 @@ def direct_rendering(tokenizer: Any, tools: list[Any] | None) -> Callable[..., s
         source = tokenizer.get_chat_template(tools=tools)
         sandbox = _compile_jinja_template(source).environment.overlay()
         sandbox.is_safe_attribute = _asked_once(sandbox.is_safe_attribute)
+        sandbox.getattr, sandbox.call = _with_quick_keys(sandbox), _with_quick_string_methods(sandbox.call)
         template = sandbox.from_string(source, {"documents": None} | tokenizer.special_tokens_map)
         template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
         render: Callable[..., str] = template.render
@@ -40,3 +44,25 @@ def _asked_once(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str,
         return verdicts[key]
 
     return remembered
+
+
+def _with_quick_keys(sandbox: Any) -> Callable[[Any, str], Any]:
+    """For `message.role` the sandbox tries the attribute first, and comes to the key by way of an exception."""
+    checked, undefined = sandbox.getattr, sandbox.undefined
+
+    def get(owner: Any, name: str) -> Any:
+        if type(owner) is dict and name not in _DICT_ATTRIBUTES:
+            return owner[name] if name in owner else undefined(obj=owner, name=name)
+        return getattr(owner, name) if type(owner) is str and name in _HARMLESS else checked(owner, name)
+
+    return get
+
+
+def _with_quick_string_methods(checked: Callable[..., Any]) -> Callable[..., Any]:
+    def call(context: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        is_harmless = type(function) is BuiltinMethodType and function.__name__ in _HARMLESS
+        if is_harmless and type(function.__self__) is str and keywords.keys() <= {"_loop_vars", "_block_vars"}:
+            return function(*arguments)
+        return checked(context, function, *arguments, **keywords)
+
+    return call

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +43,11 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks")  # As TRL and transformers 
 _VERDICTS = ("label", "kto_tag")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages", "response_rejected")
 _PREFERENCES = ("chosen", "chosen_response", *_REJECTED, "sort")
-_CHAT_COLUMNS = ("tools", "functions", "documents", "chat_template_kwargs", "system", "history", "input", "context")
-_OPTIONAL_COLUMNS = ("labels", "attention_mask", *_LOSS_MASKS, *_CHAT_COLUMNS, *_VERDICTS, *_PREFERENCES)
+_JUDGEMENTS = {*_VERDICTS, *_PREFERENCES}
+_TEMPLATE_COLUMNS = {"tools", "functions", "documents", "chat_template_kwargs"}
+_CHAT_COLUMNS = (*_TEMPLATE_COLUMNS, "system", "history", "input", "context")
+_OPTIONAL_COLUMNS = ("labels", "attention_mask", *_LOSS_MASKS, *_CHAT_COLUMNS, *_JUDGEMENTS)
+_PREFERENCE_REMEDY = "--column chosen or --column prompt,chosen trains on the better answers"
 _MEDIA_COLUMNS = {f"{kind}{plural}" for kind in ("image", "video", "audio") for plural in ("", "s")}
 
 
@@ -59,7 +63,7 @@ class _Row:
         return value
 
     def text(self, name: str) -> str | None:
-        text: str = self.take(name)
+        text: str = self.take(name) if name in self.fields else ""
         return text if text.strip() else None
 
 
@@ -121,17 +125,21 @@ class Columns:
             return None
         if shape is None:
             raise RowError(self.not_found(given))
-        document = self._shapes[shape](row, *shape) if "sort" not in fields or "src" not in shape else None
-        if not isinstance(document, str | Tokens) and (reason := _preference(fields, shape) or _verdict(row)):
+        # The lists of a preference row of PaddleNLP's do not make a chat.
+        document = None if "src" in shape and _preference(fields, shape) else self._shapes[shape](row, *shape)
+        may_be_judged = not (_JUDGEMENTS.isdisjoint(fields) or isinstance(document, str | Tokens))
+        if may_be_judged and (reason := _preference(fields, shape) or _verdict(row)):
             notices[:] = [reason]
             return None
         if unread := [name for name, value in fields.items() if is_filled(value)]:
-            kind = "images or other media, in columns" if _MEDIA_COLUMNS.intersection(unread) else "columns"
-            notices.append(f"rows with {kind} that are not read ({repr(sorted(unread))[1:-1][:200]})")
+            notices.append(_not_read(*unread))
         return document
 
 
-_PREFERENCE_REMEDY = "--column chosen or --column prompt,chosen trains on the better answers"
+@lru_cache(maxsize=64)
+def _not_read(*names: str) -> str:
+    kind = "images or other media, in columns" if _MEDIA_COLUMNS.intersection(names) else "columns"
+    return f"rows with {kind} that are not read ({repr(sorted(names))[1:-1][:200]})"
 
 
 def _preference(fields: Fields, shape: tuple[str, ...]) -> str | None:
@@ -268,8 +276,7 @@ def _chat(row: _Row, name: str) -> Chat | None:
     conversation, messages = Conversation(row.notices), row.take(name, list_in)
     if not messages:
         return None
-    if row.fields:
-        _add_earlier(conversation, row, messages)
+    _add_earlier(conversation, row, messages)
     for message in messages:
         conversation.add(message)
     return _with_tools(conversation, row)
@@ -277,6 +284,8 @@ def _chat(row: _Row, name: str) -> Chat | None:
 
 def _add_earlier(conversation: Conversation, row: _Row, messages: list[Any]) -> None:
     """The row's system text, unless its messages start with their own, and its history."""
+    if "system" not in row.fields and "history" not in row.fields:
+        return
     own = Conversation([])
     if messages and is_filled(row.fields.get("system")):
         own.add(messages[0])
@@ -305,7 +314,7 @@ def _messages(row: _Row, name: str, role: str) -> list[Any]:
 
 
 def _with_tools(conversation: Conversation, row: _Row) -> Chat:
-    if not row.fields:
+    if _TEMPLATE_COLUMNS.isdisjoint(row.fields):
         return Chat(conversation.messages, notes=conversation.notes)
     given = row.take("chat_template_kwargs", json_in, dict) or {}
     options = {key: value for key, value in given.items() if value is not None}

@@ -36,7 +36,7 @@ def string_in(fields: Fields, name: str) -> str:
 
 
 def list_in(fields: Fields, name: str) -> list[Any]:
-    return list(json_in(fields, name, list) or [])
+    return list(json_in(fields, name, list) or []) if name in fields else []
 
 
 def json_in(fields: Fields, name: str, kind: type) -> Any:

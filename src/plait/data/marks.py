@@ -11,8 +11,8 @@ from plait.data.fields import Fields
 from plait.data.messages import REASONING_KEYS, Chat, Notes
 
 # ASCII with no letters, which neither JSON's escapes nor a change of case will touch. Piece n gets 2n and 2n + 1.
-_MARK = "~9351742#{}~"
-_MARKS = re.compile(_MARK.format("([0-9]{1,9})"))
+_MARK = "~9351742#"
+_MARKS = re.compile(_MARK + "([0-9]{1,9})~")
 _WORDS = re.compile(r"\w+|\s+|.")
 _PLAIN = Notes()
 
@@ -65,15 +65,15 @@ class Marked:
 
     def _mark(self, index: int, kind: Kind, text: str, trained: bool = True, offset: int = 0) -> str:
         words, number = text.strip(), 2 * len(self.pieces)
-        start = len(text) - len(text.lstrip())
+        start = text.find(words[:1])
         self.pieces.append(Piece(index, kind, words, trained, offset + start))
-        return f"{text[:start]}{_MARK.format(number)}{words}{_MARK.format(number + 1)}{text[start + len(words) :]}"
+        return f"{text[:start]}{_MARK}{number}~{words}{_MARK}{number + 1}~{text[start + len(words) :]}"
 
     def _content(self, index: int, message: Fields, notes: Notes) -> str:
         content, chunks, count = message["content"], [], len(self.pieces)
         for at, end, trained in notes.parts or [(0, len(content), True)]:
             for number, chunk in enumerate(self._tags.split(content[at:end])):
-                is_words = number % 2 == 0 and chunk.strip()
+                is_words = number % 2 == 0 and chunk and not chunk.isspace()
                 chunks.append(self._mark(index, "content", chunk, trained, at) if is_words else chunk)
                 at += len(chunk)
         marked, length = "".join(chunks), len(content.rstrip())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from plait.data.fields import Fields, as_number, decoded, is_filled, list_in, plain_name, string_in, with_plain_names
-from plait.data.rows import RowError
+from plait.data.rows import MAX_ROW_CHARACTERS, RowError
 
 # Templates differ in which of these they read, so a message gets its reasoning under all.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -17,7 +17,9 @@ _CALLING_ROLES = ("function_call", "function-call", "tool_call", "tool_calls")
 _RESULT_ROLES = ("observation", "function", "function_response", "function-response", "tool_response", "tool_result")
 _ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", *_CALLING_ROLES), "assistant") | {"human": "user"}
 _ROLES |= dict.fromkeys((*_RESULT_ROLES, "tool_results", "environment"), "tool")
+_PLAIN_ROLES = {it: it for it in _KNOWN_ROLES} | {it: role for it, role in _ROLES.items() if it not in _CALLING_ROLES}
 _FLAGS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask")
+_TAKEN = {*REASONING_KEYS, *_FLAGS, "tool_calls", "function_call", "tool_responses", "train_detail"}
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
 _CALL_TAGS = re.compile(r"</?tool_call>")
 
@@ -72,8 +74,16 @@ class Conversation:
     def add(self, given: Any, trained: bool = True) -> None:
         if not isinstance(given, dict):
             raise RowError(f"a message must be an object with a role and content, not {reprlib.repr(given)}")
-        if len(given) == 2 and given.get("role") in _KNOWN_ROLES and isinstance(given.get("content"), str):
-            self.say(given["role"], string_in(given, "content"), trained)  # Nearly all are as plain as this.
+        role, content = (given["role"], given.get("content")) if "role" in given else map(given.get, ("from", "value"))
+        # Nearly all are as plain as this. ShareGPT's often have a null weight too.
+        is_plain = len(given) == 2 or (len(given) == 3 and given.get("weight", 0) is None)
+        if (
+            is_plain
+            and type(role) is type(content) is str
+            and role in _PLAIN_ROLES
+            and len(content) <= MAX_ROW_CHARACTERS
+        ):
+            self.say(_PLAIN_ROLES[role], content, trained)
             return
         named = with_plain_names(given)
         # Parquet fills a key that only some messages have with null, which a template would take as given.
@@ -94,15 +104,15 @@ class Conversation:
 
     def _add_message(self, given_role: str, content: Any, fields: Fields, role_key: str, trained: bool) -> None:
         del fields[role_key]
-        role = _ROLES.get(plain_name(given_role), plain_name(given_role))
+        role, is_call = _ROLES.get(name := plain_name(given_role), name), name in _CALLING_ROLES
         if role not in _KNOWN_ROLES:  # Guessing would train on the wrong side of the chat, or on none.
             raise RowError(f"unknown role {reprlib.repr(given_role)}; use system, user, assistant or tool")
         flag = self._flag(fields, role, True)
         message: Fields = {"role": role, "content": ""}
         notes, results = Notes(reasoning_trained=flag), list_in(fields, "tool_responses")
-        for key in REASONING_KEYS:
+        for key in filter(fields.__contains__, REASONING_KEYS):
             self._add_reasoning(message, string_in(fields, key))
-        if plain_name(given_role) in _CALLING_ROLES:
+        if is_call:
             content = self._take_calls(content, message, notes, flag)
         if role in ("tool", "ipython") and not isinstance(content, str) and not _is_parts(content):
             content = json.dumps(content, ensure_ascii=False, default=str)
@@ -111,12 +121,11 @@ class Conversation:
         else:
             message["content"] = string_in({"content": content}, "content")
             notes.parts = self._flagged_ranges(fields, len(message["content"]), flag)
-        for key in ("tool_calls", "function_call"):
-            if is_filled(calls := decoded(fields.get(key))):
+        for key in filter(fields.__contains__, ("tool_calls", "function_call")):
+            if is_filled(calls := decoded(fields[key])):
                 for call in calls if isinstance(calls, list) else [calls]:
                     self._add_call(call, message, notes, flag)
-        taken = (*REASONING_KEYS, *_FLAGS, "tool_calls", "function_call", "tool_responses", "train_detail")
-        message = {key: value for key, value in fields.items() if key not in taken} | message
+        message = {key: value for key, value in fields.items() if key not in _TAKEN} | message
         flags = (
             [it for *_, it in notes.parts] + notes.calls_trained + [notes.reasoning_trained] * ("thinking" in message)
         )
@@ -126,7 +135,7 @@ class Conversation:
         if results:
             message["content"], notes.parts = "", []
         if message["content"] or role != "user" or not isinstance(content, list) or not content:
-            self._append(message, notes, joins=plain_name(given_role) in _CALLING_ROLES)
+            self._append(message, notes, joins=is_call)
         for result in results:
             named = result if isinstance(result, dict) and "response" in result else {"response": result}
             self.add({"role": "tool", "name": named.get("name"), "content": named["response"]})
@@ -150,7 +159,7 @@ class Conversation:
         earlier.argument_texts += notes.argument_texts
 
     def _flag(self, fields: Fields, role: str, default: bool) -> bool:
-        weights = {key: as_number(fields[key]) for key in _FLAGS if fields.get(key) not in (None, "")}
+        weights = {key: as_number(it) for key, it in fields.items() if key in _FLAGS and it not in (None, "")}
         for key, weight in weights.items():
             if weight is None or not weight >= 0:
                 raise RowError(f"{key} must be true, false or a number from 0 up, not {reprlib.repr(fields[key])}")
@@ -163,15 +172,17 @@ class Conversation:
 
     def _flagged_ranges(self, fields: Fields, length: int, flag: bool) -> list[tuple[int, int, bool]]:
         """Axolotl's `train_detail`, whose ends are inclusive. It trains nothing outside the ranges that it lists."""
+        if not (details := list_in(fields, "train_detail")):
+            return [(0, length, flag)] if length else []
         ranges, at = [], 0
-        for detail in (details := list_in(fields, "train_detail")):
+        for detail in details:
             start, last = map((detail if isinstance(detail, dict) else {}).get, ("begin_offset", "end_offset"))
             if not (isinstance(start, int) and isinstance(last, int) and at <= start <= min(last, length - 1)):
                 raise RowError("train_detail must list each range's begin_offset and end_offset, in order")
             end = min(last + 1, length)
             ranges += [(at, start, False), (start, end, self._flag(detail, "assistant", flag))]
             at = end
-        return [it for it in [*ranges, (at, length, flag and not details)] if it[0] < it[1]]
+        return [it for it in [*ranges, (at, length, False)] if it[0] < it[1]]
 
     def _add_parts(self, parts: list[Any], message: Fields, notes: Notes, default: bool) -> None:
         has_media, count = False, len(self.messages)

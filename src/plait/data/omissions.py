@@ -29,6 +29,8 @@ def lost_pieces(pieces: list[Piece], located: Located) -> list[int]:
     """The numbers of those that are not whole in the text."""
     text = located.text
     whole = {number for start, end, number in located.found if _is_within(pieces[number].text, text[start:end])}
+    if len(whole) == len(pieces):
+        return []
     return [number for number, piece in enumerate(pieces) if piece.text and number not in whole]
 
 

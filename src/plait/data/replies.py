@@ -48,7 +48,7 @@ class Replies:
             self.stop_tokens.add(token)
         if usual:
             self.stop_tokens.add(usual)
-        for hole_start, hole_end in sorted(self._untrained(run, start, end)):
+        for hole_start, hole_end in sorted(self._untrained(run, start, end)) if self._chat.notes else ():
             if start < hole_start:
                 self.spans.append((start, hole_start))
             start = max(start, hole_end)

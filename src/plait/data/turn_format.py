@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import pairwise
 
 from plait.data.marks import Located, shared_start
@@ -20,6 +21,7 @@ class Markup:
         self.tokens, self.eos = {token for token in added_tokens if token.strip()}, eos
         self.odd = sorted((it for it in self.tokens if not re.fullmatch(TAG, it)), key=len, reverse=True)
         self._units = re.compile("|".join([*map(re.escape, self.odd), TAG, r"\w+", "."]), re.DOTALL)
+        self.last_token = lru_cache(maxsize=256)(self._last_token)  # A template has few ways to end a reply.
 
     def units(self, text: str) -> list[str]:
         return self._units.findall(text)
@@ -39,7 +41,7 @@ class Markup:
         unit = self._units.match(text, len(text) - len(text.lstrip()))
         return text[: unit.end()] if unit and (unit[0] in self.tokens or re.fullmatch(TAG, unit[0])) else ""
 
-    def last_token(self, text: str) -> str | None:
+    def _last_token(self, text: str) -> str | None:
         """The added token with which the text ends, if it does."""
         units = self.units(text[-100:])
         return units[-1] if units and units[-1] in self.tokens else None
