@@ -166,10 +166,23 @@ def test_preference_rows_and_bad_answers_are_left_out_by_the_name_of_their_colum
 
 
 def test_a_file_of_preferences_is_refused_with_the_way_to_train_on_the_better_answers(tmp_path):
-    pair = {"chosen": [user(), assistant()], "rejected": [user(), assistant("B")]}
+    pair = {"prompt": "Q", "chosen": [user(), assistant()], "rejected": [user(), assistant("B")]}
     with pytest.raises(PlaitError, match=r"no row to train on: .*chosen and rejected.*--column chosen"):
         seen(tmp_path, template(), pair | {"messages": pair["chosen"]})
-    assert shown(tmp_path / "model", tmp_path / "chats.jsonl", column="chosen") == [f"{ASKED}⟦A<|end|>⟧"]
+    for column in ("chosen", "prompt,chosen"):
+        assert shown(tmp_path / "model", tmp_path / "chats.jsonl", column=column) == [f"{ASKED}⟦A<|end|>⟧"]
+
+
+def test_columns_that_only_share_a_name_with_those_of_chats_change_nothing(tmp_path):
+    spelt = json.dumps([user()])
+    rows = [
+        row(user(), assistant(weight=float("nan")), rejected=False, functions="none"),
+        {"instruction": "Q", "output": spelt},
+        {"prompt": "Q", "completion": "A", "history": "edited"},
+    ]
+    texts, notices, _ = seen(tmp_path, template(), *rows)
+    assert texts == [f"{ASKED}⟦A<|end|>⟧", f"{ASKED}⟦{spelt}<|end|>⟧", "<s>Q⟦A</s>⟧"]
+    assert_notices(notices, r"\('functions', 'rejected'\)", r"\('history'\)")
 
 
 def test_tables_are_held_to_the_same_rules(tmp_path):

@@ -66,6 +66,8 @@ def test_files_as_really_saved_give_the_clean_files_tokens(tmp_path, model, way)
         ("a.csv", table() + "prompt,completion\n", "repeats of a table's header, left out: 1"),
         ("a.csv", table(header=("prompt", " completion")).replace(",NA", ", NA"), "without the spaces"),
         ("a.json", JSONL, None),
+        ("a.json", f"```json\n{json.dumps(ROWS)}\n```", "lines of a Markdown fence, left out: 2"),
+        ("a.jsonl", f"```jsonl\n{JSONL}```\n", "lines of a Markdown fence, left out: 2"),
         ("a.jsonl", json.dumps(ROWS), None),
         ("a.jsonl", JSONL.replace("\n", "\n \n\ufeff").replace('"prompt"', '"Prompt"'), None),
         (
@@ -191,6 +193,8 @@ GOOD = '{"text": "fine"}\n\n'
 DEEP = "[" * MAX_NESTING + "]" * MAX_NESTING
 BROKEN = [
     ("a.jsonl", GOOD + '{"text": "cut', "line 3: not valid JSON"),
+    ("a.jsonl", GOOD + '{"text": "a",}', "line 3: not valid JSON .*comma"),
+    ("a.json", "// Rows\n[]", "line 1: .*JSON has no comments"),
     ("a.jsonl", GOOD + '"text"', "line 3: a row must be an object"),
     ("a.jsonl", GOOD + '{"body": "x"}', "line 3: no known column .*body.* --column"),
     ("a.jsonl", GOOD + '{"text": 7}', "line 3: text must be a string"),
@@ -205,7 +209,7 @@ BROKEN = [
     ("a.jsonl", GOOD + "[" * 100_000, "line 3: the row nests deeper"),
     ("a.jsonl", GOOD.encode("utf-16-le"), "line 1: .*UTF-16 with no byte order mark"),
     ("a.txt", "Привет, мир".encode("utf-16-le"), "line 1: this is not text"),
-    ("a.txt", "Привет".encode("utf-16-be"), "line 1: this is not text, .*UTF-16"),
+    ("a.txt", "Привет".encode("utf-16-be"), "line 1: this is not text.*UTF-16"),
     ("a.csv", b"text\none\n" + "two\n".encode("utf-16-le"), "line 3: this is not text"),
     ("a.txt", b"one\ntwo\n" + bytes(100), "line 3: this is not text"),
     ("a.json", b"[\n" + bytes(100), "line 2: this is not text"),

@@ -47,6 +47,17 @@ def test_a_tokenizer_that_joins_the_users_words_is_refused(tmp_path):
         shown(model, write_jsonl(tmp_path / "a.jsonl", [{"text": "one"}, {"text": LIMA}]))
 
 
+def test_markers_that_swallow_the_space_after_them_are_no_fault(tmp_path):
+    model = write_model(tmp_path / "model")
+    path = model / "tokenizer.json"
+    path.write_text(path.read_text().replace('"rstrip":false', '"rstrip":true'))
+    notices, rows = [], [{"text": "<|head|>" + "\n" * 20 + "a<|eot|>\n<|head|>\nb"}]
+    assert shown(model, write_jsonl(tmp_path / "a.jsonl", rows), notices=notices) == [
+        "⟦<s><|head|>a<|eot|><|head|>b</s>⟧"
+    ]
+    assert not notices
+
+
 def test_characters_that_have_no_token_are_counted_and_a_change_of_case_is_not(tmp_path):
     model = changed(write_model(tmp_path / "model", style="pieces"), normalizer=normalizers.Lowercase())
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": it} for it in ("Café", "Лима", "ok", "a 🙂")])

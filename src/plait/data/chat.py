@@ -221,7 +221,8 @@ class ChatTemplate:
         plain = Chat([], _PROBE_TOOLS if has_tools else None, dict(switches))
         forms = [plain, plain._replace(tools=[]), plain._replace(content_form="parts")]
         refusal = None
-        for base in [*forms, plain._replace(messages=[{"role": "system", "content": "x"}])]:
+        forms += [plain._replace(messages=[{"role": "system", "content": "x"}]), plain._replace(tools=None)]
+        for base in forms:
             try:
                 return _Style(TurnFormat(probe, base, self._markup), base._replace(messages=[]))
             except RowError as error:

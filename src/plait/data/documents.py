@@ -18,7 +18,7 @@ from plait.data.fields import (
     string_in,
     with_plain_names,
 )
-from plait.data.messages import Chat, Completion, Conversation, as_tool
+from plait.data.messages import MEDIA_KINDS, Chat, Completion, Conversation, as_tool
 from plait.data.rows import RowError
 
 IGNORED = -100
@@ -48,7 +48,7 @@ _TEMPLATE_COLUMNS = {"tools", "functions", "documents", "chat_template_kwargs"}
 _CHAT_COLUMNS = (*_TEMPLATE_COLUMNS, "system", "history", "input", "context")
 _OPTIONAL_COLUMNS = ("labels", "attention_mask", *_LOSS_MASKS, *_CHAT_COLUMNS, *_JUDGEMENTS)
 _PREFERENCE_REMEDY = "--column chosen or --column prompt,chosen trains on the better answers"
-_MEDIA_COLUMNS = {f"{kind}{plural}" for kind in ("image", "video", "audio") for plural in ("", "s")}
+_MEDIA_COLUMNS = {f"{kind}{plural}" for kind in MEDIA_KINDS for plural in ("", "s")}
 
 
 class _Row:
@@ -143,7 +143,7 @@ def _not_read(*names: str) -> str:
 
 
 def _preference(fields: Fields, shape: tuple[str, ...]) -> str | None:
-    names = [name for name in _PREFERENCES if is_filled(fields.get(name))]
+    names = [name for name in _PREFERENCES if is_filled(fields.get(name)) and as_number(fields[name]) is None]
     is_pair = set(names) & set(_REJECTED) or ("sort" in names and "response" in fields)  # The latter is PaddleNLP's.
     if not is_pair or any("chosen" in name for name in shape):
         return None
@@ -164,13 +164,12 @@ def _by_type(row: _Row, name: str) -> Document | None:
     value = row.fields[name]
     if isinstance(value, list) and value and isinstance(value[0], int):
         return _tokens(row, name)
-    return _chat(row, name) if _holds_messages(value) else row.text(name)
+    return _chat(row, name) if isinstance(value, list) or _spells_messages(value) else row.text(name)
 
 
-def _holds_messages(value: Any) -> bool:
-    if not isinstance(value, str):
-        return isinstance(value, list | dict)
-    if not value.startswith("[") or not isinstance(members := decoded(value), list) or not members:
+def _spells_messages(value: Any) -> bool:
+    """As a table's cell does."""
+    if not (isinstance(value, str) and isinstance(members := decoded(value), list) and members):
         return False
     return all(isinstance(it, dict) and it.keys() in ({"role", "content"}, {"from", "value"}) for it in members)
 
@@ -208,8 +207,11 @@ def _integers(row: _Row, name: str) -> np.ndarray | None:
 
 
 def _completion(row: _Row, prompt: str, completion: str) -> Document | None:
-    is_chat = _holds_messages(row.fields[prompt]) or _holds_messages(row.fields[completion])
-    if is_chat or (row.fields.get("history") is not None and "history" not in (prompt, completion)):
+    fields, names = row.fields, (prompt, completion)
+    if all(_spells_messages(fields[name]) for name in names):
+        fields |= {name: decoded(fields[name]) for name in names}
+    history = None if "history" in names else decoded(fields.get("history"))
+    if history == "" or any(isinstance(it, list | dict) for it in (fields[prompt], fields[completion], history)):
         return _instruction(row, prompt, completion)
     question, answer = row.take(prompt), row.text(completion)
     if answer and row.text("system"):
@@ -229,8 +231,10 @@ def _instruction(row: _Row, instruction: str, output: str) -> Chat | None:
         fields |= {name: decoded(fields[name]) for name in (instruction, output)}
     if _is_strings(fields[instruction]):
         _add_turns(conversation, row, instruction, output)
-    elif _holds_messages(fields[instruction]) or _holds_messages(fields[output]):
+    elif isinstance(fields[instruction], list | dict) or isinstance(fields[output], list | dict):
         asked, answered = _messages(row, instruction, "user"), _messages(row, output, "assistant")
+        if answered[: len(asked)] == asked:  # Preference data often repeats its prompt there.
+            answered = answered[len(asked) :]
         _add_earlier(conversation, row, asked)
         for message in asked:
             conversation.add(message, trained=False)
@@ -245,7 +249,7 @@ def _instruction(row: _Row, instruction: str, output: str) -> Chat | None:
         conversation.say("user", question)
         conversation.say("assistant", answer)
     chat, messages = _with_tools(conversation, row), conversation.messages
-    if conversation.notes or chat.tools or not messages or messages[-1]["role"] != "assistant":
+    if conversation.notes or not messages or messages[-1]["role"] != "assistant":
         return chat if messages else None
     # With no template, PaddleNLP joins src and tgt as they are.
     gap = "" if instruction == "src" and len(messages) == 2 else "\n\n"
@@ -307,9 +311,9 @@ def _add_earlier(conversation: Conversation, row: _Row, messages: list[Any]) -> 
 
 
 def _messages(row: _Row, name: str, role: str) -> list[Any]:
-    if not _holds_messages(row.fields[name]):
+    if not isinstance(row.fields[name], list | dict):
         return [{"role": role, "content": row.take(name)}]
-    value = decoded(row.fields.pop(name))
+    value = row.fields.pop(name)
     return value if isinstance(value, list) else [value]
 
 
@@ -320,7 +324,9 @@ def _with_tools(conversation: Conversation, row: _Row) -> Chat:
     options = {key: value for key, value in given.items() if value is not None}
     if isinstance(documents := decoded(row.fields.get("documents")), list) and set(map(type, documents)) == {dict}:
         options["documents"] = row.take("documents", list_in)
-    tools = list_in(options, "tools") + row.take("tools", _tools_in) + row.take("functions", _tools_in)
+    tools = list_in(options, "tools") + row.take("tools", _tools_in)
+    if isinstance(decoded(row.fields.get("functions")), list | dict):
+        tools += row.take("functions", _tools_in)
     options.pop("tools", None)
     return Chat(conversation.messages, list(map(as_tool, tools)) or None, options or None, conversation.notes)
 

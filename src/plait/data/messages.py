@@ -4,6 +4,7 @@ import json
 import re
 import reprlib
 from dataclasses import dataclass, field
+from math import isnan
 from typing import Any, Literal, NamedTuple
 
 from plait.data.fields import Fields, as_number, decoded, is_filled, list_in, plain_name, string_in, with_plain_names
@@ -21,9 +22,10 @@ _PLAIN_ROLES = {it: it for it in _KNOWN_ROLES} | {it: role for it, role in _ROLE
 _FLAGS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask")
 _TAKEN = {*REASONING_KEYS, *_FLAGS, "tool_calls", "function_call", "tool_responses", "train_detail"}
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
+MEDIA_KINDS = ("image", "video", "audio")
 _CALL_TAGS = re.compile(r"</?tool_call>")
 
-MEDIA = "rows with images or other media, of which only the text is read"
+_MEDIA = "rows with images or other media, of which only the text is read"
 _WEIGHTED = "rows with a weight other than 0 or 1, trained at weight 1"
 _FLAGGED = "rows that flag another role's message for training, though only the assistant's are trained"
 
@@ -86,8 +88,8 @@ class Conversation:
             self.say(_PLAIN_ROLES[role], content, trained)
             return
         named = with_plain_names(given)
-        # Parquet fills a key that only some messages have with null, which a template would take as given.
-        fields = {key: value for key, value in named.items() if value is not None}
+        # A key that only some messages have is null in Parquet and NaN in pandas, which a template would take as given.
+        fields = {key: it for key, it in named.items() if it is not None and not (type(it) is float and isnan(it))}
         role_key = "role" if "role" in fields else "from"
         content_key = "content" if "content" in fields or (role_key == "role" and "value" not in fields) else "value"
         says_more = fields.keys() & {"tool_calls", "function_call", "tool_responses", *REASONING_KEYS}
@@ -100,7 +102,7 @@ class Conversation:
             others = {key: value for key, value in fields.items() if key not in (*pair, "system")}
             self.add(others | {"role": "assistant", "content": fields[pair[1]]}, trained)
         else:
-            raise RowError(f"a message needs role and content (or from and value), not {reprlib.repr(list(given))}")
+            raise RowError(f"a message needs role and content (or from and value), not {reprlib.repr(list(fields))}")
 
     def _add_message(self, given_role: str, content: Any, fields: Fields, role_key: str, trained: bool) -> None:
         del fields[role_key]
@@ -152,7 +154,8 @@ class Conversation:
             return
         last, earlier = self.messages[index], self.notes.setdefault(index, Notes())
         earlier.parts = earlier.parts or [(0, len(last["content"]), earlier.trained)]
-        earlier.calls_text = "\n".join(filter(None, (earlier.calls_text or last["content"], notes.calls_text)))
+        if earlier.calls_text or "tool_calls" not in last:
+            earlier.calls_text = "\n".join(filter(None, (earlier.calls_text or last["content"], notes.calls_text)))
         last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
         earlier.trained |= notes.trained
         earlier.calls_trained += notes.calls_trained
@@ -192,12 +195,13 @@ class Conversation:
                 raise RowError(f"a part of a message must be an object such as a text, not {reprlib.repr(part)}")
             kind, flag = part.get("type") or "text", self._flag(part, message["role"], default)
             value = next((part[key] for key in ("text", "value", "content", kind) if _has(part, key)), None)
-            if kind in ("text", "input_text", "output_text", "refusal") and isinstance(value, str):
-                notes.parts.append((len(message["content"]), len(message["content"]) + len(value), flag))
-                message["content"] += value
-            elif kind in ("reasoning", "thinking") and isinstance(value, str):
+            has_media |= any(word in f"{kind} {key}" for key in part if is_filled(part[key]) for word in MEDIA_KINDS)
+            if kind in ("reasoning", "thinking") and isinstance(value, str):
                 self._add_reasoning(message, value)
                 notes.reasoning_trained = flag
+            elif isinstance(value, str) and (kind in ("text", "refusal") or _has(part, "text")):
+                notes.parts.append((len(message["content"]), len(message["content"]) + len(value), flag))
+                message["content"] += value
             elif kind in ("tool_use", "tool_call"):
                 call = {"name": part.get("name"), "arguments": part.get("input", part.get("arguments", {}))}
                 identity = {"id": part["id"]} if part.get("id") else {}
@@ -209,7 +213,7 @@ class Conversation:
         if has_media:
             if not message["content"].strip() and "tool_calls" not in message and len(self.messages) == count:
                 raise RowError("a message holds only a part that is not text; Plait trains on text alone")
-            self._notices.append(MEDIA)
+            self._notices.append(_MEDIA)
 
     def _add_reasoning(self, message: Fields, text: str) -> None:
         if text.strip() and text != (held := message.get("thinking", "")):

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from plait.data.documents import Columns, Continuation
 from plait.data.rows import (
+    FENCE,
     JSON_DECODER,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
@@ -22,6 +23,7 @@ from plait.data.rows import (
     RowError,
     Tally,
     check_nesting,
+    json_fault,
     parse_json,
 )
 from plait.data.sources import format_of
@@ -34,7 +36,12 @@ _NOT_JSON_SPACE = re.compile(r"[^ \t\n]")
 # A zero, or several control characters close together. Logs hold backspaces, escapes and the odd other one.
 _CONTROL = r"[\x00-\x06\x0e-\x1a\x1c-\x1f]"
 _BINARY = re.compile(rf"{_CONTROL}(?:(?<=\x00)|.?{_CONTROL}.?{_CONTROL})")
-_NOT_TEXT = "this is not text, but binary data or UTF-16 with no byte order mark; save it as UTF-8 text"
+_NOT_TEXT = (
+    "this is not text: it has a zero byte or a run of control characters, as binary data and UTF-16 with no byte order "
+    "mark do; save it as UTF-8 text without those"
+)
+_FENCE_LINE = re.compile(FENCE.pattern + r"\w*")
+_FENCES = "lines of a Markdown fence, left out"
 
 
 def read_rows(file: io.BufferedReader, path: Path, columns: Columns, text_unit: str, tally: Tally) -> Iterator[Row]:
@@ -72,8 +79,8 @@ def _rows(stream: Any, path: Path, columns: Columns, text_unit: str, tally: Tall
         return delimited_rows(_lines(text, path), path, columns, tally)
     is_array = stream.peek(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"[")
     if suffix == ".json" or is_array:
-        return _JsonValues(text, path).rows()
-    return _json_lines(_lines(text, path), path)
+        return _JsonValues(text, path).rows(tally)
+    return _json_lines(_lines(text, path), path, tally)
 
 
 def _decompressed(file: io.BufferedReader) -> Any:
@@ -158,10 +165,12 @@ def _json_object(value: Any) -> dict[str, Any]:
     return value
 
 
-def _json_lines(lines: Iterable[str], path: Path) -> Iterator[Row]:
+def _json_lines(lines: Iterable[str], path: Path, tally: Tally) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         line = line.removeprefix("\ufeff")  # Files joined by `cat` keep their marks.
-        if line.strip():
+        if FENCE.match(line):
+            tally.add(_FENCES, Place(path, number))
+        elif line.strip():
             yield Place(path, number), line.encode(errors="surrogatepass")
 
 
@@ -172,9 +181,12 @@ class _JsonValues:
         self._text, self._path = text, path
         self._held, self._at, self._line = "", 0, 1
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, tally: Tally | None = None) -> Iterator[Row]:
         while self._peek():
-            if not self._take("["):
+            if tally and (fence := _FENCE_LINE.match(self._held, self._at)):
+                tally.add(_FENCES, Place(self._path, self._line))
+                self._advance(fence.end())
+            elif not self._take("["):
                 yield self._value()
             elif not self._take("]"):
                 yield self._value()
@@ -194,7 +206,7 @@ class _JsonValues:
             _json_object(value)
         except json.JSONDecodeError as error:
             self._advance(error.pos)
-            raise Place(self._path, self._line).error(f"not valid JSON ({error.msg})") from None
+            raise Place(self._path, self._line).error(f"not valid JSON ({json_fault(error)})") from None
         except RecursionError:
             raise place.error(TOO_DEEP) from None
         except RowError as error:

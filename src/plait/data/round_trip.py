@@ -10,12 +10,13 @@ from plait.data.spans import is_byte_level
 
 LOST_CHARACTERS = "warning: rows with characters that the tokenizer has no token for, and so loses"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_BETWEEN_WORDS = re.compile(r"\w (?=\w)")
 _UNKNOWN = -(1 << 32)  # Outweighs any text.
 _STRIPPED_SPACE = 2  # As much as a token that swallows the space beside it is let off.
 
 
 def joins_words(backend: Any, text: str, ids: list[int]) -> bool:
-    return 2 * len(backend.decode(ids, skip_special_tokens=False).split()) < len(text.split())
+    return len(_BETWEEN_WORDS.findall(text)) > 1 and not _BETWEEN_WORDS.search(backend.decode(ids, False))
 
 
 class RoundTrip:

@@ -1,6 +1,7 @@
 """What all readers share: a row's place, the limits on a row, and the count of what was left out."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ MAX_NESTING = 64
 _MOST_KINDS = 30  # Some notices quote the names in a row, of which a file may hold any number.
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters; split it, or close its open quote"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels; flatten it"
+FENCE = re.compile(r"\s*(`{3,}|~{3,})")  # Around what was copied from a Markdown page.
 
 
 class RowError(Exception):
@@ -67,11 +69,18 @@ def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 JSON_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys)
 
 
+def json_fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return "a comma stands before a closing bracket"
+    return "JSON has no comments" if after.startswith(("//", "/*", "#")) else error.msg
+
+
 def parse_json(text: str) -> Any:
     try:
         value = JSON_DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise RowError(f"not valid JSON ({error.msg}: character {error.pos + 1})") from None
+        raise RowError(f"not valid JSON ({json_fault(error)}: character {error.pos + 1})") from None
     except ValueError as error:  # A number with thousands of digits.
         raise RowError(f"not valid JSON ({error})") from None
     except RecursionError:

@@ -44,7 +44,9 @@ def _with_calls_as_text(chat: Chat) -> Chat:
     """ShareGPT's calls as the text that they came as."""
     spelt = {index: it for index, it in (chat.notes or {}).items() if it.calls_text}
     messages = [
-        {"role": "assistant", "content": spelt[index].calls_text} if index in spelt else message
+        {key: it for key, it in message.items() if key != "tool_calls"} | {"content": spelt[index].calls_text}
+        if index in spelt
+        else message
         for index, message in enumerate(chat.messages)
     ]
     notes = (chat.notes or {}) | {

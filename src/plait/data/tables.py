@@ -10,14 +10,13 @@ from typing import Any
 
 from plait.data.documents import Columns
 from plait.data.fields import plain_name
-from plait.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Place, Row, RowError, Tally, parse_json
+from plait.data.rows import FENCE, MAX_ROW_CHARACTERS, TOO_LARGE, Place, Row, RowError, Tally, parse_json
 from plait.data.sources import format_of
 from plait.errors import PlaitError
 
 _HEADER_WITHIN_LINES = 20
 _ARROW_BATCH_ROWS = 256
 _NEEDS_MENDING = re.compile(r"tool|function|kwargs|arrow\.json")
-_FENCE = re.compile(r"\s*(`{3,}|~{3,})")
 _TEXTS = ("content", "text", "prompt", "completion")
 _NO_DELIMITER = "\ufdd0"  # A lone column does not show its delimiter, and needs none: each record is one cell.
 
@@ -37,7 +36,7 @@ def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Ta
             tally.add("lines above a table's header, left out", Place(path, number))
     rest = chain(top[above:], lines)
     records = _records(rest, delimiter, spaced, Place(path, above + 1))
-    fences = [found[1] for line in top[:above] if (found := _FENCE.match(line))]
+    fences = [found[1] for line in top[:above] if (found := FENCE.match(line))]
     place, header = next(records)
     _used_columns(header, columns, place)
     width = max(index for index, name in enumerate(header) if name.strip()) + 1

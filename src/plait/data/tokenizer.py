@@ -25,6 +25,7 @@ MISNAMED_CLASS = (
     f"the tokenizer's class does not fit its tokenizer.json and would garble text, so {GENERIC_CLASS} is used "
     "instead, and named in checkpoints; rows tokenized so"
 )
+_NO_TEMPLATE = "rows whose tools or chat_template_kwargs are left out, since the model has no chat template"
 _PROBE = "Lima is the capital of Peru"
 
 
@@ -131,7 +132,8 @@ class Encoder:
                     "this row is a chat and the model has no chat template; use its instruct version as --model, "
                     "or give --chat-template a .jinja file or a model that has one"
                 )
-            document = document.without_template
+            lost = [_NO_TEMPLATE] if document.tools or document.options else []
+            return self.render(document.without_template)._replace(notices=lost)
         if isinstance(document, Completion):
             text = document.prompt + document.completion
             return _checked(Rendered(text, [(len(document.prompt), len(text))]))
