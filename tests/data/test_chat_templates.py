@@ -115,6 +115,12 @@ WHOLE = {
         f"{ASKED}⟦{CALLED}<|end|>⟧",
         {"<|end|>"},
     ),
+    "needs arguments": (
+        template(),
+        row(user(), assistant("", tool_calls=[{"name": "tide"}])),
+        f"{ASKED}⟦<call>tide{{}}</call><|end|>⟧",
+        {"<|end|>"},
+    ),
     "loops over tools that it was not given": (
         template(start="{% for t in tools %}{{ t.function.name }}{% endfor %}"),
         row(user(), assistant()),

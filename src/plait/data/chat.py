@@ -84,7 +84,7 @@ class ChatTemplate:
         switches = _switches(chat.options) if chat.options else ()
         turns, base = self._style(bool(chat.tools), switches)
         if base.tools == [] or base.content_form != "text":
-            chat = chat._replace(tools=chat.tools or (base.tools and []), content_form=base.content_form)
+            chat = chat._replace(tools=chat.tools or base.tools, content_form=base.content_form)
         refusal = best = None
         for spelling, notices in spellings(chat):
             if best and notices:

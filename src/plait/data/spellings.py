@@ -131,8 +131,8 @@ def _with_short_ids(chat: Chat) -> Chat:
 _CHANGES: tuple[Respell, ...] = (
     partial(_with_role, "developer", "system"),
     partial(_with_role, "ipython", "tool"),
-    partial(_with_calls, _arguments_as_text),
     _with_defaults,
+    partial(_with_calls, _arguments_as_text),
     _with_short_ids,
     _with_null_content,
     partial(_with_calls, _flat),
