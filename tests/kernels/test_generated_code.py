@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from plait.device.comparison import Comparison
 from plait.model import fused, kernels
 from plait.model.kernel_calls import copy_of, kernel_calls
 from plait.model.widths import Widths
@@ -81,6 +82,8 @@ def test_it_gives_the_plain_results_and_moves_few_bytes(card, kernel, calls, rec
                 assert launched.asm["cubin"]
                 assert launched.metadata.shared <= card.shared_memory
             assert_close((results, given), (expected, plain_args))
+            for comparison in map(Comparison, tensors_in(results, given), tensors_in(expected, plain_args)):
+                assert comparison.error() <= comparison.allowed()  # Or the self-check would turn a sound kernel off.
             ratio = record.bytes_moved / least_bytes(kernel, plain_args, expected)
             record_property(kernel.name, ratio)
             assert 1 <= ratio <= MOST_BYTES

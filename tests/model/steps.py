@@ -35,18 +35,7 @@ class SmallDecoder:
         self.decoder = Decoder(
             model, layers, weights, Mesh(Layout(), CPU), seq_len=seq_len, seed=0, recompute=recompute, fp8=fp8
         )
-        heads = model.num_attention_heads, model.num_key_value_heads
-        self.widths = Widths(
-            **dict.fromkeys(("seq_len", "tokens", "segment", "residual", "logit_rows"), seq_len),
-            hidden=model.hidden_size,
-            projected=heads,
-            attended=heads,
-            head_dim=model.head_dim,
-            inner=model.intermediate_size,
-            vocabulary=model.vocab_size,
-            qk_norm=model.qk_norm,
-            eps=model.rms_norm_eps,
-        )
+        self.widths = Widths.of(model, Layout(), 0, (seq_len, 1), CPU, fp8)
 
     def train(self, batch, scale=0.5):
         with self.decoder.fixed_weights():

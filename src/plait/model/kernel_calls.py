@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait.device.comparison import normal
 from plait.model import fp8 as casts
 from plait.model import kernels
 from plait.model.fused import Fused
@@ -20,7 +21,7 @@ from plait.model.widths import Widths
 Calls = Iterator[tuple[Any, ...]]
 
 _MOST_ELEMENTS = 1 << 26  # Of one argument. The plain forms hold several copies of it in fp32.
-_DISTINCT = 1_000_003  # Random numbers repeat after so many. It is prime, so they do not repeat from row to row.
+_TARGET_STEP = 1_000_003  # From one row's target to the next. It is prime, so they fall all over any vocabulary.
 
 
 def kernel_calls(widths: Widths, dtype: torch.dtype, fp8: bool, device: torch.device) -> dict[Fused, Calls]:
@@ -88,7 +89,7 @@ class _Samples:
     def logit_statistics(self) -> Calls:
         # Widely spread, so that a few probabilities in each row are large enough for an error in them to show.
         logits = self._rows(0, self._widths.logit_rows, self._widths.vocabulary).mul_(4)
-        yield logits, torch.arange(len(logits), device=self._device) * _DISTINCT % self._widths.vocabulary
+        yield logits, torch.arange(len(logits), device=self._device) * _TARGET_STEP % self._widths.vocabulary
 
     def logits_to_gradient(self) -> Calls:
         for logits, columns in self.logit_statistics():
@@ -135,7 +136,4 @@ class _Samples:
         return self._normal(seed, max(2, min(rows, _MOST_ELEMENTS // math.prod(shape))), *shape)
 
     def _normal(self, seed: int, *shape: int) -> Tensor:
-        """Drawn on the host, so that they are the same on every device."""
-        count = math.prod(shape)
-        drawn = torch.randn(min(count, _DISTINCT), generator=torch.Generator().manual_seed(seed))
-        return drawn.to(self._device, self._dtype).repeat(-(-count // _DISTINCT))[:count].view(shape)
+        return normal(seed, shape, self._dtype, self._device)
