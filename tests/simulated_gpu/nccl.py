@@ -81,6 +81,9 @@ class Communicator:
         )
         return self._collective("all_to_all", outgoing, incoming, options)
 
+    # Their names in torch 2.11.
+    _reduce_scatter_base, _allgather_base, alltoall_base = reduce_scatter_single, all_gather_single, all_to_all_single
+
     def send(self, tensors, peer, tag):
         return self._transfer([(peer, tensors[0])], [], peer)
 
@@ -236,7 +239,8 @@ def _batched(real):
 def replacements():
     simulated = ["allreduce", "reduce_scatter_single", "all_gather_single", "allgather", "broadcast"]
     simulated += ["all_to_all_single", "send", "recv", "abort"]
-    others = ["alltoall", "barrier", "gather", "reduce", "reduce_scatter", "scatter"]
+    simulated += ["_reduce_scatter_base", "_allgather_base", "alltoall_base"]
+    others = ["alltoall", "barrier", "gather", "gather_single", "reduce", "reduce_scatter", "scatter"]
     yield ProcessGroup, {name: _routed(name) for name in simulated + others if hasattr(ProcessGroup, name)}
     functions = {
         "init_process_group": _making_groups(dist.init_process_group, 0),

@@ -106,6 +106,7 @@ def _nothing(*args, **options):
 
 def replacements():
     yield torch, {"compile": _compile}
+    yield torch._C, {"_accelerator_getAccelerator": _nothing}  # In a CUDA build, this would lead to the real driver.
     yield torch.backends.cudnn, {"version": lambda: 92000, "is_available": lambda: True}
     yield torch.cuda.nccl, {"version": lambda: (2, 29, 7)}
     yield torch.cuda, dict.fromkeys(["init", "_lazy_init", "empty_cache", "ipc_collect", "_sleep"], _nothing)

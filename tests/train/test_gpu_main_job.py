@@ -40,7 +40,8 @@ def test_it_trains_resumes_from_a_snapshot_and_exports_with_the_losses_of_the_cp
     assert "from RAM" in said
     assert "in bf16 on cuda" in said
 
-    on_cpu = readme_run(tmp_path / "cpu", chats, "--device cpu --precision fp32 --save-only-model").train()
+    # Not fp32: most of the first updates are below the spacing of bf16 weights, so fp32 learns sooner.
+    on_cpu = readme_run(tmp_path / "cpu", chats, "--device cpu --precision bf16 --save-only-model").train()
     assert [record["step"] for record in run.metrics] == [1, 2, 3, 4, 5, 6]
     for key, units in {"loss": 4, "eval_loss": 4, "grad_norm": 20}.items():
         ours, theirs = ([record[key] for record in it.metrics if key in record] for it in (run, on_cpu))
