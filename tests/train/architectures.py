@@ -2,10 +2,12 @@
 
 Each is trained both by Plait and by transformers, and is exported.
 
-Run `python -m tests.train.architectures [MODEL_TYPE ...]` after an upgrade of transformers.
+`pytest -m sweep tests/train/test_architectures.py` checks them all, as is due after an upgrade of transformers.
+`python -m tests.train.architectures [MODEL_TYPE ...]` prints each one's result.
 """
 
 import contextlib
+import copy
 import io
 import itertools
 import re
@@ -45,6 +47,8 @@ LIMITS = {
     r"qk_head_dim": 16,
     r".*head_(dim|size)|d_(head|kv|rel)|dim_head|kv_channels|.*d_state|.*state_size|.*rank|.*chunk_?size": 8,
     r"rotary_dim": 4,
+    r"base_channels|latent_channels|num_embeddings|codebook_size": 32,
+    r"vision_feature_layer": 1,
     r".*window(_size|_len)?|local_attention|index_topk|indexer_budget": 16,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions": 64,
     r"mamba_d_ssm": 64,
@@ -55,12 +59,20 @@ HEAD = {"head_dim": 8}
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
 INDEXER = {f"indexer_{key}": 4 for key in ("n_heads", "budget", "compress_ratio")}
 INDEXER |= {"indexer_kv_heads": 1, "indexer_head_dim": 8}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
 # What the limits cannot know. None drops a setting, so that the config derives it from the others.
 CHANGES = {
     "bailing_hybrid": {"topk_group": 1},
-    "cohere_compass_text": {
-        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
+    **{
+        f"cohere_compass{kind}": {"rope_parameters": {"full_attention": MROPE["rope_parameters"]}}
+        for kind in ("", "_text")
     },
+    **dict.fromkeys(("cosmos3_edge", "ernie4_5_vl_moe", "glm46v", "glm4v", "glm_ocr", "glmga", "paddleocr_vl"), MROPE),
+    **dict.fromkeys(("qwen2_5_omni_thinker", "qwen2_5_vl", "qwen2_vl"), MROPE),
+    "glm4v_moe": MROPE | {"head_dim": 16},
+    "hunyuan_vl": MROPE | HEAD,
+    "hy_v4_vl": MROPE,
+    "mistral4": {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "head_dim": None, "rope_parameters": None},
     "cohere": {"use_qk_norm": True},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": EXPERTS,
@@ -82,14 +94,23 @@ CHANGES = {
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "ministral": HEAD,
+    "muse_spark": {"qk_scale_factor": 1.0},  # With its own, a tiny model's attention magnifies fp32's rounding.
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp": INDEXER,
     "qwen4_exp_text": INDEXER,
+    "step3p7": {"sliding_window": 16},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "max_inference_chunksize": None},
     "zamba": {"attention_hidden_size": 64, "attention_head_dim": 16},
     "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 16, "hybrid_layer_ids": None},
+}
+
+# What a config needs to have its towers at all.
+TOWERS = {
+    "chameleon": {"vocabulary_map": {"<image>": 7}},
+    "gemma4": {"vision_config": {}, "audio_config": {}},
+    "gemma4_unified": {"vision_config": {}, "audio_config": {}},
 }
 
 
@@ -105,6 +126,8 @@ def shrink(settings):
         elif isinstance(value, list | tuple) and len(value) == layers:  # Some of each kind of layer.
             kinds = [kind for at, kind in enumerate(value) if kind not in value[:at]]
             value = [shrink({key: kind})[key] for kind in itertools.islice(itertools.cycle(kinds), LAYERS)]
+        elif key == "vision_feature_layer" and isinstance(value, list):
+            value = [min(layer, limit) for layer in value]
         elif limit is not None and type(value) in (int, float):
             value = min(value, type(value)(limit))
         elif key == "eos_token_id":
@@ -115,12 +138,12 @@ def shrink(settings):
     return small
 
 
-def tiny_config(family, **changes):
+def tiny_config(family):
     kind = transformers.CONFIG_MAPPING[family]
-    settings = shrink(kind().to_dict())
+    settings = shrink(kind(**TOWERS.get(family, {})).to_dict())
     text = settings.get("text_config", settings)
-    for key, value in (CHANGES.get(family, {}) | changes).items():
-        text[key] = value
+    for key, value in CHANGES.get(family, {}).items():
+        text[key] = copy.deepcopy(value)
         if value is None:
             del text[key]
     return kind.from_dict(settings)
@@ -139,9 +162,9 @@ def whole_class(config):
     raise problem
 
 
-def make_tiny(folder, family, **changes):
+def make_tiny(folder, family):
     """Save a model of which no weight is constant, since ones and zeros would hide one that is not loaded."""
-    config = tiny_config(family, **changes)
+    config = tiny_config(family)
     kind = whole_class(config)
     torch.manual_seed(0)
     model = kind.from_config(config, dtype=torch.float32)

@@ -123,12 +123,14 @@ def test_what_does_not_train_is_stored_once_and_follows_the_run(tmp_path, short,
     # A checkpoint alone is enough, to resume from or as the model of a new run.
     alone = shutil.copytree(moved.checkpoint, tmp_path / "alone")
     shutil.rmtree(moved.folder)
+    (alone / "NOTES.md").write_text("added by hand")
     resumed = short(gemma, f"--resume-from {alone} --checkpoint-dir {tmp_path / 'store'}", "resumed").train_here()
     for location in (tmp_path / "store", short(alone, "--max-steps 1", "again").train_here().folder):
         exported = export(location)
         assert changed(exported, source) == {key for key in tensors_in(source) if key.startswith("language_model.")}
         assert {name: contents(exported)[name] for name in FILES} == FILES
         assert main(["checkpoint", "verify", str(location)]) == 0
+    assert (exported / "NOTES.md").exists()
     assert resumed.metrics[-1]["step"] == 4
 
 

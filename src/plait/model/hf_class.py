@@ -28,6 +28,8 @@ def load_config(folder: Path) -> Any:
         )
     if family in _PADDING_MATTERS:
         raise PlaitError(f"a {family} model's logits depend on its rows' padding; train it with plait.Engine instead")
+    if family == "molmo2":
+        raise PlaitError("a molmo2 model needs more than token ids to train; train it with plait.Engine instead")
     if stored.get("quantization_config"):
         raise PlaitError("the model is quantized; give the unquantized one")
     with _explaining(f"cannot use {folder / 'config.json'}"):
@@ -182,7 +184,9 @@ def _safe_options(config: Any) -> dict[str, Any]:
     has_sdpa = getattr(auto_class(config)._model_mapping[type(config)], "_supports_sdpa", False)
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     attention = "sdpa" if has_sdpa and not capped else "eager"
-    return {"trust_remote_code": False, "attn_implementation": attention, "experts_implementation": None}
+    # Towers never run, and some have no SDPA.
+    parts = {name: "eager" if name.startswith(("vision", "audio")) else attention for name in config.sub_configs}
+    return {"trust_remote_code": False, "attn_implementation": {"": attention, **parts}, "experts_implementation": None}
 
 
 def _rope_kinds(text: Any) -> set[str]:

@@ -62,7 +62,9 @@ def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
         if is_copy and (earlier / SOURCE_MAP).is_file():
             source = SourceMap.among(read_description({SOURCE_MAP: earlier / SOURCE_MAP}))
             if source.config or not from_weights:
-                return source, {name: earlier / name for name in source.files if (earlier / name).is_file()}
+                small = {name: earlier / name for name in source.files.keys() - source.shared.keys()}
+                source, added = _add_files(source, _other_files(job, set(), notify) if as_checkpoint(earlier) else {})
+                return source, {name: path for name, path in (small | added).items() if path.is_file()}
     trace, weight_files = partial(trainee_for(folder).trace, folder, notify=notify), set()
     if from_weights:
         reader, stored = stored_tensors(folder)
@@ -99,7 +101,7 @@ def _add_files(source: SourceMap, files: dict[str, Path]) -> tuple[SourceMap, di
             small[stored] = path
         else:
             records[stored] = record_of_pieces(_pieces(path))
-    return source.model_copy(update={"files": names, "shared": source.shared | records}), small
+    return source.model_copy(update={"files": source.files | names, "shared": source.shared | records}), small
 
 
 def _keep_untrained(job: Job, source: SourceMap, peers: Group, notify: Notify) -> None:
