@@ -20,6 +20,7 @@ from plait.checkpoint.peek import peek
 from plait.checkpoint.settings import SaveSettings
 from plait.checkpoint.store import open_store
 from plait.errors import PlaitError
+from plait.waiting import asked_to_stop
 from tests.checkpoint.s3 import BUCKET
 from tests.checkpoint.states import resume, save
 from tests.train.runs import Run, make_model, random_rows, write_rows
@@ -142,3 +143,18 @@ def test_a_missing_client_is_named_by_its_own_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(PlaitError, match="run `pip install gcsfs`"):
         open_store("gs://bucket/run")
+
+
+@pytest.mark.parametrize("flags", ["", "--save-steps 1"], ids=["blocking", "in the background"])
+def test_on_sigterm_a_silent_store_is_given_up_and_the_runs_folder_takes_the_step(s3, url, run, flags, monkeypatch):
+    monkeypatch.setattr(object_store, "_TIMEOUT_WHEN_STOPPING", 0.5)
+    s3.silent_from = b"PUT /" + f"{url}/checkpoint-".removeprefix("s3://").encode()
+    threading.Thread(target=lambda: s3.silent.wait(200) and os.kill(os.getpid(), signal.SIGTERM), daemon=True).start()
+    try:
+        last = run.train_here(flags).metrics[-1]["step"]
+    finally:
+        asked_to_stop.clear()
+    assert (run.folder / f"checkpoint-{last}").exists()
+    s3.silent_from = None
+    s3.silent.clear()
+    assert [record["step"] for record in run.train_here("--max-steps 4").metrics] == [1, 2, 3, 4]

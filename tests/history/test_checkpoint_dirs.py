@@ -6,7 +6,7 @@ import pytest
 
 from plait.errors import PlaitError
 from plait.train import run_folder
-from tests.history.mishaps import manifests, resumed_from, steps_in, train_with
+from tests.history.mishaps import await_savers, manifests, resumed_from, steps_in, train_with
 
 
 @pytest.fixture
@@ -124,3 +124,22 @@ def test_a_folder_restored_from_a_backup_says_that_its_run_went_on(first, tmp_pa
     shutil.copytree(tmp_path / "backup", first.folder)
     assert resumed_from(first.train_here("--stop-at-step 7")) == 6
     assert "only up to step 4, as if restored from a backup" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", ["", "--save-steps 3"], ids=["blocking", "in the background"])
+def test_a_step_that_the_checkpoint_dir_does_not_take_is_saved_in_the_runs_folder(run_in, store, flags):
+    run = run_in("run", f"--checkpoint-dir {store} {flags}")
+    with pytest.raises(PlaitError, match=f"could not save step 3 .* has saved in {run.folder}"):
+        train_with(run, "--stop-at-step 3", 1, lambda _: (shutil.rmtree(store), store.touch()))
+    await_savers(run.folder)
+    store.unlink()
+    assert resumed_from(run.train_here("--stop-at-step 4")) == 3
+
+
+def test_resume_from_may_name_a_location_or_a_source_within_the_runs_folder(run_in):
+    run = run_in("run")
+    saving = f"--checkpoint-dir {run.folder}/saves"
+    run.train_here(f"{saving} --stop-at-step 1").train_here(
+        f"{saving} --resume-from {run.folder}/saves --stop-at-step 2"
+    )
+    assert resumed_from(run.train_here(f"{saving} --resume-from {run.folder}/deleted --stop-at-step 3")) == 2

@@ -5,6 +5,7 @@ import torch
 
 import plait
 from plait.checkpoint.health import Health, spared
+from plait.cli.main import main
 from plait.errors import PlaitError
 from tests.history.mishaps import await_savers, kill_at, losses, resumed_from, steps_in
 
@@ -17,6 +18,9 @@ def test_the_last_checkpoint_from_before_stays_and_the_error_names_it(run_in, sa
         run.train_here("--learning-rate 1e30")
     await_savers(run.folder)
     assert steps_in(run.folder) == [4, 14]
+
+    assert main(["checkpoint", "export", str(run.folder), str(run.folder.with_name("out"))]) == 0
+    assert "checkpoint-14 may have diverged" in capsys.readouterr().err
 
     run.train_here("--stop-at-step 6")
     assert "had diverged by step 14" in capsys.readouterr().out

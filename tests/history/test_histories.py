@@ -6,7 +6,7 @@ import pytest
 
 from tests.history.histories import World
 
-SEEDS = [*range(5), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(5, 100))]
+SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(3, 100))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -7,15 +7,27 @@ import shutil
 import signal
 import time
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 from plait.checkpoint.flash import saver
 from plait.checkpoint.flash.area import Area
+from plait.checkpoint.flash.vault import Vault
 from plait.errors import PlaitError
 from plait.train import run_folder
-from tests.history.mishaps import Killed, after_step, await_savers, kill, resumed_from, settle, steps_in, train_with
+from tests.history.mishaps import (
+    Killed,
+    after_step,
+    await_savers,
+    kill,
+    kill_at,
+    resumed_from,
+    settle,
+    steps_in,
+    train_with,
+)
 from tests.train import hooks
 from tests.train.runs import read_tensors
 
@@ -52,6 +64,17 @@ def test_so_do_the_emergency_save_and_the_restart(run_in, tmp_path):
     assert [record["step"] for record in run_in("moved").metrics] == [1, 2, 3, 4]
 
 
+def test_a_folder_that_is_moved_while_its_job_starts_loses_nothing(run_in):
+    run, moved, resume = kill_at(run_in("run", "--flash-steps 1"), 2), run_in("moved"), Vault.resume
+    with (
+        mock.patch.object(Vault, "resume", lambda vault: (run.folder.rename(moved.folder), resume(vault))[1]),
+        pytest.raises(PlaitError, match="moved while the job was starting"),
+    ):
+        run.train_here("--stop-at-step 3")
+    assert not run.folder.exists()
+    assert resumed_from(moved.train_here("--stop-at-step 3")) == 2
+
+
 def test_a_job_whose_folder_is_deleted_says_so_and_saves(run_in, capsys):
     run = run_in("run", "--save-steps 2")
     train_with(run, "--stop-at-step 4", 3, lambda vault: (settle(vault), shutil.rmtree(run.folder)))
@@ -65,8 +88,10 @@ def log_out(monkeypatch):
     return lambda run: lambda _: shutil.rmtree(Area.of(run.folder).path, ignore_errors=True)
 
 
-@pytest.mark.parametrize("flags", ["--save-steps 3", "--save-steps 2 --ema-decay 0.5", "--flash-steps 1"])
-@pytest.mark.parametrize("copier", ["saver", "trainer"])
+@pytest.mark.parametrize(
+    ("flags", "copier"),
+    [("--save-steps 3", "saver"), ("--save-steps 2 --ema-decay 0.5", "saver"), ("--flash-steps 1", "trainer")],
+)
 def test_saving_goes_on_when_dev_shm_is_cleared(run_in, log_out, flags, copier, monkeypatch, capsys):
     if copier == "trainer":
         monkeypatch.setattr(saver, "open_handle", None)

@@ -33,7 +33,7 @@ class OpenFolder:
     @property
     def is_gone(self) -> bool:
         """It was deleted, or moved to another disk."""
-        return not self._is_at(self.path) and not (self._is_at(self._link) and os.fstat(self._file).st_nlink)
+        return not self._is_at(self._path) and not (self._is_at(self._link) and os.fstat(self._file).st_nlink)
 
     @property
     def steady_path(self) -> Path:

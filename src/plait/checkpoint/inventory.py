@@ -27,9 +27,9 @@ class Found(BaseModel, frozen=True):
     health: Health | None = None
     lineage: Lineage | None = None
     digest: str = ""
+    resume_from: str | None = None  # As the job that saved it was given it.
     # The rest is what there is to go by without a lineage.
     written_for: str | None = None
-    resume_from: str | None = None
     is_logged: bool = False  # In the metrics of the run that is looking.
 
 

@@ -58,14 +58,26 @@ class JobHistory:
         with using(store := survey.present.store):
             together(self._peers, lambda: None if self._peers.index else owner.check_claim(store, history.lineage))
 
-    def expect_save(self, step: int) -> None:
-        """Call before any rank can save `step`, so that no state of the run is ever ahead of its folder's record."""
-        if self.destination.folder.is_gone:
+    def refuse_if_moved(self) -> None:
+        """A collective. Until a job has started it goes by the path, and would take a moved run for a new one."""
+        folder = self.destination.folder
+        if any(self._peers.gather_json(folder.is_gone or folder.path != self.history.folder)):
+            raise PlaitError(
+                f"{self.history.folder} was moved while the job was starting; run the command again with its new path"
+            )
+
+    def expect_save(self, step: int) -> bool:
+        """Call before any rank can save `step`, so that no state of the run is ever ahead of its folder's record.
+
+        Returns whether the folder was gone, and has been made again.
+        """
+        if was_gone := self.destination.folder.is_gone:
             self._make_folder_again()
         with self._writing():
             self.history.advance(step)
         if not self._is_written:
             self._write()
+        return was_gone
 
     def observe(self, progress: Progress) -> None:
         self.health = self.health.after(progress.trainer, progress.step)

@@ -18,11 +18,11 @@ class SaveSettings(Settings):
     save_steps: NonNegativeInt = 0
     """Save a checkpoint every this many steps; the last step is always saved."""
     save_total_limit: PositiveInt | None = None
-    """Keep only this many of the newest checkpoints (default: all)."""
+    """Keep this many of the newest checkpoints, and the last from before a divergence (default: all)."""
     checkpoint_dir: Location | None = None
     """Where checkpoints go: a folder, or a URL such as s3://bucket/run (default: the run's folder)."""
     resume_from: Location | None = None
-    """Continue this checkpoint (a folder or URL) in a new run, leaving it untouched."""
+    """Continue this checkpoint (a folder or URL) in a new run. If it is the run's own, roll back to it, once."""
     save_timeout: PositiveFloat = 3600.0
     """Seconds to wait for an object store's answer, a write in the background, or a saver that outlives its trainer."""
     compress: Literal["int8", "int4"] | None = None

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from plait.checkpoint import owner
-from plait.checkpoint.catalog import final_name
+from plait.checkpoint.catalog import ABANDONED, final_name
 from plait.checkpoint.faults import StoreError
 from plait.checkpoint.health import last_before
 from plait.checkpoint.history import History, locate
@@ -161,7 +161,7 @@ class Survey:
             )
         if self.names_own:
             yield "the run was rolled back to --resume-from before, and goes on from where it has come since"
-        elif self.settings.resume_from and not self._names(place):
+        elif self.settings.resume_from and self._named_location != place.name:
             yield "--resume-from is not used, because this run has a checkpoint of its own"
 
     def _may_move(self, place: Place, found: Found) -> bool:
@@ -226,12 +226,14 @@ class Survey:
         location, mine = self.settings.resume_from, self.history.lineage
         if not location:
             return None
-        name, last = PurePath(location).name, mine.resume_from
+        name, last, newest = PurePath(location).name, mine.resume_from, self._newest()
+        had_the_flag = newest is not None and newest.resume_from == location
         within = [place for place in self.places if self._names(place) and self._named_location != place.name]
         named = checkpoint_at(lambda: self.open(location), self.history, self._peers)
         if named is None:
             self.request = last if last and last.name == name else None
-            if within and self.newest_step and not self.request:
+            is_mistake = within and name.startswith(("checkpoint-", ABANDONED)) and not had_the_flag
+            if is_mistake and newest and not self.request:
                 steps = ", ".join(map(str, reversed(self.usable(within[0])))) or "none"
                 raise PlaitError(
                     f"--resume-from {location} is not a whole checkpoint, so the run cannot go back to it. "
@@ -245,9 +247,8 @@ class Survey:
             or is_ancestor
             or any(self.kin(place, named) != Kin.FOREIGN for place in within)
         )
-        newest = self._newest()
-        had_the_flag = self.request == last or (newest and not newest.lineage and newest.resume_from == location)
-        return Rollback(location, named, is_asked_for=True) if self.names_own and not had_the_flag else None
+        is_done = self.request == last or (had_the_flag and newest and not newest.lineage)
+        return Rollback(location, named, is_asked_for=True) if self.names_own and not is_done else None
 
     def _newest(self) -> Found | None:
         step = self.newest_step

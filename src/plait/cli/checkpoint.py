@@ -8,6 +8,7 @@ from typing import Any
 
 from plait.cli import snapshots
 from plait.errors import PlaitError
+from plait.waiting import to_stderr
 
 _WHERE = "a checkpoint's folder or URL, or a run's for its newest"
 
@@ -86,10 +87,15 @@ def _verify(args: argparse.Namespace) -> int:
 
 def _export(args: argparse.Namespace) -> int:
     from plait.checkpoint.export import export
+    from plait.checkpoint.health import Health
     from plait.checkpoint.tools import find_checkpoints
     from plait.optim.buffers import DTYPES
 
     folder = find_checkpoints(args.folder)[-1]
+    health = Health.of(folder.manifest.trainer, folder.manifest.step)
+    if health.sound_step < health.step:
+        symptom = "or gradient was not finite" if health.is_failing else "was far above the usual"
+        to_stderr(f"warning: {folder} may have diverged, since its loss {symptom}; name an earlier checkpoint if so")
     out = args.out or Path(f"model-{folder.manifest.step}")
     export(folder, out, DTYPES.get(args.dtype, args.dtype), args.ema)
     print(f"exported {folder} to {out}")

@@ -93,6 +93,7 @@ class Vault:
 
     def resume(self) -> Progress | None:
         """Fill the owned extents from the state that the run goes on from, in RAM or on disk. None means a new run."""
+        self._history.refuse_if_moved()
         areas = Areas(self._area, self._source)
         self._start = start = resume(self._history, areas, self._checkpointer, self._identity, self._settings.has_ema)
         if start.slot:
@@ -105,7 +106,7 @@ class Vault:
         start, self._start, self._step = self._start, None, step
         assert start is not None
         weights = partial(magnitude, [Owned.of(self.buffers)], self._peers)
-        self._history.follow_folder()
+        self._history.refuse_if_moved()
         self._history.start(self._job, start.survey, start.progress, self._area.path.name, weights)
         # What a dead job left of later steps goes before any rank can make them anew.
         together(self._peers, self._drop_old_snapshots)
@@ -279,9 +280,7 @@ class Vault:
             self._ring.describe(self._origin(self._duty.origin.run_id))
 
     def _expect_save(self, step: int) -> None:
-        was_gone = self._history.destination.folder.is_gone
-        self._history.expect_save(step)
-        if was_gone and self._duty and self._duty.origin.run_id:
+        if self._history.expect_save(step) and self._duty and self._duty.origin.run_id:
             mark_run(self.folder, self._duty.origin.run_id)
 
     def _spares_snapshots(self, link: SaverLink, write: bool) -> bool:
