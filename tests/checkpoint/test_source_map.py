@@ -1,6 +1,7 @@
 """Tensors that are stored in other shapes than the model's, and files that a run stores once."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -67,12 +68,8 @@ def start_run(source, location):
     traced = Traced({key: tuple(it.shape) for key, it in weights.items()}, regions_by_key(), SHAPES, {"tower"})
     reader, stored = stored_tensors(source)
     made = map_weights(traced, reader, stored)
-    assert shared.keep_untrained(
-        open_store(location),
-        made.shared[UNTRAINED],
-        lambda: untrained_file(UNTRAINED, made.untrained, reader, stored),
-        [],
-    )
+    supply = partial(untrained_file, untrained=made.untrained, reader=reader, stored=stored)
+    assert shared.keep_untrained(open_store(location), made.shared, supply, []) == [UNTRAINED]
     return mock.patch.dict(states.MODEL_FILES, {SOURCE_MAP: made.encode()})
 
 

@@ -64,13 +64,7 @@ def _write_model(folder: Folder, store: Store, dtype: Dtype, ema: bool, notify: 
     reader, source = folder.reader(manifest), SourceMap.among(files)
     if lost := [name for name in source.shared if name not in manifest.files]:
         notify(f"warning: {folder} was saved without {', '.join(lost)} of the source model, so the export lacks that")
-    usual = _usual_dtype(source)
-    if isinstance(dtype, torch.dtype):
-        asked = safetensors_name(dtype)
-    elif dtype == "source" and usual is None:
-        raise PlaitError(f"{folder} has no record of a source's dtypes; give --dtype bf16, fp16 or fp32")
-    else:
-        asked = None if dtype == "source" or usual == manifest.precision else manifest.precision
+    asked = _one_dtype(folder, source, dtype)
     tensors = {it.entry.key: it for it in _choose_tensors(manifest, source, asked, ema)}
     files.pop(SOURCE_MAP, None)
     files = _with_config(files, source, asked) | _write_tensors(reader, tensors, store)
@@ -84,6 +78,16 @@ def _write_model(folder: Folder, store: Store, dtype: Dtype, ema: bool, notify: 
                 sink.write(piece)
         store.sync_folder(parent)
     store.sync_folder("")
+
+
+def _one_dtype(folder: Folder, source: SourceMap, dtype: Dtype) -> str | None:
+    """That of all the weights, or None if each is to have the source's."""
+    usual, precision = _usual_dtype(source), folder.manifest.precision
+    if isinstance(dtype, torch.dtype):
+        return safetensors_name(dtype)
+    if dtype == "source" and usual is None:
+        raise PlaitError(f"{folder} has no record of a source's dtypes; give --dtype bf16, fp16 or fp32")
+    return None if dtype == "source" or usual == precision else precision
 
 
 def _choose_tensors(manifest: Manifest, source: SourceMap, asked: str | None, ema: bool) -> Iterator[_Exported]:

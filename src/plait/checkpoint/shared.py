@@ -4,8 +4,10 @@ Every checkpoint has such a file as a hard link or, in an object store, as a cop
 by itself, and is rotated, moved and copied like any other. A *key* stands for a file's contents.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -67,36 +69,42 @@ def find_whole(store: Store, keys: Collection[str]) -> dict[str, Copy]:
     return found
 
 
-def keep_untrained(store: Store, record: StoredFile, source: Supplier, elsewhere: Iterable[Store]) -> bool:
-    """Have a whole copy beside the checkpoints: from one of them, the source or the run's other places."""
-    key = key_of(record)
-    kept = Copy(store, f"{UNTRAINED}/{key}", record)
-    if store.files(UNTRAINED).get(key) == record.size and kept.is_whole():
-        return True
+def keep_untrained(
+    store: Store,
+    wanted: Mapping[str, StoredFile],
+    source: Callable[[str], Iterable[memoryview]],
+    elsewhere: list[Store],
+) -> list[str]:
+    """Have a whole copy of each file beside the checkpoints, and name those for which that could be done.
+
+    It comes from a checkpoint there, from `source`, which is given the file's name, or from the run's other places.
+    """
     store.make_folder(UNTRAINED)
-    others = _copies_in(store, key)
-    if key not in store.files(UNTRAINED) and (other := next(others, None)):
-        with suppress(PermissionError):  # Archived.
-            store.link(other.path, kept.path)
-        if store.files(UNTRAINED).get(key) == record.size and kept.is_whole():
+    sizes, copies_in = store.files(UNTRAINED), cache(_copies_by_key)
+
+    def suppliers(name: str, key: str) -> Iterator[Supplier]:
+        yield partial(source, name)
+        for place in (store, *elsewhere):
+            yield Copy(place, f"{UNTRAINED}/{key}", wanted[name]).pieces
+            with suppress(OSError):
+                yield from (copy.pieces for copy in copies_in(place)[key])
+
+    def keep(name: str, key: str) -> bool:
+        kept = Copy(store, f"{UNTRAINED}/{key}", wanted[name])
+        if key not in sizes and (others := copies_in(store)[key]):
+            with suppress(PermissionError):  # Archived.
+                store.link(others[0].path, kept.path)
+                sizes[key] = kept.record.size
+        if sizes.get(key) == kept.record.size and kept.is_whole():
             return True
-    for supplier in _suppliers(source, others, elsewhere, record):
-        if _supplies(supplier, record):
-            # A damaged file is written over in place, which mends every checkpoint that links to it.
-            return _write(kept, supplier)
-    return False
+        # A damaged file is written over in place, which mends every checkpoint that links to it.
+        supplier = next((it for it in suppliers(name, key) if _supplies(it, kept.record)), None)
+        return supplier is not None and _write(kept, supplier)
 
-
-def _suppliers(
-    source: Supplier, others: Iterable[Copy], elsewhere: Iterable[Store], record: StoredFile
-) -> Iterator[Supplier]:
-    key = key_of(record)
-    yield source
-    yield from (copy.pieces for copy in others)
-    for store in elsewhere:
-        yield Copy(store, f"{UNTRAINED}/{key}", record).pieces
-        with suppress(OSError):
-            yield from (copy.pieces for copy in _copies_in(store, key))
+    names = [name for name, record in wanted.items() if keep(name, key_of(record))]
+    store.sync_folder(UNTRAINED)
+    store.sync_folder("")
+    return names
 
 
 def _supplies(supplier: Supplier, record: StoredFile) -> bool:
@@ -117,8 +125,6 @@ def _write(copy: Copy, supplier: Supplier) -> bool:
         raise
     if written != copy.record:  # Its source changed meanwhile.
         copy.store.remove(copy.path)
-    copy.store.sync_folder(UNTRAINED)
-    copy.store.sync_folder("")
     return written == copy.record
 
 
@@ -137,5 +143,9 @@ def _copies(folder: Folder) -> Iterator[tuple[str, Copy]]:
             yield key, Copy(folder.store, folder.path(name), record)
 
 
-def _copies_in(store: Store, key: str) -> Iterator[Copy]:
-    return (copy for folder in _checkpoints(store) for its_key, copy in _copies(folder) if its_key == key)
+def _copies_by_key(store: Store) -> Mapping[str, list[Copy]]:
+    copies = defaultdict(list)
+    for folder in _checkpoints(store):
+        for key, copy in _copies(folder):
+            copies[key].append(copy)
+    return copies

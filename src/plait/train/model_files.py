@@ -29,6 +29,7 @@ from plait.train.trainee import trainee_for
 
 # Files up to this size in all are written into each checkpoint, where an edit harms no other. The rest are shared.
 _MOST_COPIED_BYTES = 1 << 20
+_NOTABLE_BYTES = 100e6  # More than a model's own files take, so perhaps the user keeps something else among them.
 # A source's file that a checkpoint would take for one of its own is kept under source/.
 _RESERVED = re.compile(rf"{MANIFEST}|{SOURCE_MAP}|source(/.*)?|({'|'.join(get_args(Part))})[^/]*\.safetensors.*")
 
@@ -89,6 +90,8 @@ def _other_files(job: Job, weight_files: set[str], notify: Notify) -> dict[str, 
     if left_out:
         more = f" and {len(left_out) - 3} more" if len(left_out) > 3 else ""
         notify(f"exports leave out the model's pickles and other copies of weights: {', '.join(left_out[:3])}{more}")
+    if (size := sum(path.stat().st_size for path in copied.values())) > _NOTABLE_BYTES:
+        notify(f"checkpoints and exports also carry the {size / 1e6:,.0f} MB of other files in {folder}")
     return copied
 
 
@@ -111,11 +114,7 @@ def _keep_untrained(job: Job, source: SourceMap, peers: Group, notify: Notify) -
     store = open_store(config.location(config.output_dir), config.save_timeout)
 
     def keep() -> list[str]:
-        return [
-            name
-            for name, record in source.shared.items()
-            if shared.keep_untrained(store, record, partial(_from_source, job, source, name), _other_places(job))
-        ]
+        return shared.keep_untrained(store, source.shared, partial(_from_source, job, source), [*_other_places(job)])
 
     with _explaining(f"cannot keep the model's untrained part in {store.location}"):
         keeper = elect_keeper(store, peers)
