@@ -117,7 +117,7 @@ class World:
         with pytest.raises(plait.PlaitError, match="not finite") as caught:
             train_to_ruin()
         await_savers(folder.path)
-        assert str(caught.value).endswith(f"checkpoint-{len(folder.saved)}")
+        assert str(caught.value).endswith(f"checkpoint-{len(folder.saved)}"), caught.value
 
     def roll_back(self, folder):
         good = [line for line in folder.lines() if folder.saved[: len(line)] == line != folder.saved]

@@ -182,7 +182,8 @@ class Catalog:
 
     def refuse_foreign(self) -> None:
         for _, folder in self.folders:
-            with suppress(PermissionError):  # An archived one matters only if the run has to resume from it.
+            # An archived one matters only if the run has to resume from it. A saver may be removing another.
+            with suppress(PermissionError, FileNotFoundError):
                 if not folder.is_ours:
                     raise PlaitError(
                         f"{folder} was not written by Plait, and is left untouched. Use another --output-dir or "

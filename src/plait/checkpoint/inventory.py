@@ -79,6 +79,8 @@ def _describe(catalog: Catalog, step: int, history: History) -> Found | None:
         if (folder := catalog.at(step)) is None or folder.is_unfinished:
             return None
         return _read(folder, history).model_copy(update={"step": step})
+    except FileNotFoundError:  # The savers of the last job have rotated it away just now.
+        return None
     except (PermissionError, PlaitError):  # Damaged, archived or of a newer format. It matters only if it is needed.
         return Found(step=step)
 

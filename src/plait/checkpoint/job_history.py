@@ -1,7 +1,7 @@
 """What a running job adds to its run's history: its place in the lineage, how far it came, and how its steps went."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from plait.checkpoint import owner
@@ -97,14 +97,14 @@ class JobHistory:
 
     def way_back(self) -> str:
         """Advice for a run that has diverged. Not a collective."""
-        with suppress(PlaitError):
-            survey = Survey(self.settings, self.history, Group(), lambda _: None)
-            if before := survey.before(self.health.sound_step):
-                return (
-                    f"The last checkpoint from before the divergence is {before[0]}; "
-                    f"to go back to it, add --resume-from {before[0]}"
-                )
-        return "The run has no checkpoint from before the divergence."
+        try:
+            before = Survey(self.settings, self.history, Group(), lambda _: None).before(self.health.sound_step)
+        except PlaitError as error:
+            return f"No checkpoint from before the divergence can be named: {error}"
+        if before is None:
+            return "The run has no checkpoint from before the divergence."
+        path, _ = before
+        return f"The last checkpoint from before the divergence is {path}; to go back to it, add --resume-from {path}"
 
     def close(self) -> None:
         self.history.close()

@@ -147,6 +147,9 @@ class Vault:
 
     def way_back(self) -> str:
         """Advice for a run that has diverged. Not a collective."""
+        if self._link:
+            with suppress(PlaitError):
+                self._link.await_write()  # Its rotation decides what is left.
         return self._history.way_back()
 
     def finish(self, progress: Progress) -> None:
