@@ -48,9 +48,11 @@ class Result(NamedTuple):
     output: str = ""
 
 
-def checks(scratch):
+def checks(scratch, is_rehearsal):
     (scratch / "config.json").write_text(json.dumps(SMOLLM2))
-    verify = ["-m", "plait", "verify", "--device", "cuda", "--model", str(scratch), "--seq-len", "256"]
+    verify = ["-m", "plait", "verify", "--device", "cuda", "--model", str(scratch)]
+    if is_rehearsal:  # A CPU would take hours over the default micro-batch.
+        verify += ["--seq-len", "64", "--micro-batch-size", "1"]
     yield Check("self-checks and parity", verify, bad_news="FAILED")  # Training is right without a failed path.
     taken = []
     for number, (name, paths) in enumerate(TESTS.items()):
@@ -129,10 +131,11 @@ def main():
 
     if not torch.cuda.is_available():
         return "torch sees no GPU; to rehearse, run `python -m tests.simulated_gpu python -m tests.gpu.check`"
-    alone = [] if "SIMULATED_GPU" in os.environ else [SPEED]
+    is_rehearsal = "SIMULATED_GPU" in os.environ
     at_once = max(1, min(4, usable_cores() // CORES_FOR_A_CHECK))
     with tempfile.TemporaryDirectory() as scratch:
-        passed = run_all([MACHINE, *checks(Path(scratch))], alone, 60 * args.minutes, at_once, args.report)
+        shared, alone = [MACHINE, *checks(Path(scratch), is_rehearsal)], [] if is_rehearsal else [SPEED]
+        passed = run_all(shared, alone, 60 * args.minutes, at_once, args.report)
     print(f"{'All passed' if passed else 'Not all passed'}; see {args.report}")
     return 0 if passed else 1
 
