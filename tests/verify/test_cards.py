@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from plait.checkpoint.flash import copier
 from plait.cli.main import main
 from tests.plan.models import write_config
 
@@ -23,6 +24,10 @@ MODEL = {
 def break_scaled_mm():
     right = torch._scaled_mm
     torch._scaled_mm = lambda *args, **options: right(*args, **options) * 1.1
+
+
+def break_pinned_copies():
+    copier.copy_piece = lambda source, target: target.copy_(source + target.is_pinned())
 
 
 @pytest.fixture
@@ -46,7 +51,15 @@ def test_the_table_has_each_path_and_the_layout_trains_on_the_cards(verify, simu
     assert set(results.values()) == {"passed"}
     assert {"nccl", "swiglu", "encode", "addmm", "cudnn_attention", "varlen_attention", "fused_adamw"} < set(results)
     assert "--tp 2 on GPUs" in out
+    assert "has the GPU's own checksums" in out
     assert out.endswith("This layout trains as transformers does in one process.\n")
+
+
+def test_a_wrong_snapshot_is_reported(verify, simulated_gpu):
+    simulated_gpu.plant(break_pinned_copies)
+    out = verify("--precision fp32 --global-batch-size 2")
+    assert "FAILED in that run: a snapshot's fast copy gave wrong bytes" in out
+    assert "has the GPU's own checksums" not in out
 
 
 def test_a_layout_with_more_ranks_than_cards_is_still_checked_on_the_cpu(verify, monkeypatch):

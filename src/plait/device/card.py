@@ -1,6 +1,8 @@
 """What tells one GPU and its software from another: the key of remembered self-checks, and a bug report's heading."""
 
 import ctypes
+import os
+import shutil
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -19,6 +21,7 @@ def describe(device: torch.device) -> dict[str, str]:
         "CUDA": str(torch.version.cuda),
         "cuDNN": str(_cudnn_version()),
         "Triton": next((it.version for it in metadata.distributions(name="triton")), "missing"),
+        "C compiler": shutil.which(os.environ.get("CC", "gcc")) or "missing",
         "Plait": _source_digest(),
     }
 

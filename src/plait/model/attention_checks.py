@@ -61,6 +61,8 @@ class _Trials:
         shape = self._shape
         keys = shape.queries if path == EFFICIENT else shape.keys  # It lacks grouped-query attention.
         yield from self._equal_documents(path, shape.seq_len, shape.sequences, keys, None)
+        if path != CUDNN:  # The others also get documents of any length, which end within a tile.
+            yield from self._equal_documents(path, shape.seq_len // 3 | 1, 1, keys, None)
         if path == EFFICIENT and (window := min(filter(None, shape.windows), default=None)):
             length = min(shape.seq_len, _LONGEST_MASKED)
             yield from self._equal_documents(path, length, 1, keys, min(window, length - 1))
@@ -71,7 +73,7 @@ class _Trials:
         # Empty documents pad a micro-batch for a CUDA graph.
         lengths = [shape.seq_len, third, 1, shape.seq_len - third - 1, 0, 0]
         boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self._device)
-        for window in shape.windows:
+        for window in dict.fromkeys((None, *shape.windows)):  # Documents shorter than the window go without it.
             attend = partial(
                 compat.causal_varlen_attention, boundaries=boundaries, longest=shape.seq_len, window=window
             )

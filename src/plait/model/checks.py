@@ -21,7 +21,10 @@ _FAST_SUM_LIMIT = 2**-5  # Hopper's fast fp8 sums keep about 14 bits.
 
 def kernel_checks(widths: Widths, dtype: torch.dtype, in_fp8: bool, device: torch.device) -> Iterator[Check]:
     """What they compile, the run then uses."""
-    cost = "plain PyTorch takes over, with several passes over memory in place of one (compiling needs Triton and gcc)"
+    cost = (
+        "plain PyTorch takes over, which is slower and takes more memory; lower --micro-batch-size if that runs out "
+        "(compiling needs Triton and gcc)"
+    )
     for kernel, calls in kernel_calls(widths, dtype, in_fp8, device).items():
         yield Check(kernel.name, f"{widths} {dtype}", cost, partial(_kernel_trial, kernel, calls))
 

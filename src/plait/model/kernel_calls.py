@@ -133,7 +133,9 @@ class _Samples:
         return self._rows(0, rows, FP8_ALIGNMENT, columns * FP8_ALIGNMENT).flatten(0, 1)
 
     def _rows(self, seed: int, rows: int, *shape: int) -> Tensor:
-        return self._normal(seed, max(2, min(rows, _MOST_ELEMENTS // math.prod(shape))), *shape)
+        """An odd number of them, so that a kernel's last block is only partly full."""
+        most = min(rows, _MOST_ELEMENTS // math.prod(shape))
+        return self._normal(seed, max(2, (most - 1) | 1), *shape)
 
     def _normal(self, seed: int, *shape: int) -> Tensor:
         return normal(seed, shape, self._dtype, self._device)

@@ -56,7 +56,9 @@ def _trial(
         if weight.name.endswith("norm.weight"):
             weight.value.add_(1)
     decoder = Decoder(model, layers, overlap.weights, mesh, seq_len=seq_len, seed=0, recompute=recompute, fp8=fp8)
-    micro_batches = [_samples(seed, model.vocab_size, seq_len, sequences) for seed in range(_MICRO_BATCHES)]
+    # Whole sequences take another kind of attention than packed ones, and so a graph of their own.
+    cuts = [seq_len // (number + 2) for number in range(_MICRO_BATCHES)] + [0] * _MICRO_BATCHES
+    micro_batches = [_samples(seed, cut, model.vocab_size, seq_len, sequences) for seed, cut in enumerate(cuts)]
     replayed_loss = replay.Replayer(decoder, overlap, seq_len, sequences).run(micro_batches, 1.0)
     replayed = buffers.gradients.clone()
     buffers.gradients.zero_()
@@ -66,8 +68,7 @@ def _trial(
     yield Comparison(replayed, buffers.gradients, _FP8_LIMIT if fp8 else _LIMIT)
 
 
-def _samples(seed: int, vocab_size: int, seq_len: int, sequences: int) -> dict[int, Sample]:
-    """Two documents to a sequence. The seed moves the cut between them."""
-    cut = seq_len // (seed + 2)
+def _samples(seed: int, cut: int, vocab_size: int, seq_len: int, sequences: int) -> dict[int, Sample]:
+    """In each sequence, a new document starts at `cut`."""
     rows = np.random.default_rng(seed).integers(vocab_size, size=(sequences, seq_len))
     return {number: Sample(ids, ids, tuple(filter(None, (cut, seq_len - cut)))) for number, ids in enumerate(rows)}

@@ -1,7 +1,6 @@
 """The training loop of one rank."""
 
 import math
-import os
 import signal
 import threading
 import time
@@ -38,10 +37,7 @@ from plait.waiting import asked_to_stop
 def train(job_json: Any) -> None:
     """Run a `Job` as one rank of the default process group."""
     job = Job.model_validate(job_json)
-    config, device = job.config, claim_device(job.device)
-    if config.deterministic and device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+    config, device = job.config, claim_device(job.device, deterministic=job.config.deterministic)
     mesh = Mesh(job.layout, device, config.ddp_timeout)
     if len(set(mesh.control.gather_json(job.model.fingerprint + job.data.fingerprint))) > 1:
         raise PlaitError("the machines of this job see different models or data; give each the same files")

@@ -87,7 +87,7 @@ def ranks_share_a_gpu() -> bool:
     return os.environ.get("PLAIT_SHARE_GPU") == "1"
 
 
-def claim_device(kind: str) -> torch.device:
+def claim_device(kind: str, *, deterministic: bool = False) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
@@ -98,6 +98,9 @@ def claim_device(kind: str) -> torch.device:
         index = 0
     if index >= count:
         raise PlaitError(f"this machine has {count} GPUs but more ranks; start one rank per GPU")
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

@@ -13,8 +13,10 @@ from plait.device.self_check import Result
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.parallel.mesh import Mesh
+from plait.plan.advice import fit_to_memory
 from plait.train.job import Setup
 from plait.train.launch import run_ranks
+from plait.train.metrics import read_events
 from plait.train.preflight import settle_precision
 from plait.train.rendezvous import claim_device
 from plait.train.self_checks import SelfChecks
@@ -23,7 +25,7 @@ from plait.verify.settings import VerifySettings
 
 def check_cards(settings: VerifySettings, folder: Path, layout: Layout, ranks: Layout) -> Iterator[str]:
     """Lines of text. The checks take their widths from `layout`, and run on `ranks`, which fits this machine."""
-    settled = settle_precision(settings, "cuda", lambda _: None)
+    settled = fit_to_memory(settle_precision(settings, "cuda", lambda _: None), layout, "cuda", folder, lambda _: None)
     yield f"self-checks in {settled.precision or 'bf16'} on {ranks.flags() or 'one rank'}, at the job's own widths"
     job = {
         "settings": settled.model_dump(mode="json"),
@@ -40,8 +42,20 @@ def check_cards(settings: VerifySettings, folder: Path, layout: Layout, ranks: L
     yield ""
 
 
+def fallbacks(run: Path) -> Iterator[str]:
+    """Of a run that has saved in the background. Its first snapshot is the one check that needs a real run."""
+    notices = [event["text"] for event in read_events(run) if event["kind"] == "notice"]
+    failed = [text.removeprefix("warning: self-check: ") for text in notices if text.startswith("warning: self-check")]
+    yield from (f"FAILED in that run: {text}" for text in failed)
+    if other_ways := [text for text in notices if text.startswith(("no room", "the savers"))]:
+        yield from other_ways
+    elif not any("snapshot" in text for text in failed):
+        yield "its first snapshot, copied by CUDA IPC, has the GPU's own checksums"
+
+
 def _check_one_card(job: Any) -> dict[str, Any]:
-    settings, device = VerifySettings.model_validate(job["settings"]), claim_device("cuda")
+    settings = VerifySettings.model_validate(job["settings"])
+    device = claim_device("cuda", deterministic=settings.deterministic)
     layout, ranks = (Layout(**degrees) for degrees in job["layouts"])
     setup = Setup(config=settings, layout=layout, device="cuda", model_folder=job["folder"])
     checks = SelfChecks(Mesh(ranks, device, settings.ddp_timeout), lambda _: None, remember=False)

@@ -32,7 +32,7 @@ from plait.train.metrics import read_metrics
 from plait.train.preflight import preflight
 from plait.train.rendezvous import ranks_share_a_gpu
 from plait.train.trainee import trainee_for
-from plait.verify.cards import check_cards
+from plait.verify.cards import check_cards, fallbacks
 from plait.verify.settings import VerifySettings
 from plait.verify.shrink import Config, shrink_decoder, shrink_layout, shrink_other, shrink_split
 
@@ -80,6 +80,8 @@ def verify(settings: VerifySettings, notify: Notify) -> tuple[Layout, Layout, li
         run_ranks(train_quietly, job.layout.world_size, job.model_dump(mode="json"), timeout=config.ddp_timeout)
         if len(read_metrics(config.output_dir)) < _STEPS:  # The ranks took a signal as a request to save and exit.
             raise KeyboardInterrupt
+        for line in fallbacks(config.output_dir) if device == "cuda" else ():
+            notify(line)
         samples, batch = job.data.train(), config.global_batch_size
         steps = [[samples[step * batch + place] for place in range(batch)] for step in range(_STEPS)]
         return layout, job.layout, list(_compare(config, reference.train(model, steps, config)))
@@ -145,6 +147,7 @@ def _small_run(
             "device": device,
             "precision": "fp32",
             "max_steps": _STEPS,
+            "save_steps": int(device == "cuda"),
             "seq_len": min(settings.seq_len, max(_SEQ_LEN, 2 * layout.tp * layout.sep)),
             "micro_batch_size": size,
             "global_batch_size": max(1, size * count * small.size(*DATA_AXES) - uneven),

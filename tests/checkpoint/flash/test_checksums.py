@@ -29,7 +29,7 @@ def train_with_bad_pinned_copies_on_rank_1(folder):
 
 def test_a_wrong_copy_is_made_again_before_anything_is_saved(run):
     notices = run_on_ranks(train_with_bad_pinned_copies_on_rank_1, 2, str(run))[0]
-    assert sum("fast copy of a snapshot gave wrong bytes on ranks [1]" in text for text in notices) == 1
+    assert sum("self-check: a snapshot's fast copy gave wrong bytes on ranks [1]" in text for text in notices) == 1
     for step in (1, 2, 3):
         assert_holds(run, step)
 

@@ -160,8 +160,8 @@ class SaverLink:
     def _agree_on_copying(self) -> None:
         if ranks := [rank for rank, was_wrong in enumerate(self._peers.gather_json(self._copied_wrongly)) if was_wrong]:
             self._notify(
-                f"warning: the fast copy of a snapshot gave wrong bytes on ranks {ranks}, so every rank makes its own "
-                "copies, to memory that is not pinned; steps may wait for those"
+                f"warning: self-check: a snapshot's fast copy gave wrong bytes on ranks {ranks}, so every rank makes "
+                "its own copies, to memory that is not pinned; steps may wait for those"
             )
             if not self._copied_wrongly:
                 self._courier.submit(self._copy_plainly)
