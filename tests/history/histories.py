@@ -189,8 +189,8 @@ class World:
             assert model.weight.tolist() == self.weights.get(line, [[1.0] * 4])
             if folder.snapshot and folder.owns_snapshot:
                 folder.snapshot.is_intact = False
-            elif len(line) > len(folder.saved):  # Another folder's snapshot goes to disk first.
-                folder.saved = line
+            elif len(line) > len(folder.saved) and (folder.snapshot.is_intact or line in folder.lines()):
+                folder.saved = line  # Another folder's snapshot goes to disk first.
             folder.snapshot, folder.can_be_found = None, True
 
             def step():

@@ -37,7 +37,10 @@ def test_a_second_run_neither_takes_nor_deletes_the_firsts(first, run_in, saving
     assert resumed_from(second.train_here(f"--checkpoint-dir {store}-2 --stop-at-step 1")) == 0
 
 
-def test_nor_does_one_that_starts_before_the_first_has_saved(run_in, saving):
+@pytest.mark.parametrize("place", ["store", "first"])
+def test_nor_does_one_that_starts_before_the_first_has_saved(run_in, tmp_path, place):
+    saving = f"--checkpoint-dir {tmp_path / place}"
+
     def start_second(_):
         with pytest.raises(PlaitError, match=r"is the --checkpoint-dir of another run \(.*first\)"):
             run_in("second", saving).train_here()

@@ -58,7 +58,7 @@ def checkpoints_in(store: Store, history: History, peers: Group) -> dict[int, Fo
     reads = peers.gather_json(view).index(view) == peers.index
     seen = [Found.model_validate(it) for its in together(peers, look if reads else list) for it in its]
     # Where machines differ about a step, the last to be saved is the one that would be loaded.
-    return {found.step: found for found in sorted(seen, key=lambda found: found.saved_at)}
+    return {found.step: found for found in sorted(seen, key=lambda found: (found.saved_at, found.is_logged))}
 
 
 def checkpoint_at(open_location: Callable[[], Store], history: History, peers: Group) -> Found | None:

@@ -13,7 +13,7 @@ from plait.checkpoint import owner
 from plait.checkpoint.catalog import ABANDONED, final_name
 from plait.checkpoint.faults import StoreError
 from plait.checkpoint.health import last_before
-from plait.checkpoint.history import History, locate
+from plait.checkpoint.history import History, locate, read_record
 from plait.checkpoint.inventory import Found, Place, checkpoint_at, checkpoints_in
 from plait.checkpoint.lineage import Named, canonical
 from plait.checkpoint.locations import earlier_locations, has_used
@@ -41,16 +41,15 @@ class Survey:
     def __init__(self, settings: SaveSettings, history: History, peers: Group, notify: Notify) -> None:
         """A collective."""
         self.settings, self.history, self._peers, self._notify = settings, history, peers, notify
-        self._named_location: str = peers.gather_json(canonical(settings.resume_from) if settings.resume_from else "")[
-            0
-        ]
+        named = canonical(settings.resume_from) if settings.resume_from else ""
+        self._named_location: str = peers.gather_json(named)[0]
         store = self.open(settings.location(history.folder))
         with using(store):
             self.present = Place(store, history.lineage.location, checkpoints_in(store, self.history, self._peers))
-        self.is_adopted = self._adopt()
+        self.is_adopted = self._adopt()  # Whether an empty folder has taken up the run whose checkpoints are there.
         self.places = [self.present, *self._earlier_places()]
         self.request: Named | None = None  # If --resume-from names one checkpoint.
-        self.names_own = False
+        self.names_own = False  # Whether that is one to which the run can be rolled back.
         self.rollback = self._asked_rollback() or self._rollback_from_divergence()
 
     def open(self, location: str) -> Store:
@@ -67,7 +66,8 @@ class Survey:
         if other:
             return Kin.INHERITED if mine.includes(other, step, history.horizon) else Kin.FOREIGN
         is_unnamed = found.written_for is None or (self.is_adopted and self._names(place))
-        return Kin.INHERITED if is_unnamed or found.is_logged or self._precedes_jobs(found) else Kin.FOREIGN
+        is_unnamed &= not history.is_recorded or history.includes({}, step)
+        return Kin.INHERITED if is_unnamed or found.is_logged or self._is_source(found) else Kin.FOREIGN
 
     def usable(self, place: Place) -> list[int]:
         """The steps there that the run may resume from, newest first."""
@@ -116,8 +116,8 @@ class Survey:
             remedy = f"{self.history.folder} {copy}goes on from its step {self.newest_step} once it has a"
             raise PlaitError(f"{problem} {remedy} --checkpoint-dir of its own.")
         raise PlaitError(
-            f"{problem} Give this run a --checkpoint-dir of its own. To continue that one, use its --output-dir, or "
-            f"add --resume-from {place.store.location}"
+            f"{problem} Give this run a --checkpoint-dir of its own, and also --resume-from {place.store.location} "
+            "if it is to go on from that run's newest step."
         )
 
     def refuse_starting_over(self) -> None:
@@ -175,12 +175,14 @@ class Survey:
             return None
         if folder := owner.rival(place.store, lineage, bool(place.found)):
             return str(folder)
+        if (record := read_record(Path(place.name))) and record.lineage.run != lineage.run:
+            return place.name  # It is that run's own folder.
         newest = place.newest
         if newest and not newest.lineage and newest.written_for not in (None, lineage.folder.path):
             return newest.written_for if has_used(Path(newest.written_for or ""), place.name) else None
         return None
 
-    def _precedes_jobs(self, found: Found) -> bool:
+    def _is_source(self, found: Found) -> bool:
         """Whether the run began from this checkpoint, which has no lineage."""
         source = self.history.lineage.source
         return source is not None and (source.step, source.digest) == (found.step, found.digest)
