@@ -101,6 +101,14 @@ WHOLE = {
         "<|head|><|user|><r>Q</r><|end|><|head|><|assistant|>⟦<r>A</r><|end|>⟧<|head|><|assistant|>",
         {"<|end|>"},
     ),
+    "always ends with instructions": (
+        template(
+            start="", prompt="<|head|><|system|>Go on<|end|>{{ '<|head|><|assistant|>' if add_generation_prompt }}"
+        ).replace("<|{{", "<|head|><|{{"),
+        row(user(), assistant()),
+        "<|head|><|user|>Q<|end|><|head|><|assistant|>⟦A<|end|>⟧<|head|><|system|>Go on<|end|>",
+        {"<|end|>"},
+    ),
     "joins arguments as text": (
         template(
             CALLS.replace("{{ c.function.arguments | tojson }}", "{{ '' + c.function.arguments }}{{ m.content }}")

@@ -13,7 +13,7 @@ _HARMLESS = frozenset(("split", "strip", "lstrip", "rstrip", "startswith", "ends
 
 
 def direct_rendering(tokenizer: Any, tools: list[Any] | None) -> Callable[..., str] | None:
-    """A function of the template's variables, in the sandbox that transformers sets up.
+    """A function of a row's options and the other variables, in the sandbox that transformers sets up.
 
     transformers does not publish the way to that, so this gives None unless it is found and renders a probe alike.
     A model may have another template for chats with tools.
@@ -25,11 +25,16 @@ def direct_rendering(tokenizer: Any, tools: list[Any] | None) -> Callable[..., s
         sandbox = _compile_jinja_template(source).environment.overlay()
         sandbox.is_safe_attribute = _asked_once(sandbox.is_safe_attribute)
         sandbox.getattr, sandbox.call = _with_quick_keys(sandbox), _with_quick_string_methods(sandbox.call)
-        template = sandbox.from_string(source, {"documents": None} | tokenizer.special_tokens_map)
-        template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
-        render: Callable[..., str] = template.render
+        template = sandbox.from_string(source)
+        known = {**template.globals, "documents": None, **tokenizer.special_tokens_map}
+        template.globals = {}  # Each rendering would copy them, and list their names.
+
+        def render(options: dict[str, Any], **variables: Any) -> str:
+            context = template.new_context({**known, **options, **variables}, shared=True)
+            return "".join(template.root_render_func(context))
+
         expected = tokenizer.apply_chat_template(_PROBE, tools, add_generation_prompt=True, tokenize=False)
-        return render if render(messages=_PROBE, tools=tools, add_generation_prompt=True) == expected else None
+        return render if render({}, messages=_PROBE, tools=tools, add_generation_prompt=True) == expected else None
     except Exception:  # If the template is at fault, the usual way will say so.
         return None
 

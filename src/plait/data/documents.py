@@ -40,6 +40,7 @@ class Continuation(NamedTuple):
 Document = str | Continuation | Completion | Chat | Tokens
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")  # As TRL and transformers write them.
+_STRUCTURES = (list, dict)
 _VERDICTS = ("label", "kto_tag")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages", "response_rejected")
 _PREFERENCES = ("chosen", "chosen_response", *_REJECTED, "sort")
@@ -63,8 +64,9 @@ class _Row:
         return value
 
     def text(self, name: str) -> str | None:
-        text: str = self.take(name) if name in self.fields else ""
-        return text if text.strip() else None
+        text = string_in(self.fields, name)
+        self.fields.pop(name, None)
+        return text if text and not text.isspace() else None
 
 
 class Columns:
@@ -91,6 +93,7 @@ class Columns:
             if len(set(chosen)) == 1:
                 chosen = chosen[:1]
             self._shapes = {chosen: _completion if len(chosen) == 2 else _by_type}
+        self._shape_among = lru_cache(maxsize=256)(self.shape_of)
         self.names = {name for shape in self._shapes for name in shape}.union(_OPTIONAL_COLUMNS)
 
     def shape_of(self, names: Iterable[str]) -> tuple[str, ...] | None:
@@ -118,7 +121,7 @@ class Columns:
         if (only := tuple(fields)) in self._shapes:  # Most rows have just the columns of one shape.
             return self._shapes[only](row, *only)
         # A table of several kinds of row leaves the other kinds' columns empty.
-        filled = self.shape_of(name for name, value in fields.items() if value is not None and value != "")
+        filled = self._shape_among(tuple([name for name, value in fields.items() if value is not None and value != ""]))
         shape = filled or self.shape_of(fields)
         if not filled and (shape or self._column is None) and (reason := _preference(fields, ())):
             notices.append(reason)
@@ -231,7 +234,7 @@ def _instruction(row: _Row, instruction: str, output: str) -> Chat | None:
         fields |= {name: decoded(fields[name]) for name in (instruction, output)}
     if _is_strings(fields[instruction]):
         _add_turns(conversation, row, instruction, output)
-    elif isinstance(fields[instruction], list | dict) or isinstance(fields[output], list | dict):
+    elif isinstance(fields[instruction], _STRUCTURES) or isinstance(fields[output], _STRUCTURES):
         asked, answered = _messages(row, instruction, "user"), _messages(row, output, "assistant")
         if answered[: len(asked)] == asked:  # Preference data often repeats its prompt there.
             answered = answered[len(asked) :]
@@ -253,8 +256,8 @@ def _instruction(row: _Row, instruction: str, output: str) -> Chat | None:
         return chat if messages else None
     # With no template, PaddleNLP joins src and tgt as they are.
     gap = "" if instruction == "src" and len(messages) == 2 else "\n\n"
-    prompt = "".join(message["content"] + gap for message in messages[:-1])
-    return chat._replace(without_template=Completion(prompt, messages[-1]["content"]))
+    prompt = "".join([message["content"] + gap for message in messages[:-1]])
+    return Chat(messages, chat.tools, chat.options, without_template=Completion(prompt, messages[-1]["content"]))
 
 
 def _is_strings(value: Any) -> bool:

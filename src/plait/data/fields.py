@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from plait.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RowError, parse_json
@@ -11,6 +12,7 @@ Fields = dict[str, Any]
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
+@lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     return name.strip().lower()
 
@@ -28,7 +30,7 @@ def is_filled(value: Any) -> bool:
 
 def string_in(fields: Fields, name: str) -> str:
     value = fields.get(name)
-    if not isinstance(value, str | None):
+    if not (isinstance(value, str) or value is None):
         raise RowError(f"{name} must be a string, not {reprlib.repr(value)}")
     if value and len(value) > MAX_ROW_CHARACTERS:
         raise RowError(TOO_LARGE)

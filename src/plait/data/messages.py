@@ -76,7 +76,8 @@ class Conversation:
     def add(self, given: Any, trained: bool = True) -> None:
         if not isinstance(given, dict):
             raise RowError(f"a message must be an object with a role and content, not {reprlib.repr(given)}")
-        role, content = (given["role"], given.get("content")) if "role" in given else map(given.get, ("from", "value"))
+        role_key, content_key = ("role", "content") if "role" in given else ("from", "value")
+        role, content = given.get(role_key), given.get(content_key)
         # Nearly all are as plain as this. ShareGPT's often have a null weight too.
         is_plain = len(given) == 2 or (len(given) == 3 and given.get("weight", 0) is None)
         if (

@@ -43,7 +43,7 @@ class Tally:
         self._kinds: dict[str, tuple[int, Place]] = {}
 
     def add(self, kind: str, place: Place) -> None:
-        if len(self._kinds) >= _MOST_KINDS and kind not in self._kinds and "'" in kind:
+        if kind not in self._kinds and len(self._kinds) >= _MOST_KINDS and "'" in kind:
             kind = "further rows with columns or keys that are not read"
         count, first = self._kinds.get(kind, (0, place))
         self._kinds[kind] = count + 1, first

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import combinations
+from itertools import chain, combinations
 
 from plait.data.fields import Fields
 from plait.data.messages import Chat, Notes
@@ -19,14 +19,14 @@ _ID_LENGTH = 9  # Mistral's templates insist on it.
 
 def spellings(chat: Chat) -> Iterator[tuple[Chat, list[str]]]:
     """The chat as it is, and then with ever more changes. Those that lose something come last, with a notice."""
+    yield chat, []
     yield from ((it, []) for it in _equivalents(chat))
     for change, notice in ((_without_words_beside_calls, WORDS_BESIDE_A_CALL), (_with_calls_as_text, _CALLS_AS_TEXT)):
         if (changed := change(chat)) != chat:
-            yield from ((it, [notice]) for it in _equivalents(changed))
+            yield from ((it, [notice]) for it in chain([changed], _equivalents(changed)))
 
 
 def _equivalents(chat: Chat) -> Iterator[Chat]:
-    yield chat
     changes = [change for change in _CHANGES if change(chat) != chat]
     for count in range(1, _MOST_AT_ONCE + 1):
         for chosen in combinations(changes, count):

@@ -72,22 +72,16 @@ class TurnFormat:
         before, between, before_last, after = gaps(4)
         [asked], [prompted] = gaps(1), gaps(1, prompt=True)
         unshared = after[len(markup.shared(after, between)) :].strip()
-        always_prompts = asked == prompted and bool(unshared) and asked.rstrip().endswith(unshared)
-        always_prompts &= unshared != markup.eos
+        # Command R's templates end every chat with instructions or a generation prompt, asked for or not.
+        has_trailer = unshared not in ("", markup.eos) and asked.rstrip().endswith(unshared)
         # With no generation prompt, all before the reply is the template's but a space, which joins the first word.
-        self.prompt = prompted if asked != prompted or always_prompts else before.rstrip(" ")
-        if (
-            always_prompts
-            and (rest := before[len(markup.shared(before, prompted)) :].strip())
-            and prompted.endswith(rest)
-        ):
-            self.prompt = before  # It writes some instructions first, and only before the last reply.
+        self.prompt = prompted if asked != prompted or has_trailer else before.rstrip(" ")
+        if has_trailer and (rest := before[len(markup.shared(before, prompted)) :].strip()) and prompted.endswith(rest):
+            self.prompt = before
         self.opening = markup.shared(markup.shared(self.prompt, before), before_last)
-        closed = markup.shared(self.opening, asked)
-        if always_prompts:
-            closed = asked[: next(iter(markup.token_ends(asked)), 0)]
+        closed = asked[: next(iter(markup.token_ends(asked)), 0)] if has_trailer else markup.shared(self.opening, asked)
         self.header = self.opening[len(closed) :].lstrip()
-        if always_prompts and closed and closed in after:
+        if has_trailer and closed and closed in after:
             after = after[: after.index(closed) + len(closed)]
         self._learn_endings(between, after, asked)
         self.ends_all_calls: dict[str, bool] = {}  # By token, as `Replies` finds out.
