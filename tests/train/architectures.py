@@ -206,8 +206,9 @@ def differences(folder, model, reference):
         return {"export": unlike}
     errors["bf16 loss"] = relative_error(low.metrics[0]["loss"], run.metrics[0]["loss"])
     saved = read_tensors(low.checkpoint, "model")
-    buffers = load(model, torch.bfloat16).named_buffers()
-    errors["bf16 buffers"] = sum(not torch.equal(saved[name], it) for name, it in buffers if name in saved)
+    given, buffers = read_tensors(model, "model"), load(model, torch.bfloat16).named_buffers()
+    expected = {name: given.get(name, it).to(it.dtype) for name, it in buffers if name in saved}
+    errors["bf16 buffers"] = sum(not torch.equal(saved[name], it) for name, it in expected.items())
     return beyond_tolerance(errors)
 
 

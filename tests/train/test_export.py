@@ -105,10 +105,12 @@ def test_a_tensor_that_shows_a_wrong_config_is_still_refused(tmp_path, short, na
         short(source).train_here()
 
 
-def test_a_run_in_another_precision_exports_in_that_or_in_the_sources(tmp_path, short):
-    source = make_tiny(tmp_path / "source", "minimax_m2")  # A bf16 run rounds its routers' buffers.
+# A bf16 run rounds the buffers of MiniMax's routers, and from_pretrained writes into those of Zaya's.
+@pytest.mark.parametrize("family", ["minimax_m2", "zaya"])
+def test_a_run_in_another_precision_exports_in_that_or_in_the_sources(tmp_path, short, family):
+    source = make_tiny(tmp_path / "source", family)
     run = short(source, "--precision bf16 --learning-rate 0 --max-steps 1").train_here()
-    assert load_file(export(run.folder) / "model.safetensors")["model.norm.weight"].dtype == torch.bfloat16
+    assert load_file(export(run.folder) / "model.safetensors")["model.embed_tokens.weight"].dtype == torch.bfloat16
     assert unlike_source(export(run.folder, "--dtype", "source"), source) == []
 
 

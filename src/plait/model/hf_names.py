@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from plait.checkpoint.pretrained import stored_tensors
+from plait.checkpoint.read import read_range
 from plait.checkpoint.regions import Region, find_regions
 from plait.checkpoint.source_map import Shapes, SourceMap
 from plait.checkpoint.source_tensors import Traced, map_names
@@ -61,6 +64,14 @@ def saved_shapes(model: Any) -> dict[str, tuple[int, ...]]:
     tensors = plain_parameters(model) | saved_buffers(model)
     saved = revert_weight_conversion(model, {name: it.detach().to("meta") for name, it in tensors.items()})
     return {key: tuple(tensor.shape) for key, tensor in saved.items()}
+
+
+def stored_buffers(model: Any, folder: Path) -> dict[str, Tensor]:
+    """As the files have them. `from_pretrained` runs a class's initialiser over them, and some write even so."""
+    (reader, stored), buffers = stored_tensors(folder), saved_buffers(model)
+    conversions = _conversions(model, {key: it.shape for key, it in stored.items()}, state_names(model))
+    found = {name: stored[key] for name, (converter, keys) in conversions.items() if not converter for key in keys}
+    return {name: read_range(reader, it, 0, it.numel).view(it.shape) for name, it in found.items() if name in buffers}
 
 
 def map_saved_names(model: Any) -> SourceMap:

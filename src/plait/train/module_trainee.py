@@ -93,7 +93,7 @@ class ModuleTrainee:
             if mesh.rank == 0 and config.from_scratch:
                 weights.update(hf_class.random_weights(folder, config.seed))
             elif mesh.rank == 0:
-                weights.update(hf_class.stored_weights(folder))
+                weights.update(hf_class.stored_weights(folder) | hf_names.stored_buffers(self.model, folder))
 
         together(mesh.control, read)
         return weights
