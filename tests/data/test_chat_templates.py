@@ -21,6 +21,7 @@ from tests.data.chats import (
     user,
 )
 
+HEADED_PROMPT = "{{ '<|head|><|assistant|>' if add_generation_prompt }}"
 ASKED = "<|user|>Q<|end|><|assistant|>"
 STRIPS_THOUGHT = "{{ m.content.split('</think>')[-1] }}"
 OPENS_THOUGHT = "{{ '<|assistant|><think>\n' if add_generation_prompt }}"
@@ -107,6 +108,15 @@ WHOLE = {
         ).replace("<|{{", "<|head|><|{{"),
         row(user(), assistant()),
         "<|head|><|user|>Q<|end|><|head|><|assistant|>⟦A<|end|>⟧<|head|><|system|>Go on<|end|>",
+        {"<|end|>"},
+    ),
+    "always ends with instructions, and never ends a call": (
+        template(
+            end="{{ '<|end|>' if not m.tool_calls }}", prompt="<|head|><|system|>Go on<|end|>" + HEADED_PROMPT
+        ).replace("<|{{", "<|head|><|{{"),
+        row(user(), calling(), result(), calling()),
+        f"<|head|><|user|>Q<|end|><|head|><|assistant|>⟦{CALLED}⟧<|head|><|tool|>3 m<|end|>"
+        f"<|head|><|assistant|>⟦{CALLED}⟧<|head|><|system|>Go on<|end|>",
         {"<|end|>"},
     ),
     "joins arguments as text": (

@@ -113,6 +113,7 @@ class Replies:
     def _end(self, last: Found, following: Found | None) -> int:
         turns, markup, at = self._turns, self._markup, self._past_tags(last)
         tail = self.text[at : following.start if following else None]
+        tail = tail if following else tail.removesuffix(turns.trailer)
         closings = (turns.closing, turns.ending) if following else (turns.ending, turns.closing)
         rest = self._rest_of(last)
         for closing in closings if self._pieces[last.piece].kind == "content" else ():
@@ -125,8 +126,9 @@ class Replies:
         # A tool call may have an end of turn of its own. See how far the template writes when the reply is the last.
         tail = self.text[last.end : following.start if following else None]
         if following is None:
-            return last.end + len(tail.rstrip())
+            return last.end + len(tail.removesuffix(turns.trailer).rstrip())
         alone = self._after(last, self._marked.messages[: self._pieces[last.piece].message + 1], False)
+        alone = alone.removesuffix(turns.trailer)
         shared = markup.shared(tail, alone)
         goes_on = turns.ends_at_next_role or alone[len(shared) :].strip()
         marker = markup.through_marker(tail[len(shared) :]) if goes_on and self._role(following) != "assistant" else ""

@@ -55,6 +55,7 @@ class TurnFormat:
     ending: str  # The same for a chat's last reply.
     missing_ending: str  # What the template lacks of `ending`, since only a next turn would bring it.
     ends_at_next_role: bool
+    trailer: str  # What the template writes at the end of every chat.
 
     def __init__(self, probe: Probe, base: Chat, markup: Markup) -> None:
         """`base` holds the tools, the options and any first messages that the probes need."""
@@ -81,6 +82,7 @@ class TurnFormat:
         self.opening = markup.shared(markup.shared(self.prompt, before), before_last)
         closed = asked[: next(iter(markup.token_ends(asked)), 0)] if has_trailer else markup.shared(self.opening, asked)
         self.header = self.opening[len(closed) :].lstrip()
+        self.trailer = asked[len(closed) :] if has_trailer else ""
         if has_trailer and closed and closed in after:
             after = after[: after.index(closed) + len(closed)]
         self._learn_endings(between, after, asked)
