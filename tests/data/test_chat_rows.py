@@ -59,10 +59,31 @@ def test_every_form_of_a_call_gives_the_templates_own(tmp_path):
             user([text("Q")]), assistant([{"type": "tool_use", "id": "1", "name": "tide", "input": {"port": "Oban"}}]),
             user([{"type": "tool_result", "tool_use_id": "1", "content": "3 m"}]), assistant(), tools=[FUNCTION],
         ),
+        row(
+            user(), assistant([TIDE | {"type": "tool_call"}, {"type": "tool_response", "text": "3 m"}, text("A")]),
+            tools=[FUNCTION],
+        ),
+        *(
+            row(user(), assistant("", tool_calls=[it]), result(), assistant(function_call=blank), tools=[FUNCTION])
+            for it, blank in [
+                ({"name": "tide", "args": TIDE["arguments"], "type": "tool_call"}, {"name": None, "arguments": None}),
+                ({"name": "tide", "input": TIDE["arguments"]}, {"name": "", "arguments": ""}),
+                ({"function": {"name": "tide"}, "arguments": TIDE["arguments"]}, "null"),
+            ]
+        ),
         row(user(), calling("A", tool_responses=[{"name": "tide", "response": "3 m"}]), tools=[FUNCTION]),
     ]  # fmt: skip
     expected = f"{LISTED}{ASKED}⟦{CALLED}<|end|>⟧<|tool|>3 m<|end|><|assistant|>⟦A<|end|>⟧"
     assert seen(tmp_path, template(), *rows)[:2] == ([expected] * len(rows), [])
+
+
+def test_a_schema_may_be_json_text_and_a_calls_other_keys_are_counted(tmp_path):
+    noted = {"name": "tide", "arguments": None, "thoughts": "Look."}
+    given = row(user(), assistant("", tool_calls=[noted]), tools=[{"name": "tide", "parameters": '{"a": 1}'}])
+    texts, notices, _ = seen(tmp_path, template(), given)
+    listed = '<|system|>[{"name": "tide", "parameters": {"a": 1}}]<|end|>'
+    assert texts == [f"{listed}{ASKED}⟦<call>tide{{}}</call><|end|>⟧"]
+    assert_notices(notices, "calls' key 'thoughts'")
 
 
 def test_an_agents_words_and_calls_make_one_turn_and_a_result_may_be_any_json(tmp_path):
@@ -97,7 +118,8 @@ def test_every_form_of_two_turns_gives_the_same_chat(tmp_path):
 
 
 def test_naming_the_columns_keeps_the_history(tmp_path):
-    assert seen(tmp_path, template(), QUERY, column="query,response").texts == [TWO_TURNS]
+    rows = QUERY, QUERY | {"system": None, "history": None}
+    assert seen(tmp_path, template(), *rows, column="query,response").texts == [TWO_TURNS, f"{ASKED}⟦A<|end|>⟧"]
 
 
 def test_a_reply_that_is_flagged_in_any_way_is_not_trained(tmp_path):
@@ -116,6 +138,7 @@ def test_flags_on_parts_of_a_reply(tmp_path):
         "3⟦4<|end|>⟧": assistant("34", train_detail=detail),
         "<think></think>⟦1<|end|>⟧": assistant([text("<think></think>", train=False), text("1")]),
         "<think>1</think>⟦2<|end|>⟧": assistant([{"type": "reasoning", "value": "1", "loss": False}, text("2")]),
+        "⟦<think>1</think>3<|end|>⟧": assistant([{"type": "thinking", "thinking": [text("1")]}, text("3")]),
         f"⟦1⟧{CALLED}<|end|>": assistant("1", tool_calls=[call(weight=0)]),
         f"1⟦{CALLED}<|end|>⟧": calling([text("1", loss=False)]),
         "12<|end|>": assistant([text("1", loss=False), text("2", loss=False)]),
@@ -130,6 +153,9 @@ def test_flags_on_parts_of_a_reply(tmp_path):
         (row(user(), assistant(weight=0.5)), "weight other than 0 or 1"),
         (row(user(train=True), assistant()), "only the assistant's are trained"),
         (row(user([{"type": "image_url", "image_url": {"url": "a.png"}}, text("Q")]), assistant()), "images"),
+        (row(user(), assistant([text("A", masked=True)])), r"part that is not read \('masked'\)"),
+        (row(user(), assistant(thinking=True)), "reasoning is not text"),
+        ({"instruction": "Q", "output": "A", "tools": "saw", "functions": ["main"]}, "'functions', 'tools'"),
         (row(user(), assistant(), images=["a.png"]), "images.*'images'"),
         (row(user(), assistant(), reasoning="T", source="", id=None), r"not read \('reasoning'\)"),
         ({"instruction": "Q", "output": "A", "rationale": "T"}, r"not read \('rationale'\)"),
@@ -153,6 +179,7 @@ BAD = [
     sharegpt(("human", "Q"), ("gpt", "B"), ("human", "Q"), chosen=assistant(), rejected=assistant("B")),
     {"instruction": "Q", "output": "A", "rejected_response": "B"},
     {"prompt": "Q", "chosen": "A", "rejected": "B"},
+    row(user(), assistant("B"), user(), chosen="4", rejected="No"),
     {"src": ["Q"], "tgt": [], "response": ["A", "B"], "sort": [1, 0]},
 ]
 
@@ -161,7 +188,7 @@ def test_preference_rows_and_bad_answers_are_left_out_by_the_name_of_their_colum
     good = [row(user(), assistant(), label=True, rejected=None), {"text": "T", "label": 0}]
     texts, notices, _ = seen(tmp_path, template(), *BAD, *good)
     assert texts == [f"{ASKED}⟦A<|end|>⟧", "⟦<s>T</s>⟧"]
-    patterns = ["label is false.*: 2 .*line 1", "kto_tag", "chosen and rejected.*: 2 .*line 4", "rejected_response"]
+    patterns = ["label is false.*: 2 .*line 1", "kto_tag", "chosen and rejected.*: 3 .*line 4", "rejected_response"]
     assert_notices(notices, *patterns, "with sort", r"not read \('label'\)")
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait.data.calls import as_tool
 from plait.data.fields import (
     Fields,
     as_number,
@@ -18,7 +19,7 @@ from plait.data.fields import (
     string_in,
     with_plain_names,
 )
-from plait.data.messages import MEDIA_KINDS, Chat, Completion, Conversation, as_tool
+from plait.data.messages import MEDIA_KINDS, Chat, Completion, Conversation
 from plait.data.rows import RowError
 
 IGNORED = -100
@@ -146,7 +147,10 @@ def _not_read(*names: str) -> str:
 
 
 def _preference(fields: Fields, shape: tuple[str, ...]) -> str | None:
-    names = [name for name in _PREFERENCES if is_filled(fields.get(name)) and as_number(fields[name]) is None]
+    names = [name for name in _PREFERENCES if is_filled(fields.get(name))]
+    if not (any("chosen" in name for name in names) and all(isinstance(fields[name], str) for name in names)):
+        # Alone, "rejected": "no" is a flag. In a pair it is an answer.
+        names = [name for name in names if as_number(fields[name]) is None]
     is_pair = set(names) & set(_REJECTED) or ("sort" in names and "response" in fields)  # The latter is PaddleNLP's.
     if not is_pair or any("chosen" in name for name in shape):
         return None
@@ -213,8 +217,9 @@ def _completion(row: _Row, prompt: str, completion: str) -> Document | None:
     fields, names = row.fields, (prompt, completion)
     if all(_spells_messages(fields[name]) for name in names):
         fields |= {name: decoded(fields[name]) for name in names}
-    history = None if "history" in names else decoded(fields.get("history"))
-    if history == "" or any(isinstance(it, list | dict) for it in (fields[prompt], fields[completion], history)):
+    history = False if "history" in names else decoded(fields.get("history", False))
+    is_first_turn = history in (None, "")  # As a table holds an empty history.
+    if is_first_turn or any(isinstance(it, _STRUCTURES) for it in (fields[prompt], fields[completion], history)):
         return _instruction(row, prompt, completion)
     question, answer = row.take(prompt), row.text(completion)
     if answer and row.text("system"):
@@ -232,7 +237,7 @@ def _instruction(row: _Row, instruction: str, output: str) -> Chat | None:
         fields["system"] = fields.pop("context")["system"]  # As PaddleNLP gives it.
     if instruction == "src" and all(_is_strings(decoded(fields[name])) for name in (instruction, output)):
         fields |= {name: decoded(fields[name]) for name in (instruction, output)}
-    if _is_strings(fields[instruction]):
+    if _is_strings(fields[instruction]) or (instruction == "src" and isinstance(decoded(fields.get("label")), list)):
         _add_turns(conversation, row, instruction, output)
     elif isinstance(fields[instruction], _STRUCTURES) or isinstance(fields[output], _STRUCTURES):
         asked, answered = _messages(row, instruction, "user"), _messages(row, output, "assistant")
@@ -267,9 +272,9 @@ def _is_strings(value: Any) -> bool:
 def _add_turns(conversation: Conversation, row: _Row, source: str, target: str) -> None:
     """PaddleNLP's lists of questions and answers, and perhaps of whether each answer is trained."""
     questions, answers = row.fields.pop(source), row.fields.pop(target)
-    answers = [answers] if isinstance(answers, str) else answers
-    if not _is_strings(answers) or len(questions) != len(answers):
-        raise RowError(f"{source} has {len(questions)} questions, so {target} must be a list of as many answers")
+    questions, answers = ([it] if isinstance(it, str) else it for it in (questions, answers))
+    if not (_is_strings(questions) and _is_strings(answers) and len(questions) == len(answers)):
+        raise RowError(f"{source} must be a list of questions, and {target} a list of as many answers")
     flags = row.take("label", list_in) if isinstance(decoded(row.fields.get("label")), list) else [1] * len(answers)
     if len(flags) != len(answers) or None in map(as_number, flags):
         raise RowError(f"label must hold a 0 or a 1 for each of the {len(answers)} answers")
@@ -323,17 +328,21 @@ def _messages(row: _Row, name: str, role: str) -> list[Any]:
 def _with_tools(conversation: Conversation, row: _Row) -> Chat:
     if _TEMPLATE_COLUMNS.isdisjoint(row.fields):
         return Chat(conversation.messages, notes=conversation.notes)
-    given = row.take("chat_template_kwargs", json_in, dict) or {}
-    options = {key: value for key, value in given.items() if value is not None}
-    if isinstance(documents := decoded(row.fields.get("documents")), list) and set(map(type, documents)) == {dict}:
-        options["documents"] = row.take("documents", list_in)
-    tools = list_in(options, "tools") + row.take("tools", _tools_in)
-    if isinstance(decoded(row.fields.get("functions")), list | dict):
-        tools += row.take("functions", _tools_in)
-    options.pop("tools", None)
+    given = _objects(row.fields, "chat_template_kwargs")
+    options = {key: value for each in given for key, value in each.items() if value is not None}
+    if documents := _objects(row.fields, "documents"):
+        options["documents"] = documents
+    tools = _objects(options, "tools") + _objects(row.fields, "tools") + _objects(row.fields, "functions")
     return Chat(conversation.messages, list(map(as_tool, tools)) or None, options or None, conversation.notes)
 
 
-def _tools_in(fields: Fields, name: str) -> list[Any]:
-    lone = decoded(fields.get(name))
-    return lone if isinstance(lone, list) else [lone] if isinstance(lone, dict) and lone else list_in(fields, name)
+def _objects(fields: Fields, name: str) -> list[Fields]:
+    """Take out a column of one object or several. Any other, such as a carpenter's tools, stays and is not read."""
+    value = decoded(fields.get(name))
+    if isinstance(value, str) and name in ("tools", "chat_template_kwargs") and value.lstrip().startswith(("[", "{")):
+        json_in(fields, name, list if name == "tools" else dict)  # Refuses it as broken JSON.
+    members = list(map(decoded, value)) if isinstance(value, list) else [] if value in (None, "null") else [value]
+    if not all(isinstance(member, dict) for member in members):
+        return []
+    fields.pop(name, None)
+    return list(filter(None, members))

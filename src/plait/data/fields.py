@@ -9,6 +9,7 @@ from plait.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RowError, parse_json
 
 Fields = dict[str, Any]
 
+FLAGS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask")  # Of what is trained.
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 

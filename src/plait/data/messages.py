@@ -4,10 +4,22 @@ import json
 import re
 import reprlib
 from dataclasses import dataclass, field
+from itertools import groupby
 from math import isnan
 from typing import Any, Literal, NamedTuple
 
-from plait.data.fields import Fields, as_number, decoded, is_filled, list_in, plain_name, string_in, with_plain_names
+from plait.data.calls import as_call
+from plait.data.fields import (
+    FLAGS,
+    Fields,
+    as_number,
+    decoded,
+    is_filled,
+    list_in,
+    plain_name,
+    string_in,
+    with_plain_names,
+)
 from plait.data.rows import MAX_ROW_CHARACTERS, RowError
 
 # Templates differ in which of these they read, so a message gets its reasoning under all.
@@ -18,14 +30,15 @@ _CALLING_ROLES = ("function_call", "function-call", "tool_call", "tool_calls")
 _RESULT_ROLES = ("observation", "function", "function_response", "function-response", "tool_response", "tool_result")
 _ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", *_CALLING_ROLES), "assistant") | {"human": "user"}
 _ROLES |= dict.fromkeys((*_RESULT_ROLES, "tool_results", "environment"), "tool")
+_RESULT_PARTS = ("tool_result", "tool_response", "function_response", "observation")
 _PLAIN_ROLES = {it: it for it in _KNOWN_ROLES} | {it: role for it, role in _ROLES.items() if it not in _CALLING_ROLES}
-_FLAGS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask")
-_TAKEN = {*REASONING_KEYS, *_FLAGS, "tool_calls", "function_call", "tool_responses", "train_detail"}
+_TAKEN = {*REASONING_KEYS, *FLAGS, "tool_calls", "function_call", "tool_responses", "train_detail"}
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
 MEDIA_KINDS = ("image", "video", "audio")
 _CALL_TAGS = re.compile(r"</?tool_call>")
 
 _MEDIA = "rows with images or other media, of which only the text is read"
+_ODD_REASONING = "rows whose reasoning is not text, and is left out"
 _WEIGHTED = "rows with a weight other than 0 or 1, trained at weight 1"
 _FLAGGED = "rows that flag another role's message for training, though only the assistant's are trained"
 
@@ -110,11 +123,14 @@ class Conversation:
         role, is_call = _ROLES.get(name := plain_name(given_role), name), name in _CALLING_ROLES
         if role not in _KNOWN_ROLES:  # Guessing would train on the wrong side of the chat, or on none.
             raise RowError(f"unknown role {reprlib.repr(given_role)}; use system, user, assistant or tool")
+        if isinstance(content, list) and role in ("user", "assistant") and any(map(_is_result, content)):
+            self._add_around_results(role, content, fields, trained)
+            return
         flag = self._flag(fields, role, True)
         message: Fields = {"role": role, "content": ""}
         notes, results = Notes(reasoning_trained=flag), list_in(fields, "tool_responses")
         for key in filter(fields.__contains__, REASONING_KEYS):
-            self._add_reasoning(message, string_in(fields, key))
+            self._add_reasoning(message, fields[key])
         if is_call:
             content = self._take_calls(content, message, notes, flag)
         if role in ("tool", "ipython") and not isinstance(content, str) and not _is_parts(content):
@@ -137,13 +153,26 @@ class Conversation:
         answer = message["content"] if results else ""
         if results:
             message["content"], notes.parts = "", []
-        if message["content"] or role != "user" or not isinstance(content, list) or not content:
-            self._append(message, notes, joins=is_call)
+        self._append(message, notes, joins=is_call)
         for result in results:
             named = result if isinstance(result, dict) and "response" in result else {"response": result}
             self.add({"role": "tool", "name": named.get("name"), "content": named["response"]})
         if answer:
             self.say("assistant", answer, trained and flag)
+
+    def _add_around_results(self, role: str, parts: list[Any], fields: Fields, trained: bool) -> None:
+        """Anthropic's form has tools' results among a message's parts. Each becomes a message, in its place."""
+        for are_results, run in groupby(parts, _is_result):
+            if not are_results:
+                self.add(fields | {"role": role, "content": list(run)}, trained)
+                fields = {key: fields[key] for key in FLAGS if key in fields}
+                continue
+            for part in run:
+                key = _key_of_value(part, "result", "output")
+                others = {name: it for name, it in part.items() if it and name not in ("type", "tool_use_id", key)}
+                self.add(
+                    {"tool_call_id": part.get("tool_use_id")} | others | {"role": "tool", "content": part.get(key)}
+                )
 
     def _append(self, message: Fields, notes: Notes, joins: bool) -> None:
         """Agents' logs give each call a message of its own, where a server has one for the whole turn."""
@@ -163,7 +192,7 @@ class Conversation:
         earlier.argument_texts += notes.argument_texts
 
     def _flag(self, fields: Fields, role: str, default: bool) -> bool:
-        weights = {key: as_number(it) for key, it in fields.items() if key in _FLAGS and it not in (None, "")}
+        weights = {key: as_number(it) for key, it in fields.items() if key in FLAGS and it not in (None, "")}
         for key, weight in weights.items():
             if weight is None or not weight >= 0:
                 raise RowError(f"{key} must be true, false or a number from 0 up, not {reprlib.repr(fields[key])}")
@@ -189,35 +218,43 @@ class Conversation:
         return [it for it in [*ranges, (at, length, False)] if it[0] < it[1]]
 
     def _add_parts(self, parts: list[Any], message: Fields, notes: Notes, default: bool) -> None:
-        has_media, count = False, len(self.messages)
+        has_media = False
         for given in parts:
             part = {"text": given} if isinstance(given, str) else given
             if not isinstance(part, dict):
                 raise RowError(f"a part of a message must be an object such as a text, not {reprlib.repr(part)}")
             kind, flag = part.get("type") or "text", self._flag(part, message["role"], default)
-            value = next((part[key] for key in ("text", "value", "content", kind) if _has(part, key)), None)
+            value = part.get(own := _key_of_value(part))
             has_media |= any(word in f"{kind} {key}" for key in part if is_filled(part[key]) for word in MEDIA_KINDS)
-            if kind in ("reasoning", "thinking") and isinstance(value, str):
+            if kind in ("reasoning", "thinking", "think") and value is not None:
                 self._add_reasoning(message, value)
                 notes.reasoning_trained = flag
-            elif isinstance(value, str) and (kind in ("text", "refusal") or _has(part, "text")):
+                self._count_unread(part, own)
+            elif isinstance(value, str) and (kind in ("text", "refusal") or own == "text"):
                 notes.parts.append((len(message["content"]), len(message["content"]) + len(value), flag))
                 message["content"] += value
+                self._count_unread(part, own)
             elif kind in ("tool_use", "tool_call"):
-                call = {"name": part.get("name"), "arguments": part.get("input", part.get("arguments", {}))}
-                identity = {"id": part["id"]} if part.get("id") else {}
-                self._add_call(decoded(value) or identity | _wrapped(call), message, notes, flag)
-            elif kind == "tool_result":
-                self.add({"role": "tool", "content": value, "tool_call_id": part.get("tool_use_id")})
+                filled = {key: it for key, it in part.items() if is_filled(it)}
+                self._add_call(value or filled | {"arguments": filled.get("arguments")}, message, notes, flag)
             elif any(is_filled(it) for key, it in part.items() if (key, it) != ("type", "text")):
                 has_media = True
         if has_media:
-            if not message["content"].strip() and "tool_calls" not in message and len(self.messages) == count:
+            if not message["content"].strip() and "tool_calls" not in message:
                 raise RowError("a message holds only a part that is not text; Plait trains on text alone")
             self._notices.append(_MEDIA)
 
-    def _add_reasoning(self, message: Fields, text: str) -> None:
-        if text.strip() and text != (held := message.get("thinking", "")):
+    def _count_unread(self, part: Fields, own: str) -> None:
+        for key in part.keys() - {"type", own, *FLAGS} if len(part) > 2 or "type" not in part else ():
+            if is_filled(part[key]) and not any(word in key for word in MEDIA_KINDS):
+                self._notices.append(f"rows with a key in a message's part that is not read ({key[:50]!r})")
+
+    def _add_reasoning(self, message: Fields, text: Any) -> None:
+        if _is_parts(text) and all(isinstance(part.get("text"), str) for part in text):  # As Mistral gives it.
+            text = "".join(part["text"] for part in text)
+        if not isinstance(text, str):
+            self._notices += [_ODD_REASONING] if text else []
+        elif text.strip() and text != (held := message.get("thinking", "")):
             message.update(dict.fromkeys(REASONING_KEYS, f"{held}\n\n{text}" if held else text))
 
     def _take_calls(self, content: Any, message: Fields, notes: Notes, flag: bool) -> Any:
@@ -239,41 +276,21 @@ class Conversation:
         return words
 
     def _add_call(self, given: Any, message: Fields, notes: Notes, flag: bool) -> None:
-        call = decoded(given)
-        if isinstance(call, dict) and not isinstance(call.get("function"), dict):
-            outer = {key: call[key] for key in ("id", *_FLAGS) if key in call}
-            call = outer | _wrapped({key: it for key, it in call.items() if key not in outer and key != "type"})
-        if not isinstance(call, dict) or not isinstance(call["function"].get("name"), str):
-            raise RowError(f"a tool call must be an object with a name and arguments, not {reprlib.repr(given)}")
-        function = dict(call["function"])
-        if "parameters" in function and "arguments" not in function:
-            function["arguments"] = function.pop("parameters")
-        # OpenAI's format holds the arguments as JSON text. Most templates expect an object, and would quote that again.
-        text = function.get("arguments")
-        if isinstance(text, str) and isinstance(arguments := decoded(text.strip() or "{}"), dict):
-            function["arguments"] = arguments
-        notes.argument_texts.append(text if isinstance(text, str) and text.strip() else None)
+        if not (found := as_call(given)):
+            return
+        call, text = found
+        notes.argument_texts.append(text)
         notes.calls_trained.append(self._flag(call, message["role"], flag))
-        kept = {key: value for key, value in call.items() if key not in _FLAGS}
-        message.setdefault("tool_calls", []).append(kept | {"function": function})
+        message.setdefault("tool_calls", []).append({key: it for key, it in call.items() if key not in FLAGS})
 
 
-def as_tool(given: Any) -> Fields:
-    """A tool in OpenAI's present form, which is what servers hand to a template."""
-    tool = decoded(given)
-    if not isinstance(tool, dict):
-        raise RowError(f"a tool must be an object with a name, not {reprlib.repr(given)}")
-    if "function" in tool or "name" not in tool:
-        return tool
-    return _wrapped({"parameters" if key == "input_schema" else key: it for key, it in tool.items() if key != "type"})
+def _key_of_value(part: Fields, *others: str) -> str:
+    keys = ("text", "value", "content", str(part.get("type")), *others)
+    return next((key for key in keys if part.get(key) is not None), "text")
 
 
-def _wrapped(function: Fields) -> Fields:
-    return {"type": "function", "function": function}
-
-
-def _has(part: Fields, key: Any) -> bool:
-    return isinstance(key, str) and part.get(key) is not None
+def _is_result(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _RESULT_PARTS
 
 
 def _is_parts(content: Any) -> bool:

@@ -14,6 +14,7 @@ _WORDS = re.compile(r"\w+|\S")
 _END_OF_THOUGHT = re.compile(r"[<\[◁]\|?/[\w:]*(think|thought|reason)|<channel\|>", re.IGNORECASE)
 # These only tie a result to its call, and most templates go by the order.
 _CHECKED_ELSEWHERE = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
+_OF_EVERY_CALL = {"id", "type", "index", "function", "name", "arguments"}
 
 
 def _lacks(what: str) -> str:
@@ -77,12 +78,16 @@ def omissions(chat: Chat, pieces: list[Piece], located: Located) -> set[str]:
 
 
 def unused_keys(chat: Chat, text: str, source: str, reserved: set[str]) -> set[str]:
-    """Of the messages and of the options. `source` is the template's, and it gets no option that is `reserved`."""
+    """Of the messages, calls and options. `source` is the template's, and it gets no option that is `reserved`."""
     notices = set()
     for message in chat.messages:
         for key in message.keys() - _CHECKED_ELSEWHERE if len(message) > 2 else ():
             if (key, message["role"]) != ("name", "tool") and not _is_used(key, message[key], text, source):
                 notices.add(_lacks(f"messages' key {key[:50]!r}"))
+        for fields in (it for call in message.get("tool_calls", ()) for it in (call, call["function"])):
+            for key in fields.keys() - _OF_EVERY_CALL:
+                if not _is_used(key, fields[key], text, source + text):  # A template may write the whole call.
+                    notices.add(_lacks(f"calls' key {key[:50]!r}"))
     for key, value in (chat.options or {}).items():
         written = value if isinstance(value, list | dict) or _is_prose(value) else True
         if key in reserved or not _is_used(key, written, text, source):
