@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from plait.checkpoint.blocks import FileReader
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.faults import Damage
 from plait.checkpoint.load import tensor_differences
 from plait.checkpoint.manifest import MANIFEST, MARK_PATTERN, StoredTensor, is_inside
-from plait.checkpoint.read import Want, fill
+from plait.checkpoint.read import Want, fill, read_segments
 from plait.checkpoint.store import LocalStore
 from plait.checkpoint.tensor_file import DTYPES, index_name, read_header
 from plait.errors import PlaitError
@@ -28,9 +30,32 @@ def check_model(folder: Path, tensors: Mapping[str, TensorSpec], ignore: Callabl
 
 
 def stored_tensors(folder: Path) -> tuple[FileReader, dict[str, StoredTensor]]:
-    """As `from_pretrained` finds them."""
+    """As `from_pretrained` finds them: no masters, and all that is in a shard, even if the index omits it."""
     with _reading(folder):
-        return _open(folder, masters=False)
+        return _open(folder, as_served=True)
+
+
+def repeats_weights(shapes: Mapping[str, tuple[int, ...]], path: Path) -> bool:
+    """Whether a file, whatever its name, is a checkpoint's, or is mostly made of tensors of these names and shapes."""
+    if path.suffix != ".safetensors":
+        return False
+    reader = FileReader(LocalStore(path.parent), "")
+    try:
+        tensors = read_header(reader, path.name, path.stat().st_size)
+        is_marked = MARK_PATTERN.search(reader.store.get(path.name, 256))
+    except (Damage, OSError):
+        return False
+    return bool(is_marked) or 2 * sum(shapes.get(key) == it.shape for key, it in tensors.items()) > len(tensors)
+
+
+def are_different(folder: Path, first: str, second: str) -> bool:
+    """Whether both tensors are stored, and differ in any element."""
+    reader, stored = stored_tensors(folder)
+    if first not in stored or second not in stored:
+        return False
+    with _reading(folder):
+        pairs = zip(read_segments(reader, stored[first]), read_segments(reader, stored[second]), strict=False)
+        return stored[first].shape != stored[second].shape or not all(torch.equal(*pair) for pair in pairs)
 
 
 def has_weights(folder: Path) -> bool:
@@ -72,15 +97,16 @@ def _check_fit(
             raise PlaitError(f"{name} in {folder} is quantized ({stored[name].dtype}); give the unquantized model")
 
 
-def _open(path: Path, masters: bool = True) -> tuple[FileReader, dict[str, StoredTensor]]:
+def _open(path: Path, as_served: bool = False) -> tuple[FileReader, dict[str, StoredTensor]]:
     if folder := as_checkpoint(path):
-        return _open_checkpoint(folder, masters)
+        return _open_checkpoint(folder, masters=not as_served)
     reader = FileReader(LocalStore(path), "")
     tensors: dict[str, StoredTensor] = {}
     for file, wanted in _weight_files(path).items():
         if not (path / file).is_file():
             raise Damage(f"{path / file} is missing")
         found = read_header(reader, file, (path / file).stat().st_size)
+        tensors = found | tensors if as_served else tensors
         tensors |= {name: tensor for name, tensor in found.items() if wanted is None or name in wanted}
     return reader, tensors
 

@@ -16,12 +16,12 @@ def fingerprint(folder: Path, *, weights: bool) -> str:
     """Of the config and, with `weights`, of the start of every tensor: a fine-tune is not its base model."""
     config = {key: value for key, value in read_config(folder).items() if key not in _IMMATERIAL}
     digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
-    for name, rows in sorted(first_rows(folder).items() if weights else ()):
+    for name, rows in sorted(_first_rows(folder).items() if weights else ()):
         digest.update(name.encode() + rows.flatten()[:4096].float().numpy().tobytes())
     return digest.hexdigest()
 
 
-def first_rows(folder: Path) -> dict[str, torch.Tensor]:
+def _first_rows(folder: Path) -> dict[str, torch.Tensor]:
     rows = {}
     for path in sorted(folder.glob("model*.safetensors")):
         with safe_open(path, "pt") as file:

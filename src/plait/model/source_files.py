@@ -1,8 +1,8 @@
-"""Which of a model's files go with it into checkpoints and exports: all but its weights, pickles and others' work."""
+"""Which of a model's files go with it into checkpoints and exports: all but weights, pickles, keys and others' work."""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,15 @@ _OTHER_WEIGHTS = (
 )
 # Paths within a model's folder, in the pattern language of the Hub's `ignore_patterns`.
 NOT_COPIED = (*_PICKLES, *_OTHER_WEIGHTS)
-_TRAINERS_FOLDER = re.compile(r"(damaged-)?checkpoint-\d+.*|global_step\d+|__pycache__")
+# An export is made to be published, and a model's folder may be its owner's working folder too.
+_SECRETS = re.compile(
+    r".*\.(pem|key|p12|pfx|env)|id_(rsa|dsa|ecdsa|ed25519).*|(.*[_.-])?(credentials|secrets?)(\.\w+)?"
+    r"|((hf|api|access|auth)[_-]?)?token(\.txt)?"
+)
+_OTHERS_FOLDER = re.compile(r"((damaged|abandoned|replaced)-)?checkpoint-\d+.*|global_step\d+|__pycache__|wandb")
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+# What a run writes, if its folder is the model's.
+_RUNS_OWN = re.compile(r"(run|trace|plait-lineage)\.json|(events|metrics|abandoned-metrics-.*)\.jsonl|tensorboard")
 
 
 class SourceFiles(NamedTuple):
@@ -25,43 +33,63 @@ class SourceFiles(NamedTuple):
     left_out: list[str]
 
 
-def list_files(folder: Path, weights: Collection[str], others: Collection[Path]) -> SourceFiles:
+def list_files(
+    folder: Path, weights: Collection[str], others: Collection[Path], repeats_weights: Callable[[Path], bool]
+) -> SourceFiles:
     """By their paths within `folder`. `weights` are the files that are loaded, and `others` the run's own paths."""
     files, taken = SourceFiles({}, []), {path.resolve() for path in others}
+    if folder.resolve() in taken or _is_run(folder):
+        taken |= {path.resolve() for path in folder.iterdir() if _RUNS_OWN.fullmatch(path.name)}
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent)
         # A link back up the tree would never end.
         taken.add(here.resolve())
-        for name in sorted(folders):
-            if name.startswith(".") or (here / name).resolve() in taken:
-                folders.remove(name)
-            elif _TRAINERS_FOLDER.fullmatch(name) or _is_run_or_export(here / name):
-                folders.remove(name)
-                files.left_out.append(f"{(here / name).relative_to(folder).as_posix()}/")
+        for path in (here / name for name in sorted(folders)):
+            if path.name.startswith(".") or path.resolve() in taken:
+                folders.remove(path.name)
+            elif _is_others_work(path, repeats_weights) or _leads_away(path, folder):
+                folders.remove(path.name)
+                files.left_out.append(f"{path.relative_to(folder).as_posix()}/")
         for path in (here / name for name in sorted(names) if not name.startswith(".") or name == ".gitattributes"):
             name = path.relative_to(folder).as_posix()
             if name in weights or not os.path.isfile(path) or path.resolve() in taken:
                 continue
-            if any(fnmatchcase(name.lower(), pattern) for pattern in NOT_COPIED) or not _is_plain(path):
+            is_listed = any(fnmatchcase(name.lower(), pattern) for pattern in NOT_COPIED)
+            is_secret = any(_SECRETS.fullmatch(it.name.lower()) for it in (path, path.resolve()))
+            if is_listed or is_secret or not _is_plain(path, name) or repeats_weights(path):
                 files.left_out.append(name)
             else:
                 files.copied[name] = path
     return files
 
 
-def _is_run_or_export(folder: Path) -> bool:
-    is_export = bool(re.fullmatch(r"model-\d+", folder.name)) and os.path.exists(folder / "config.json")
-    return is_export or all(os.path.exists(folder / name) for name in ("run.json", "metrics.jsonl"))
+def _is_run(folder: Path) -> bool:
+    return all(os.path.exists(folder / name) for name in ("run.json", "metrics.jsonl"))
 
 
-def _is_plain(path: Path) -> bool:
+def _is_others_work(folder: Path, repeats_weights: Callable[[Path], bool]) -> bool:
+    """A run, a checkpoint, an export or a Python environment."""
+    is_environment = any(os.path.exists(folder / name) for name in _ENVIRONMENT_MARKS)
+    if _OTHERS_FOLDER.fullmatch(folder.name) or is_environment or _is_run(folder):
+        return True
+    return os.path.exists(folder / "config.json") and any(map(repeats_weights, folder.glob("*.safetensors")))
+
+
+def _leads_away(path: Path, model: Path) -> bool:
+    """Whether a linked folder is no part of a model: neither of this one, nor of the one that `ln -s` made it from."""
+    target = path.resolve()
+    is_part = target.is_relative_to(model.resolve()) or os.path.exists(target.parent / "config.json")
+    return path.is_symlink() and not is_part
+
+
+def _is_plain(path: Path, name: str) -> bool:
     """Whether it can be read, has a name that any store takes, and is no pickle under another name."""
     try:
-        path.name.encode()
+        name.encode()
         with path.open("rb") as file:
             head = file.read(256)
     except (OSError, UnicodeError):
         return False
     # A safetensors file starts with a length, which may be any bytes. What torch.save writes is a zip of a pickle.
     is_pickle = re.match(rb"\x80[\x02-\x05]|PK\x03\x04.*data\.pkl", head, re.DOTALL) and path.suffix != ".safetensors"
-    return not is_pickle and "\\" not in path.name
+    return not is_pickle and "\\" not in name

@@ -54,3 +54,4 @@ class Setup(BaseModel):
 class Job(Setup):
     model: ModelIdentity
     data: PreparedData
+    saved_files: Path | None = None  # The model's small files, as the state that the run resumes from holds them.

@@ -1,5 +1,7 @@
 """What a run's checkpoints take over from the model that it started from: its names, untrained tensors and files."""
 
+import glob
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -14,12 +16,13 @@ from plait.checkpoint.description import read_description
 from plait.checkpoint.faults import StoreError
 from plait.checkpoint.locations import earlier_locations
 from plait.checkpoint.manifest import MANIFEST, Part
-from plait.checkpoint.pretrained import as_checkpoint, has_weights, stored_tensors
-from plait.checkpoint.source_map import SOURCE_MAP, SourceMap
+from plait.checkpoint.pretrained import as_checkpoint, has_weights, repeats_weights, stored_tensors
+from plait.checkpoint.source_map import SOURCE_MAP, Shapes, SourceMap
 from plait.checkpoint.source_tensors import map_names, map_weights, untrained_file
 from plait.checkpoint.store import LocalStore, Store, open_store
 from plait.checkpoint.team import broadcast, elect_keeper, together
 from plait.checkpoint.tensor_file import index_name
+from plait.data.cache import cache_root
 from plait.errors import Notify, PlaitError
 from plait.model.source import description_files
 from plait.model.source_files import list_files
@@ -29,6 +32,7 @@ from plait.train.trainee import trainee_for
 
 # Files up to this size in all are written into each checkpoint, where an edit harms no other. The rest are shared.
 _MOST_COPIED_BYTES = 1 << 20
+_NAMED = 8  # The files that a notice lists.
 _NOTABLE_BYTES = 100e6  # More than a model's own files take, so perhaps the user keeps something else among them.
 # A source's file that a checkpoint would take for one of its own is kept under source/.
 _RESERVED = re.compile(rf"{MANIFEST}|{SOURCE_MAP}|source(/.*)?|({'|'.join(get_args(Part))})[^/]*\.safetensors.*")
@@ -55,41 +59,56 @@ def model_files(job: Job, peers: Group, notify: Notify) -> Iterator[dict[str, Pa
 
 def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
     """The map, and the small files beside the config and the tokenizer by their names in a checkpoint."""
-    folder, config = job.model_folder, job.config
-    from_weights = not config.from_scratch and has_weights(folder)
+    folder, is_checkpoint = job.model_folder, as_checkpoint(job.model_folder) is not None
+    from_weights = not job.config.from_scratch and has_weights(folder)
     # What an earlier checkpoint says still holds, unless it knows less than there is to know now.
-    for earlier in (job.data.description, folder):
-        is_copy = not has_weights(earlier) or (from_weights and as_checkpoint(earlier))
-        if is_copy and (earlier / SOURCE_MAP).is_file():
-            source = SourceMap.among(read_description({SOURCE_MAP: earlier / SOURCE_MAP}))
-            if source.config or not from_weights:
-                small = {name: earlier / name for name in source.files.keys() - source.shared.keys()}
-                source, added = _add_files(source, _other_files(job, set(), notify) if as_checkpoint(earlier) else {})
-                return source, {name: path for name, path in (small | added).items() if path.is_file()}
-    trace, weight_files = partial(trainee_for(folder).trace, folder, notify=notify), set()
+    for earlier in filter(None, (job.saved_files, folder if from_weights and is_checkpoint else None)):
+        source = _map_in(earlier)
+        if (earlier / SOURCE_MAP).is_file() and (source.config or not from_weights):
+            small = {name: earlier / name for name in source.files.keys() - source.shared.keys()}
+            source, added = _add_files(source, _other_files(job, {}, notify) if earlier != job.saved_files else {})
+            return source, {name: path for name, path in (small | added).items() if path.is_file()}
+    trace = partial(trainee_for(folder).trace, folder, notify=notify)
     if from_weights:
         reader, stored = stored_tensors(folder)
-        source = map_weights(trace({key: it.shape for key, it in stored.items()}), reader, stored)
+        source = map_weights(traced := trace({key: it.shape for key, it in stored.items()}), reader, stored)
         source = source.model_copy(update={"config": (folder / "config.json").read_bytes().decode(errors="replace")})
-        weight_files = {tensor.file for tensor in stored.values()}
         if kept := list(source.untrained):
             notify(f"{len(kept)} tensors, such as {kept[0]}, are not trained, and are saved as they came")
     else:
-        source = map_names(trace(None))
-    return _add_files(source, _other_files(job, weight_files, notify))
+        source = map_names(traced := trace(None))
+        if lacking := [key for key, regions in traced.regions.items() if not regions]:
+            notify(
+                f"warning: {len(lacking)} tensors, such as {lacking[0]}, are not trained and have no source's weights "
+                "to come from, so checkpoints and exports lack them"
+            )
+    carried = {name: folder / stored for stored, name in _map_in(folder).files.items()} if is_checkpoint else {}
+    carried = {name: path for name, path in carried.items() if path.is_file()}
+    return _add_files(source, carried | _other_files(job, {**traced.shapes, **traced.stored}, notify))
 
 
-def _other_files(job: Job, weight_files: set[str], notify: Notify) -> dict[str, Path]:
-    """By their names in the source."""
+def _map_in(folder: Path) -> SourceMap:
+    path = folder / SOURCE_MAP
+    return SourceMap.among(read_description({SOURCE_MAP: path} if path.is_file() else {}))
+
+
+def _other_files(job: Job, shapes: Shapes, notify: Notify) -> dict[str, Path]:
+    """By their names in the source. Of a checkpoint, only those that were added to it."""
     folder, config = job.model_folder, job.config
-    skipped = {*weight_files, *description_files(folder), "model.safetensors", index_name("model"), SOURCE_MAP}
+    skipped = {*description_files(folder), "model.safetensors", index_name("model"), SOURCE_MAP}
+    with suppress(PlaitError):  # A run from scratch needs no weights.
+        stored = stored_tensors(folder)[1]
+        skipped |= {tensor.file for tensor in stored.values()}
+        shapes = {**shapes, **{key: tensor.shape for key, tensor in stored.items()}}
     if checkpoint := as_checkpoint(folder):
         skipped |= {MANIFEST, *checkpoint.manifest.files}
-    own = (str(config.output_dir), config.location(config.output_dir), *config.data, *config.eval_data)
-    copied, left_out = list_files(folder, skipped, [Path(path).expanduser() for path in own])
+    data = [os.path.expanduser(entry) for entry in (*config.data, *config.eval_data)]
+    data += [match for entry in data for match in glob.glob(entry, recursive=True)]
+    own = [Path(it).expanduser() for it in (config.output_dir, config.location(config.output_dir), cache_root(), *data)]
+    copied, left_out = list_files(folder, skipped, own, partial(repeats_weights, shapes))
     if left_out:
-        more = f" and {len(left_out) - 3} more" if len(left_out) > 3 else ""
-        notify(f"exports leave out the model's pickles and other copies of weights: {', '.join(left_out[:3])}{more}")
+        names = ", ".join(left_out[:_NAMED]) + (f" and {len(left_out) - _NAMED} more" if left_out[_NAMED:] else "")
+        notify(f"exports leave out the model's pickles, other copies of weights, keys and unrelated folders: {names}")
     if (size := sum(path.stat().st_size for path in copied.values())) > _NOTABLE_BYTES:
         notify(f"checkpoints and exports also carry the {size / 1e6:,.0f} MB of other files in {folder}")
     return copied

@@ -54,7 +54,9 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     else:
         data = prepare(config, folder, vocab_size, notify, commits)
     model = model.model_copy(update={"commits": commits})
-    return Job(config=config, layout=layout, device=device, model_folder=folder, model=model, data=data)
+    return Job(
+        config=config, layout=layout, device=device, model_folder=folder, model=model, data=data, saved_files=described
+    )
 
 
 def _choose_device(config: TrainConfig) -> Literal["cuda", "cpu"]:

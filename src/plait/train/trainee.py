@@ -6,10 +6,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
-from plait.checkpoint.pretrained import check_model, load_model
+from plait.checkpoint.pretrained import are_different, check_model, load_model
 from plait.checkpoint.progress import Progress
 from plait.checkpoint.regions import Region
 from plait.checkpoint.source_map import Shapes
@@ -22,7 +21,6 @@ from plait.model import scratch, shapes
 from plait.model.batch import MicroBatch
 from plait.model.decoder import Decoder
 from plait.model.families import FAMILIES, read_architecture
-from plait.model.identity import first_rows
 from plait.model.source import read_config
 from plait.parallel.mesh import Mesh
 from plait.pipeline import replay
@@ -102,11 +100,9 @@ class DecoderTrainee:
                 raise PlaitError(f"{excess}, where dynamic rotary scaling would depend on the batch; use another kind")
             notify(f"warning: {excess}")
         if has_weights:
-            tied_head = shapes.HEAD if model.tie_word_embeddings else None
             tensors = {tensor.name: tensor for spec in specs for tensor in spec.tensors}
             check_model(folder, tensors, partial(_is_beside_decoder, read_config(folder)))
-            rows = first_rows(folder) if tied_head else {}
-            if tied_head in rows and not torch.equal(rows[shapes.HEAD], rows[shapes.EMBEDDING]):
+            if model.tie_word_embeddings and are_different(folder, shapes.HEAD, shapes.EMBEDDING):
                 raise PlaitError(
                     "the model's config ties its embedding to its head, but its files hold two different matrices; "
                     "set tie_word_embeddings to false in its config.json"
