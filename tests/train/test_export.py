@@ -207,3 +207,13 @@ def test_the_engine_saves_a_transformers_model_as_save_pretrained_would(tmp_path
         exported = export(tmp_path / "run")
         assert bool(changed(exported, source)) == bool(rate)
     torch.testing.assert_close(load(exported).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_tower_that_an_engine_trained_is_not_put_back_to_the_sources(tmp_path, short, gemma):
+    model = load(gemma)
+    with plait.Engine(model, torch.optim.AdamW(model.parameters(), lr=0.1), output_dir=tmp_path / "engine") as engine:
+        engine.step(sum(parameter.sum() for parameter in model.parameters()))
+    run = short(gemma, f"--learning-rate 0 --resume-from {tmp_path / 'engine'}").train_here("--max-steps 2")
+    trained, exported = tensors_in(export(tmp_path / "engine")), export(run.train_here("--max-steps 3").folder)
+    torch.testing.assert_close(tensors_in(exported), tensors_in(gemma) | trained, rtol=0, atol=0)
+    assert changed(exported, gemma) == trained.keys()

@@ -55,3 +55,4 @@ class Job(Setup):
     model: ModelIdentity
     data: PreparedData
     saved_files: Path | None = None  # The model's small files, as the state that the run resumes from holds them.
+    resumes_engine: bool = False  # That state is a `plait.Engine`'s, which may have trained what this run freezes.

@@ -71,7 +71,9 @@ def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
     trace = partial(trainee_for(folder).trace, folder, notify=notify)
     if from_weights:
         reader, stored = stored_tensors(folder)
-        source = map_weights(traced := trace({key: it.shape for key, it in stored.items()}), reader, stored)
+        traced = trace({key: it.shape for key, it in stored.items()})
+        # What counts as frozen here is copied from the source, and not saved from the model.
+        source = map_weights(traced._replace(frozen=()) if job.resumes_engine else traced, reader, stored)
         source = source.model_copy(update={"config": (folder / "config.json").read_bytes().decode(errors="replace")})
         if kept := list(source.untrained):
             notify(f"{len(kept)} tensors, such as {kept[0]}, are not trained, and are saved as they came")
@@ -104,7 +106,7 @@ def _other_files(job: Job, shapes: Shapes, notify: Notify) -> dict[str, Path]:
         skipped |= {MANIFEST, *checkpoint.manifest.files}
     data = [os.path.expanduser(entry) for entry in (*config.data, *config.eval_data)]
     data += [match for entry in data for match in glob.glob(entry, recursive=True)]
-    own = [Path(it).expanduser() for it in (config.output_dir, config.location(config.output_dir), cache_root(), *data)]
+    own = [config.output_dir, Path(config.location(config.output_dir)).expanduser(), cache_root(), *map(Path, data)]
     copied, left_out = list_files(folder, skipped, own, partial(repeats_weights, shapes))
     if left_out:
         names = ", ".join(left_out[:_NAMED]) + (f" and {len(left_out) - _NAMED} more" if left_out[_NAMED:] else "")

@@ -55,7 +55,14 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
         data = prepare(config, folder, vocab_size, notify, commits)
     model = model.model_copy(update={"commits": commits})
     return Job(
-        config=config, layout=layout, device=device, model_folder=folder, model=model, data=data, saved_files=described
+        config=config,
+        layout=layout,
+        device=device,
+        model_folder=folder,
+        model=model,
+        data=data,
+        saved_files=described,
+        resumes_engine=bool(peeked and not saved),
     )
 
 
