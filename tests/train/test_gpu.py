@@ -60,7 +60,8 @@ def half_precision(new_run, tmp_path, monkeypatch):
             f"--device cuda --precision {precision} --seq-len 256", model, write_rows(tmp_path / "rows.jsonl", rows)
         )
         run.train(f"--max-steps 3 --micro-batch-size 2 {flags}", hooks)
-        Reference(model, rows).assert_matches(run, {kind: count * ROUNDING[precision] for kind, count in UNITS.items()})
+        for kind, (error, where) in Reference(model, rows).errors(run).items():
+            assert error <= UNITS[kind] * ROUNDING[precision], f"{kind} of {where}"
 
     return check
 
@@ -108,7 +109,7 @@ def update_a_twentieth_too_little():
 
 @pytest.mark.sweep
 def test_those_limits_refuse_an_update_that_is_a_twentieth_too_small(half_precision):
-    with pytest.raises(AssertionError, match="update"):
+    with pytest.raises(AssertionError, match=r"^update of"):
         half_precision("bf16", False, "--sharding 1", hooks=[update_a_twentieth_too_little])
 
 
