@@ -217,3 +217,15 @@ def test_a_tower_that_an_engine_trained_is_not_put_back_to_the_sources(tmp_path,
     trained, exported = tensors_in(export(tmp_path / "engine")), export(run.train_here("--max-steps 3").folder)
     torch.testing.assert_close(tensors_in(exported), tensors_in(gemma) | trained, rtol=0, atol=0)
     assert changed(exported, gemma) == trained.keys()
+
+
+def test_damage_to_a_tower_that_all_checkpoints_share_costs_none_of_them(tmp_path, short, gemma):
+    run = short(gemma, "--learning-rate 0 --save-steps 1").train_here("--stop-at-step 2")
+    flip(run.checkpoint / UNTRAINED, -20)
+    gemma.rename(tmp_path / "away")
+    with pytest.raises(PlaitError, match="Nothing was changed"):
+        run.train_here()
+    assert sorted(path.name for path in run.folder.glob("*checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
+    (tmp_path / "away").rename(gemma)
+    assert unlike_source(export(run.train_here("--stop-at-step 3").folder), gemma) == []
+    assert main(["checkpoint", "verify", str(run.folder)]) == 0
