@@ -1,3 +1,4 @@
+import json
 import random
 from collections import Counter
 from itertools import accumulate, chain, pairwise
@@ -46,7 +47,8 @@ def test_without_shuffling_or_packing_sample_i_is_row_i(tmp_path, bare_model):
     expected = [([1, 2, 3], [-100, 7, 3]), ([4, 5], [-100, -100]), ([0], [-100]), ([6, 7, 8, 9], [6, 7, 8, 9])]
     assert len(samples) == 4
     assert [split(samples[index]) for index in range(8)] == [[row] for row in expected] * 2
-    assert f"{path}: rows longer than --seq-len 4, truncated: 1 (they lose 2 trained tokens)" in notices
+    truncated = "rows longer than --seq-len 4, truncated: 1 (they lose 2 trained tokens)"
+    assert f"{path}: {truncated} (first: {path}, line 4)" in notices
 
 
 @pytest.mark.parametrize(("shuffle", "packing"), [(True, True), (False, True), (True, False)])
@@ -73,9 +75,19 @@ def test_a_long_reply_is_truncated_and_counted_but_never_split(tmp_path, model):
     [sample] = prepared(model, path, seq_len=10, notices=notices).train()
     assert split(sample) == [tuple(values[:10] for values in documents(model, path)[0])]
     assert [notice.removeprefix(f"{path}: ") for notice in notices] == [
-        "rows longer than --seq-len 10, truncated: 2 (they lose 17 trained tokens)",
-        "rows with no token to train on, left out: 1",
+        f"rows longer than --seq-len 10, truncated: 2 (they lose 17 trained tokens) (first: {path}, line 1)",
+        f"rows with no token to train on, left out: 1 (first: {path}, line 2)",
     ]
+
+
+def test_a_notice_of_cutting_names_the_place_of_its_row_in_these_very_files(tmp_path, bare_model):
+    short, long = token_rows([2, 9])
+    first, second = write_jsonl(tmp_path / "a.jsonl", [short]), tmp_path / "b.jsonl"
+    for line in (1, 3):  # The tokens stay the same, and so their packing comes from the cache.
+        second.write_text("\n" * (line - 1) + json.dumps(long))
+        notices = []
+        prepared(bare_model, first, second, seq_len=4, notices=notices)
+        assert [it.partition("nothing lost: ")[2] for it in notices] == [f"1 (first: {second}, line {line})"]
 
 
 def test_a_step_sees_the_same_samples_as_the_data_ranks_change_across_an_epochs_edge(tmp_path, bare_model):

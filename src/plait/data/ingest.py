@@ -7,13 +7,17 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from plait.data.cache import digest_of, digest_of_file
+import numpy as np
+
+from plait.data.cache import digest_of, digest_of_file, mapped
 from plait.data.convert import Convert, Converter
 from plait.data.corpus import Block, Corpus, CorpusWriter
 from plait.data.documents import LEFT_OUT, Columns
 from plait.data.progress import Progress
 from plait.data.readers import read_rows
-from plait.data.rows import Row, RowError, Tally
+from plait.data.rows import Place, Row, RowError, Tally
+from plait.data.sources import format_of
+from plait.data.tables import ARROW_FORMATS
 from plait.data.workers import in_workers
 from plait.errors import PlaitError
 from plait.host import usable_cores
@@ -23,6 +27,7 @@ _THREADS = 3  # With no workers: the tokenizer has one batch in hand and one wai
 _BYTES_PER_WORKER = 1 << 22  # About as long to convert as a worker takes to start.
 _FEWEST_WORKERS = 4  # One process keeps fewer cores than this busy.
 _MOST_WORKERS = 64  # One reader can feed no more.
+_PLACES, _PLACE = "places.bin", np.dtype(("<i8", 2))  # Of each document: its file's number, and its line or row.
 
 
 def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path) -> dict[str, Any]:
@@ -32,16 +37,19 @@ def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path
     workers = workers if workers >= _FEWEST_WORKERS else 0
     cores_each, at_once = (-(-cores // workers), workers) if workers else (cores, _THREADS)
     stop_tokens: set[int] = set()
+    numbers = {path: number for number, path in enumerate(files)}
     progress = Progress("tokenizing", size)
     batches = _batches(_rows(files, converter.columns, text_unit, tally, progress), cores_each)
     with (
         progress,
         CorpusWriter(folder) as writer,
+        (folder / _PLACES).open("wb") as places,
         in_workers(converter, workers, cores_each) if workers else nullcontext(converter) as convert,
         closing(_in_order(convert, batches, at_once)) as results,
     ):
         for batch, block in results:
             writer.append(block)
+            places.write(np.array([(numbers[it.path], it.number) for it, _ in batch], _PLACE.base).tobytes())
             explained = {index for index, notice in block.notices if LEFT_OUT in notice}
             for index in block.empty_rows():
                 if index not in explained:
@@ -54,6 +62,12 @@ def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path
         "tally": tally.to_json(files),
         "stop_tokens": sorted(stop_tokens),
     }
+
+
+def place_of(document: int, files: list[Path], folder: Path) -> Place:
+    """Where a document of the corpus in `folder` came from."""
+    file, number = mapped(folder / _PLACES, _PLACE)[document].tolist()
+    return Place(files[file], number, "row" if format_of(files[file]) in ARROW_FORMATS else "line")
 
 
 def _rows(files: list[Path], columns: Columns, text_unit: str, tally: Tally, progress: Progress) -> Iterator[Row]:

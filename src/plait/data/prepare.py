@@ -13,7 +13,7 @@ from plait.data.convert import Converter
 from plait.data.corpus import Corpus
 from plait.data.description import TOKENIZER_SETTINGS, read_json, stopping_at, with_files
 from plait.data.documents import LEFT_OUT
-from plait.data.ingest import ingest
+from plait.data.ingest import ingest, place_of
 from plait.data.rows import Tally
 from plait.data.samples import Samples
 from plait.data.sequences import Arrangement, Sequences, arrange
@@ -25,7 +25,7 @@ from plait.errors import Notify, PlaitError
 from plait.model.source import Commits
 
 # Raise it when the same files would give other tokens or notices. Runs whose tokens stay the same resume exactly.
-_READING_VERSION = 4
+_READING_VERSION = 5
 
 
 class Source(BaseModel, frozen=True):
@@ -178,12 +178,13 @@ class Preparer:
         name = " ".join(entries)
         corpus, tokens = self.corpus(entries)
         inputs = [tokens["digest"], how]
-        folder, summary = cached("sequences", inputs, partial(arrange, Corpus(corpus), how))
+        folder, summary = cached("sequences", [_READING_VERSION, inputs], partial(arrange, Corpus(corpus), how))
         sides = ["main", "held-out"] if how.held_out_share else ["main"]
         if not all(summary[side]["targets"] for side in sides):
             raise PlaitError(f"{name} {_why_no_targets(summary, how)}")
-        for notice in _cutting_notices(summary["cutting"], how):
-            self._notify(f"{name}: {notice}")
+        for kind, notice in _cutting_notices(summary["cutting"], how):
+            first = place_of(summary["first"][kind], self._files_of(entries), corpus)
+            self._notify(f"{name}: {notice} (first: {first})")
         shared: dict[str, Any] = {"name": name, "corpus": corpus, "folder": folder, "digest": digest_of(inputs)}
         shared |= {"tokens_digest": tokens["digest"], "stop_tokens": tokens["stop_tokens"]}
         shared |= {"split_documents": summary["cutting"].get("split", 0)}
@@ -198,12 +199,14 @@ def _why_no_targets(summary: dict[str, Any], how: Arrangement) -> str:
     return "has no token to train on: a row needs an assistant's message, or a label besides -100 after its first token"
 
 
-def _cutting_notices(counts: dict[str, int], how: Arrangement) -> Iterator[str]:
+def _cutting_notices(counts: dict[str, int], how: Arrangement) -> Iterator[tuple[str, str]]:
+    """Each with the name of its count."""
     too_long = f"rows longer than --seq-len {how.seq_len}"
     if counts.get("split"):
-        yield f"{too_long}, each spread over several sequences with nothing lost: {counts['split']:,}"
+        yield "split", f"{too_long}, each spread over several sequences with nothing lost: {counts['split']:,}"
     if counts.get("truncated"):
-        yield f"{too_long}, truncated: {counts['truncated']:,} (they lose {counts['lost_targets']:,} trained tokens)"
+        lost = f"they lose {counts['lost_targets']:,} trained tokens"
+        yield "truncated", f"{too_long}, truncated: {counts['truncated']:,} ({lost})"
     if counts.get("without_target"):
         fate = "left out" if how.packing else "kept in place"
-        yield f"rows with no token to train on, {fate}: {counts['without_target']:,}"
+        yield "without_target", f"rows with no token to train on, {fate}: {counts['without_target']:,}"

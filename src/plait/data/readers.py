@@ -27,7 +27,7 @@ from plait.data.rows import (
     parse_json,
 )
 from plait.data.sources import format_of
-from plait.data.tables import arrow_rows, delimited_rows
+from plait.data.tables import ARROW_FORMATS, arrow_rows, delimited_rows
 from plait.errors import PlaitError
 
 TEXT_DOCUMENT_CHARACTERS = 1 << 20
@@ -70,14 +70,14 @@ def parsed(row: Any) -> Any:
 
 def _rows(stream: Any, path: Path, columns: Columns, text_unit: str, tally: Tally) -> Iterator[Row]:
     suffix = format_of(path)
-    if suffix in (".parquet", ".arrow"):
+    if suffix in ARROW_FORMATS:
         return arrow_rows(stream, path, columns)
     text = _decoded(stream, path)
     if suffix == ".txt":
         return _whole_text(text, path) if text_unit == "file" else _short_texts(_lines(text, path), path, text_unit)
     if suffix in (".csv", ".tsv"):
         return delimited_rows(_lines(text, path), path, columns, tally)
-    is_array = stream.peek(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"[")
+    is_array = stream.peek(64).decode(text.encoding, "ignore").lstrip().startswith("[")
     if suffix == ".json" or is_array:
         return _JsonValues(text, path).rows(tally)
     return _json_lines(_lines(text, path), path, tally)

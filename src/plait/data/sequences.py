@@ -45,9 +45,10 @@ def arrange(corpus: Corpus, how: Arrangement, folder: Path) -> dict[str, Any]:
     """Write the sequences of both sides in `folder`, and return the counts of each and of the cutting."""
     cutting: Counter[str] = Counter()
     scratch = folder / "cut.bin"
-    summary: dict[str, Any] = {"cutting": cutting}
+    first: dict[str, int] = {}  # The number of the first document that each count takes in.
+    summary: dict[str, Any] = {"cutting": cutting, "first": first}
     with corpus.target_counter() as count_targets, scratch.open("wb") as file:
-        file.writelines(starmap(struct.Struct("<4q").pack, _cut(corpus, count_targets, how, cutting)))
+        file.writelines(starmap(struct.Struct("<4q").pack, _cut(corpus, count_targets, how, cutting, first)))
     for side in ("main", "held-out"):
         chosen = _select(mapped(scratch, _COUNTED), how, held_out=side == "held-out")
         summary[side] = _write(pack(chosen, how.seq_len) if how.packing else ([it] for it in chosen), folder, side)
@@ -55,22 +56,30 @@ def arrange(corpus: Corpus, how: Arrangement, folder: Path) -> dict[str, Any]:
     return summary
 
 
-def _cut(corpus: Corpus, count_targets: CountTargets, how: Arrangement, counts: Counter[str]) -> Iterator[Counted]:
+def _cut(
+    corpus: Corpus, count_targets: CountTargets, how: Arrangement, counts: Counter[str], first: dict[str, int]
+) -> Iterator[Counted]:
     """The documents, with none longer than a sequence."""
-    for document, whole in corpus:
+
+    def note(kind: str, number: int) -> None:
+        counts[kind] += 1
+        first.setdefault(kind, number)
+
+    for number, (document, whole) in enumerate(corpus):
         ids_at, labels_at, length = document
         if not length and not how.row_by_row:
             continue
         if length > how.seq_len and not (how.row_by_row or whole) and count_targets(document):
-            counts["split"] += 1
+            note("split", number)
             yield from ((*it, count) for it in _overlapping(document, how.seq_len) if (count := count_targets(it)))
             continue
         kept = ids_at, labels_at, min(length, how.seq_len)
         targets = count_targets(kept)
         if length > how.seq_len:
-            counts["truncated"] += 1
+            note("truncated", number)
             counts["lost_targets"] += count_targets(document) - targets
-        counts["without_target"] += bool(length) and not targets
+        if length and not targets:
+            note("without_target", number)
         if targets or not how.packing:
             yield *kept, targets
 

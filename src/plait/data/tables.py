@@ -14,6 +14,7 @@ from plait.data.rows import FENCE, MAX_ROW_CHARACTERS, TOO_LARGE, Place, Row, Ro
 from plait.data.sources import format_of
 from plait.errors import PlaitError
 
+ARROW_FORMATS = (".parquet", ".arrow")
 _HEADER_WITHIN_LINES = 20
 _ARROW_BATCH_ROWS = 256
 _NEEDS_MENDING = re.compile(r"tool|function|kwargs|arrow\.json")
