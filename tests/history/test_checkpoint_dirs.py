@@ -146,3 +146,12 @@ def test_resume_from_may_name_a_location_or_a_source_within_the_runs_folder(run_
         f"{saving} --resume-from {run.folder}/saves --stop-at-step 2"
     )
     assert resumed_from(run.train_here(f"{saving} --resume-from {run.folder}/deleted --stop-at-step 3")) == 2
+
+
+def test_a_start_that_cannot_see_the_checkpoints_does_not_disown_them(first, run_in, saving, store, tmp_path):
+    moved = run_in("moved", saving)
+    first.folder.rename(moved.folder)
+    store.rename(tmp_path / "unmounted")
+    with pytest.raises(PlaitError, match="no checkpoint is to be found"):
+        moved.train_here()
+    assert resumed_from(moved.train_here(f"--checkpoint-dir {tmp_path}/unmounted --stop-at-step 5")) == 4

@@ -52,9 +52,11 @@ class JobHistory:
             self.health = Health.of(resumed.trainer, step)
         if resumed and not before:
             self.health = self.health.model_copy(update={"first_magnitude": magnitude()})
+        # The later steps may only be out of reach. A record that disowned them would have them set aside.
+        falls_short = step < (history.reached or 0) and (history.is_recorded or not resumed)
         history.begin_job(job, resumed, source=source, resume_from=survey.request, kept=tuple(sorted(kept)))
         self._area = area
-        together(self._peers, lambda: self._write() if rollback or self._is_outdated() else None)
+        together(self._peers, lambda: self._write() if rollback or (self._is_outdated() and not falls_short) else None)
         with using(store := survey.present.store):
             together(self._peers, lambda: None if self._peers.index else owner.check_claim(store, history.lineage))
 

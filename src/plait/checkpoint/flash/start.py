@@ -121,7 +121,7 @@ def _mind_later_steps(history: History, area: Area, resumed_step: int, peers: Gr
         )
     if step > resumed_step:
         notify(f"RAM holds step {step} of only some ranks, so that snapshot is discarded")
-    elif history.reached and history.reached > resumed_step > 0:
+    elif history.reached and history.reached > resumed_step:
         notify(
             f"the run had come as far as step {history.reached}, but neither the disk nor this RAM has a snapshot or "
             f"checkpoint of it after step {resumed_step}"
