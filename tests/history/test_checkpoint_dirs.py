@@ -155,3 +155,13 @@ def test_a_start_that_cannot_see_the_checkpoints_does_not_disown_them(first, run
     with pytest.raises(PlaitError, match="no checkpoint is to be found"):
         moved.train_here()
     assert resumed_from(moved.train_here(f"--checkpoint-dir {tmp_path}/unmounted --stop-at-step 5")) == 4
+
+
+def test_a_copy_stays_out_of_a_checkpoint_dir_within_the_originals_folder(run_in, tmp_path):
+    saving = f"--checkpoint-dir {tmp_path}/run/saves"
+    run, copy = run_in("run", saving).train_here("--stop-at-step 1"), run_in("copy", saving)
+    shutil.copytree(run.folder, copy.folder)
+    with pytest.raises(PlaitError, match="is a copy, and goes on from its step 1"):
+        copy.train_here()
+    assert resumed_from(copy.train_here(f"--checkpoint-dir {copy.folder}/saves --stop-at-step 2")) == 1
+    assert steps_in(run.folder / "saves") == [1]

@@ -175,8 +175,11 @@ class Survey:
             return None
         if folder := owner.rival(place.store, lineage, bool(place.found)):
             return str(folder)
-        if (record := read_record(Path(place.name))) and record.lineage.run != lineage.run:
-            return place.name  # It is that run's own folder.
+        # A run that saves within its own folder leaves no claim, so its record has to speak for it.
+        for folder in () if place.store.is_remote else (Path(place.name), *Path(place.name).parents):
+            other = record.lineage if (record := read_record(folder)) else lineage
+            if other.run != lineage.run and place.name in (str(folder), other.location):
+                return str(folder)
         newest = place.newest
         if newest and not newest.lineage and newest.written_for not in (None, lineage.folder.path):
             return newest.written_for if has_used(Path(newest.written_for or ""), place.name) else None
