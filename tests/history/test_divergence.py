@@ -28,6 +28,16 @@ def test_the_last_checkpoint_from_before_stays_and_the_error_names_it(run_in, sa
     assert losses(run) == losses(run_in("unbroken", "--precision bf16").train_here("--stop-at-step 6"))
 
 
+def test_ruined_weights_whose_loss_looks_sound_are_neither_named_nor_kept(run_in):
+    run = run_in("run", "--precision bf16 --save-steps 2 --save-total-limit 1").train_here("--stop-at-step 4")
+    with pytest.raises(PlaitError, match=r"checkpoint-4$"):
+        run.train_here("--learning-rate 1e5 --weight-decay 0.01")
+    await_savers(run.folder)
+    assert dict(losses(run))[7] < 5
+    assert steps_in(run.folder)[:-1] == [4]
+    assert resumed_from(run.train_here("--stop-at-step 5")) == 4
+
+
 def test_a_good_state_that_only_ram_holds_reaches_the_disk(run_in):
     run = kill_at(run_in("run", "--precision bf16 --flash-steps 1 --save-total-limit 1"), 4)
     with pytest.raises(PlaitError, match=r"checkpoint-4$"):

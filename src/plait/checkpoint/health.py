@@ -18,6 +18,7 @@ from plait.parallel.group import Group
 
 KEY = "health"  # In the trainer state.
 _BLOW_UP = 4.0  # Training does not make the weights this much larger between two checkpoints.
+_ABSURD = 10.0  # No sound model's weights grow to this mean size.
 _WINDOW = 50  # About this many steps make up the usual loss.
 _SAMPLES = 1024  # Of each extent.
 _NOT_FINITE = 1e300  # JSON has no infinity.
@@ -74,7 +75,7 @@ class Health(BaseModel, frozen=True):
 
 def last_before(step: int, checkpoints: Iterable[Health]) -> Health | None:
     """The newest checkpoint whose weights went on to make the good step `step`, or failing that, that step's own."""
-    fit = [it for it in checkpoints if it.step <= step and not it.is_failing]
+    fit = [it for it in _not_ruined(list(checkpoints)) if it.step <= step and not it.is_failing]
     return max(fit, key=lambda it: (it.step < step, it.step), default=None)
 
 
@@ -83,11 +84,21 @@ def spared(newest: Health, older: Sequence[Health]) -> set[int]:
     lapses = (step for step in (newest.finite_step, newest.sound_step) if step < newest.step)
     steps = {it.step for step in lapses if (it := last_before(step, older))}
     smallest = newest
-    for checkpoint in sorted(older, key=lambda it: -it.step):
+    for checkpoint in sorted(_not_ruined(older), key=lambda it: -it.step):
         if smallest.has_blown_up_since(checkpoint):
             steps.add(checkpoint.step)
             smallest = checkpoint
     return steps
+
+
+def _not_ruined(checkpoints: Sequence[Health]) -> list[Health]:
+    """Huge weights can give a loss that looks sound: a norm that overflows puts out zeros, and so even odds."""
+
+    def is_ruined(it: Health) -> bool:
+        older = (other for other in checkpoints if other.step < it.step)
+        return (it.magnitude or 0) > _ABSURD and any(map(it.has_blown_up_since, older))
+
+    return [it for it in checkpoints if not is_ruined(it)]
 
 
 def magnitude(shares: Iterable[Owned], peers: Group) -> float:
