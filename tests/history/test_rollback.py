@@ -1,12 +1,15 @@
 """--resume-from with one of the run's own checkpoints."""
 
+import math
 import shutil
+from unittest import mock
 
 import pytest
 
 from plait.errors import PlaitError
+from plait.train.core import Core
 from tests.checkpoint.states import flip
-from tests.history.mishaps import kill_at, losses, manifests, resumed_from, steps_in
+from tests.history.mishaps import await_savers, kill_at, losses, manifests, resumed_from, steps_in
 
 ABANDONED = "abandoned-checkpoint-"
 
@@ -33,12 +36,25 @@ def test_it_rolls_back_once_and_the_same_command_goes_on(run, run_in):
     assert [step for step, _ in losses(moved)] == list(range(1, 9))
 
 
-def test_a_later_snapshot_is_set_aside_too_and_a_kill_undoes_nothing(run):
+def test_a_later_snapshot_is_set_aside_too_and_a_kill_undoes_nothing(run, capsys):
     kill_at(run, 7, "--flash-steps 1")
     flags = f"--resume-from {run.folder}/checkpoint-4 --flash-steps 1 --save-total-limit 1"
     assert resumed_from(kill_at(run, 5, flags)) == 4
     assert steps_in(run.folder, ABANDONED) == [6, 7]
     assert resumed_from(run.train_here(f"{flags} --stop-at-step 6")) == 5
+    assert "rolled back to --resume-from before" in capsys.readouterr().out
+
+
+def test_the_errors_advice_works_when_the_job_already_had_that_flag(run):
+    flag, update = f"--resume-from {run.folder}/checkpoint-4", Core.update
+
+    def fail(core, groups, loss, *arguments, **options):
+        return update(core, groups, loss * math.nan, *arguments, **options)
+
+    with mock.patch.object(Core, "update", fail), pytest.raises(PlaitError, match=f"add {flag}$"):
+        run.train_here(f"{flag} --save-total-limit 1")
+    await_savers(run.folder)
+    assert resumed_from(run.train_here(f"{flag} --stop-at-step 5")) == 4
 
 
 def test_a_rollback_can_be_taken_back(run):

@@ -23,6 +23,11 @@ from plait.checkpoint.team import together
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
 
+ROLLED_BACK_BEFORE = (
+    "the run was rolled back to --resume-from before, and goes on from where it has come since; to go back again, "
+    "name a copy of that checkpoint under another name"
+)
+
 
 class Kin(Enum):
     OWN = auto()
@@ -160,7 +165,7 @@ class Survey:
                 "--resume-from"
             )
         if self.names_own:
-            yield "the run was rolled back to --resume-from before, and goes on from where it has come since"
+            yield ROLLED_BACK_BEFORE
         elif self.settings.resume_from and self._named_location != place.name:
             yield "--resume-from is not used, because this run has a checkpoint of its own"
 
@@ -260,11 +265,14 @@ class Survey:
         return next((place.found[step] for place in self.places if step in self.usable(place)), None)
 
     def _rollback_from_divergence(self) -> Rollback | None:
-        """Only when there is no doubt: the steps fail, and the weights have blown up."""
+        """Only when there is no doubt: the steps fail, and the weights have blown up or the user names the way back."""
         health = newest.health if (newest := self._newest()) else None
         if not health or not health.is_failing or not (before := self.before(health.sound_step)):
             return None
         location, found = before
+        is_named = self.request is not None and (self.request.step, self.request.digest) == (found.step, found.digest)
+        if is_named and health.step - health.finite_step > 1:  # The error advised the flag that the job already had.
+            return Rollback(location, found, False)
         return Rollback(location, found, False) if found.health and health.has_blown_up_since(found.health) else None
 
 

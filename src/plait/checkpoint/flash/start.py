@@ -18,7 +18,7 @@ from plait.checkpoint.lineage import state_digest
 from plait.checkpoint.peek import Peeked, peek_at
 from plait.checkpoint.progress import Progress
 from plait.checkpoint.resume import newest_step, open_run
-from plait.checkpoint.survey import Survey
+from plait.checkpoint.survey import ROLLED_BACK_BEFORE, Survey
 from plait.checkpoint.team import together
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
@@ -53,6 +53,8 @@ def resume(job: JobHistory, areas: Areas, checkpointer: Checkpointer, identity: 
             if not (cause := _why_not_loaded(snapshot, survey, checkpointer, areas)):
                 slot = snapshot.load(buffers)
                 notify(f"loaded the snapshot of step {label.step} from RAM")
+                if survey.names_own:
+                    notify(ROLLED_BACK_BEFORE)
                 return Start(survey, label.progress(), slot=(slot, label))
             notify(f"the snapshot of step {label.step} {cause}, so it goes to disk first")
             files, rotate = checkpointer.model_files, survey.rollback is None
