@@ -67,6 +67,15 @@ def test_a_copy_that_comes_too_late_for_the_snapshot_says_so(killed, run_in, cap
     assert resumed_from(killed.train_here("--stop-at-step 8")) == 7
 
 
+def test_a_copy_says_so_when_the_snapshot_is_in_use(killed, run_in, monkeypatch, capsys):
+    monkeypatch.setattr("plait.checkpoint.flash.start._BORROW_SECONDS", 0.0)
+    copy = run_in("copy")
+    shutil.copytree(killed.folder, copy.folder)
+    with Area.of(killed.folder).claimed():
+        assert resumed_from(copy.train_here("--stop-at-step 3")) == 2
+    assert "as far as step 3, but another folder's job or its savers still use" in capsys.readouterr().out
+
+
 def test_a_folder_restored_from_a_backup_goes_on_from_there_and_the_later_snapshot_is_kept(run_in, tmp_path, capsys):
     run, backup = run_in("run", SAVING), tmp_path / "backup"
 

@@ -38,10 +38,11 @@ def resume(job: JobHistory, areas: Areas, checkpointer: Checkpointer, identity: 
     """A collective."""
     history, peers, notify = job.history, checkpointer.peers, checkpointer.notify
     survey = open_run(checkpointer.settings, history, peers, notify)
-    is_borrowed = areas.source.path != areas.working.path
+    # A machine with a folder of its own may lack the record that names the source.
+    is_borrowed = any(peers.gather_json(areas.source.path != areas.working.path))
     with ExitStack() as held:
         snapshot = None
-        if not is_borrowed or _borrow(areas.source, peers, held):
+        if is_readable := not is_borrowed or _borrow(areas.source, peers, held):
             snapshot = newest_snapshot(areas.source, peers, resumable_by(history))
         if snapshot and snapshot.origin.identity != identity:
             raise PlaitError(
@@ -50,7 +51,7 @@ def resume(job: JobHistory, areas: Areas, checkpointer: Checkpointer, identity: 
             )
         if snapshot and not _is_overtaken(snapshot, survey, peers):
             label, buffers = snapshot.label, checkpointer.buffers
-            if not (cause := _why_not_loaded(snapshot, survey, checkpointer, areas)):
+            if not (cause := _why_not_loaded(snapshot, survey, checkpointer, areas.source if is_borrowed else None)):
                 slot = snapshot.load(buffers)
                 notify(f"loaded the snapshot of step {label.step} from RAM")
                 if survey.names_own:
@@ -65,7 +66,12 @@ def resume(job: JobHistory, areas: Areas, checkpointer: Checkpointer, identity: 
     step = progress.step if progress else 0
     if snapshot and progress and step < snapshot.label.step and not survey.rollback:
         return resume(job, areas, checkpointer, identity, has_ema)  # A newer checkpoint was damaged, and is set aside.
-    if not snapshot and not survey.rollback:
+    if not is_readable and (history.reached or 0) > step and not survey.rollback:
+        notify(
+            f"warning: the run had come as far as step {history.reached}, but another folder's job or its savers still "
+            f"use the snapshots in {areas.source.path}, so this one goes on from step {step}"
+        )
+    elif is_readable and not snapshot and not survey.rollback:
         _mind_later_steps(history, areas.source, step, peers, notify)
     if progress is None:
         return Start(survey, None)
@@ -103,13 +109,13 @@ def _is_overtaken(snapshot: Snapshot, survey: Survey, peers: Group) -> bool:
     return newest_step(survey.settings, survey.history.folder, peers, later) is not None
 
 
-def _why_not_loaded(snapshot: Snapshot, survey: Survey, checkpointer: Checkpointer, areas: Areas) -> str | None:
+def _why_not_loaded(snapshot: Snapshot, survey: Survey, checkpointer: Checkpointer, borrowed: Area | None) -> str | None:
     if survey.rollback:
         return "is not where the run goes on from"
     if Health.of(snapshot.label.trainer, snapshot.label.step).is_failing:
         return "may have diverged"  # Only a checkpoint has the measure of its weights.
-    if areas.source.path != areas.working.path:
-        return f"stays in {areas.source.path} for the folder that took it (see `plait checkpoint list`)"
+    if borrowed:
+        return f"stays in {borrowed.path} for the folder that took it (see `plait checkpoint list`)"
     return None if snapshot.fits(checkpointer.buffers) else "has another layout"
 
 
