@@ -6,7 +6,7 @@ import pytest
 
 from plait.errors import PlaitError
 from plait.train import run_folder
-from tests.history.mishaps import await_savers, manifests, resumed_from, steps_in, train_with
+from tests.history.mishaps import await_savers, manifests, resumed_from, settle, steps_in, train_with
 
 
 @pytest.fixture
@@ -165,3 +165,10 @@ def test_a_copy_stays_out_of_a_checkpoint_dir_within_the_originals_folder(run_in
         copy.train_here()
     assert resumed_from(copy.train_here(f"--checkpoint-dir {copy.folder}/saves --stop-at-step 2")) == 1
     assert steps_in(run.folder / "saves") == [1]
+
+
+def test_a_job_says_so_when_its_checkpoint_dir_is_moved(run_in, saving, store, tmp_path, capsys):
+    run = run_in("run", saving)
+    train_with(run, "--stop-at-step 4", 3, lambda vault: (settle(vault), store.rename(tmp_path / "moved")))
+    assert capsys.readouterr().out.count(f"{store} was moved or deleted") == 1
+    assert (steps_in(tmp_path / "moved"), steps_in(store)) == ([2], [4])

@@ -96,7 +96,13 @@ class Destination:
             return self._save_inside(self._inner, write, settings)
         if (failure := self._failure) is None:
             try:
-                return write(open_store(settings.location(self._given), settings.save_timeout, notify), settings)
+                store = open_store(settings.location(self._given), settings.save_timeout, notify)
+                if not store.is_remote and not os.path.lexists(canonical(store.location)):
+                    notify(
+                        f"warning: {store.location} was moved or deleted. The job makes it again and saves there, "
+                        "without its earlier checkpoints"
+                    )
+                return write(store, settings)
             except StoreError as error:
                 failure = error
         try:

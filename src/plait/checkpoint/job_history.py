@@ -94,7 +94,7 @@ class JobHistory:
             return False
         self.history.follow(self.settings, new)
         self._is_written = False
-        self._notify(f"the run's folder was moved from {old} to {new}, and the job goes on saving there")
+        self._notify(f"the run's folder was moved from {old} to {new}, and the job follows it")
         return True
 
     def way_back(self) -> str:
