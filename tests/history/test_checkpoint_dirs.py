@@ -172,3 +172,10 @@ def test_a_job_says_so_when_its_checkpoint_dir_is_moved(run_in, saving, store, t
     train_with(run, "--stop-at-step 4", 3, lambda vault: (settle(vault), store.rename(tmp_path / "moved")))
     assert capsys.readouterr().out.count(f"{store} was moved or deleted") == 1
     assert (steps_in(tmp_path / "moved"), steps_in(store)) == ([2], [4])
+
+
+def test_anothers_checkpoint_that_was_put_in_the_folder_is_resumed_with_a_warning(first, run_in, store, capsys):
+    second = run_in("second").train_here("--stop-at-step 1")
+    shutil.copytree(store / "checkpoint-4", second.folder / "checkpoint-4")
+    assert resumed_from(second.train_here("--stop-at-step 5")) == 4
+    assert f"not in this folder's history, but from the run in {first.folder}" in capsys.readouterr().out

@@ -49,7 +49,7 @@ def test_the_errors_advice_works_when_the_job_already_had_that_flag(run):
     flag, update = f"--resume-from {run.folder}/checkpoint-4", Core.update
 
     def fail(core, groups, loss, *arguments, **options):
-        return update(core, groups, loss * math.nan, *arguments, **options)
+        return update(core, groups, loss * (math.nan if core.progress.step > 4 else 1), *arguments, **options)
 
     with mock.patch.object(Core, "update", fail), pytest.raises(PlaitError, match=f"add {flag}$"):
         run.train_here(f"{flag} --save-total-limit 1")

@@ -155,7 +155,8 @@ class Survey:
     def notices(self, place: Place, step: int) -> Iterator[str]:
         """What the user should know of resuming from this checkpoint."""
         history, found, path = self.history, place.found[step], place.store.describe(final_name(step))
-        is_same_run = found.lineage.run == history.lineage.run if found.lineage else not history.is_recorded
+        other = found.lineage
+        is_same_run = other.run == history.lineage.run if other else not history.is_recorded
         if self.is_adopted:
             yield f"{history.folder} is empty, so it takes up the run whose checkpoints are in {place.store.location}"
         elif history.reached and step > history.reached and is_same_run:
@@ -164,6 +165,12 @@ class Survey:
                 f"backup, but the run went on to {path}, which is resumed. To go back, name an earlier checkpoint in "
                 "--resume-from"
             )
+        elif (
+            other
+            and history.lineage.jobs
+            and not (is_same_run or history.lineage.includes(other, step, history.horizon))
+        ):
+            yield f"warning: {path} is not in this folder's history, but from the run in {other.folder.path}"
         if self.names_own:
             yield ROLLED_BACK_BEFORE
         elif self.settings.resume_from and self._named_location != place.name:

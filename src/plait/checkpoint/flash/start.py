@@ -109,7 +109,9 @@ def _is_overtaken(snapshot: Snapshot, survey: Survey, peers: Group) -> bool:
     return newest_step(survey.settings, survey.history.folder, peers, later) is not None
 
 
-def _why_not_loaded(snapshot: Snapshot, survey: Survey, checkpointer: Checkpointer, borrowed: Area | None) -> str | None:
+def _why_not_loaded(
+    snapshot: Snapshot, survey: Survey, checkpointer: Checkpointer, borrowed: Area | None
+) -> str | None:
     if survey.rollback:
         return "is not where the run goes on from"
     if Health.of(snapshot.label.trainer, snapshot.label.step).is_failing:
