@@ -24,12 +24,10 @@ def first(run_in, saving):
     return run_in("first", saving).train_here("--stop-at-step 4")
 
 
-@pytest.mark.parametrize("fate", ["stays", "is deleted", "gives up its path"])
+@pytest.mark.parametrize("fate", ["stays", "gives up its path"])
 def test_a_second_run_neither_takes_nor_deletes_the_firsts(first, run_in, saving, store, fate):
     before, second = manifests(store), run_in("first" if fate == "gives up its path" else "second", saving)
-    if fate == "is deleted":
-        shutil.rmtree(first.folder)
-    elif fate == "gives up its path":
+    if fate == "gives up its path":
         first.folder.rename(first.folder.with_name("old"))
     with pytest.raises(PlaitError, match=r"holds step 4 of another run.*--checkpoint-dir of its own"):
         second.train_here("--save-total-limit 1")
@@ -68,6 +66,19 @@ def test_the_same_command_on_a_new_machine_goes_on_and_another_command_does_not(
     assert resumed_from(first.train_here("--stop-at-step 6 --save-total-limit 1")) == 4
     assert "takes up the run" in capsys.readouterr().out
     assert steps_in(store) == [6]
+
+
+def test_so_it_does_with_a_new_output_dir_for_each_job_but_removes_only_its_own(first, run_in, saving, store):
+    second, third = (run_in(f"job-{number}", f"{saving} --save-total-limit 1") for number in (2, 3))
+    shutil.rmtree(first.folder)
+    for flags in ("--seed 7", f"--seed 7 --resume-from {store}-of-a-base-run"):
+        with pytest.raises(PlaitError, match="holds a run with another --seed"):
+            second.train_here(flags)
+    assert resumed_from(second.train_here("--stop-at-step 5")) == 4
+    assert resumed_from(second.train_here("--stop-at-step 6")) == 5
+    shutil.rmtree(second.folder)
+    assert resumed_from(third.train_here("--stop-at-step 7")) == 6
+    assert steps_in(store) == [2, 4, 6, 7]
 
 
 def test_a_run_whose_folder_is_lost_can_be_named_from_another(first, run_in, saving, store):

@@ -67,12 +67,12 @@ def test_their_checkpoint_dir_stays_theirs(run_in, tmp_path):
     assert steps_in(store) == [7]
 
 
-@pytest.mark.parametrize("fate", ["is lost", "is moved"])
+@pytest.mark.parametrize("fate", ["is lost", "is moved", "has a new path for each job"])
 def test_and_resumes_without_the_folder_or_from_its_new_place(run_in, tmp_path, fate):
     saving = f"--checkpoint-dir {tmp_path}/store"
     run = as_released(run_in("run", saving).train_here("--stop-at-step 2"), tmp_path / "store")
     run.folder.rename(tmp_path / "moved")
-    run = run if fate == "is lost" else run_in("moved", saving)
+    run = run_in({"is lost": "run", "is moved": "moved"}.get(fate, "new"), saving)
     assert resumed_from(kill_at(run, 3)) == resumed_from(run.train_here("--stop-at-step 3")) == 2
 
 

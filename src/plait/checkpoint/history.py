@@ -100,9 +100,9 @@ class History:
         """Whether the folder's metrics have this very step, which is all that ties it to a state with no lineage."""
         return self._logged.get(step) == lineages.state_digest(trainer)
 
-    def adopt(self, other: Lineage, step: int) -> None:
-        """Go on with a run whose folder was lost."""
-        self.lineage, self.reached = self._as_here(other, other.run), step
+    def adopt(self, other: Lineage, step: int, run: str) -> None:
+        """Go on, as `run`, with a run whose folder was lost."""
+        self.lineage, self.reached = self._as_here(other, run), step
 
     def begin_job(self, job: str, resumed: Progress | None, **changes: Named | tuple[int, ...] | None) -> None:
         """Add a job that goes on from `resumed`. Every rank must give the same."""

@@ -51,6 +51,7 @@ class Survey:
         store = self.open(settings.location(history.folder))
         with using(store):
             self.present = Place(store, history.lineage.location, checkpoints_in(store, self.history, self._peers))
+        self.names_present = self._names(self.present)
         self.is_adopted = self._adopt()  # Whether an empty folder has taken up the run whose checkpoints are there.
         self.places = [self.present, *self._earlier_places()]
         self.request: Named | None = None  # If --resume-from names one checkpoint.
@@ -70,7 +71,7 @@ class Survey:
             return Kin.ABANDONED if has_left else Kin.OWN
         if other:
             return Kin.INHERITED if mine.includes(other, step, history.horizon) else Kin.FOREIGN
-        is_unnamed = found.written_for is None or (self.is_adopted and self._names(place))
+        is_unnamed = found.written_for is None or (self.is_adopted and place is self.present)
         is_unnamed &= not history.is_recorded or history.includes({}, step)
         return Kin.INHERITED if is_unnamed or found.is_logged or self._is_source(found) else Kin.FOREIGN
 
@@ -116,7 +117,7 @@ class Survey:
             folder = folder or (newest.lineage.folder.path if newest.lineage else newest.written_for)
         found = f"holds step {newest.step} of" if newest else "is the --checkpoint-dir of"
         problem = f"{place.store.location} {found} another run ({folder}), and is left untouched."
-        if self.newest_step:
+        if self.newest_step and not self.is_adopted:
             copy = "is a copy, and " if self.history.is_copy else ""
             remedy = f"{self.history.folder} {copy}goes on from its step {self.newest_step} once it has a"
             raise PlaitError(f"{problem} {remedy} --checkpoint-dir of its own.")
@@ -158,7 +159,9 @@ class Survey:
         other = found.lineage
         is_same_run = other.run == history.lineage.run if other else not history.is_recorded
         if self.is_adopted:
-            yield f"{history.folder} is empty, so it takes up the run whose checkpoints are in {place.store.location}"
+            fate = "" if self.kin(place, found) == Kin.OWN else ". Another folder saved those, so rotation leaves them"
+            where = place.store.location
+            yield f"{history.folder} is empty, so it takes up the run whose checkpoints are in {where}{fate}"
         elif history.reached and step > history.reached and is_same_run:
             yield (
                 f"warning: {history.folder} records this run only up to step {history.reached}, as if restored from a "
@@ -203,19 +206,24 @@ class Survey:
         return source is not None and (source.step, source.digest) == (found.step, found.digest)
 
     def _adopt(self) -> bool:
-        """An empty folder takes up the run that was at its path, as after the loss of a machine, or the one named."""
+        """An empty folder takes up a run whose own is gone, as after the loss of a machine.
+
+        It becomes that run if it has its path or names it. Otherwise only the command ties the two, which
+        `plait train` checks, so it goes on as a descendant, and removes nothing.
+        """
         history, readable = self.history, [it for it in self.present.found.values() if it.health]
         if (history.is_recorded and history.reached) or history.lineage.saves_in_its_folder or not readable:
             return False
-        newest = max(readable, key=lambda found: found.step)
+        newest, is_empty = max(readable, key=lambda found: found.step), not history.reached
         other, path = newest.lineage, newest.lineage.folder.path if newest.lineage else newest.written_for
-        if path != history.lineage.folder.path and not self._names(self.present):
+        is_same_run = path == history.lineage.folder.path or self.names_present
+        if not is_same_run and not (is_empty and newest.written_for):
             return False
-        if other and any(self._peers.gather_json(locate(other.folder, other.run) is not None)):
-            return False  # That run still has a folder.
-        is_empty = not history.reached
+        in_sight = locate(other.folder, other.run) if other else not is_same_run and Path(path or "").exists()
+        if any(self._peers.gather_json(bool(in_sight))):
+            return False
         if other:
-            history.adopt(other, newest.step)
+            history.adopt(other, newest.step, other.run if is_same_run else history.lineage.run)
         return is_empty
 
     def _names(self, place: Place) -> bool:

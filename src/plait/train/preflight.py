@@ -115,8 +115,8 @@ def _find_state(config: TrainConfig, sees_all_machines: bool) -> Peeked | None:
     if sees_all_machines:
         survey.refuse_sharing()
     peeked = peek(survey)
-    # With the folder empty, only the command tells a job on a new machine from another run with the same paths.
-    before = peeked.trainer.get("settings", {}) if peeked and survey.is_adopted and not config.resume_from else {}
+    # With the folder empty, only the command tells a job on a new machine from another run.
+    before = peeked.trainer.get("settings", {}) if peeked and survey.is_adopted and not survey.names_present else {}
     now = config.model_dump(mode="json")
     for name in (name for name in _MAKE_A_RUN if before.get(name, now[name]) != now[name]):
         raise PlaitError(
@@ -156,9 +156,10 @@ def _identify(config: TrainConfig, source: Path | None, earlier: ModelIdentity |
         return model
     if _is_own_checkpoint(config, source):
         return earlier
+    flags = "--output-dir and --checkpoint-dir" if config.checkpoint_dir else "--output-dir"
     raise PlaitError(
-        f"{config.resume_from or config.output_dir} holds a run of another model ({earlier.name}, as it was then). "
-        "Choose another --output-dir for this one, or leave --model out to continue that run"
+        f"{config.resume_from or config.location(config.output_dir)} holds a run of another model ({earlier.name}, as "
+        f"it was then). Choose another {flags} for this one, or leave --model out to continue that run"
     )
 
 
