@@ -45,6 +45,7 @@ def gpu(request, monkeypatch):
         if simulation and marker and marker.kwargs.get("real"):
             pytest.skip("needs a real card")
         yield simulation
+        torch.use_deterministic_algorithms(False)  # A run in this process leaves it on.
 
 
 @pytest.fixture
