@@ -196,7 +196,7 @@ def test_a_file_of_preferences_is_refused_with_the_way_to_train_on_the_better_an
     pair = {"prompt": "Q", "chosen": [user(), assistant()], "rejected": [user(), assistant("B")]}
     with pytest.raises(PlaitError, match=r"no row to train on: .*chosen and rejected.*--column chosen"):
         seen(tmp_path, template(), pair | {"messages": pair["chosen"]})
-    for column in ("chosen", "prompt,chosen"):
+    for column in ("chosen", "prompt,chosen", "messages"):
         assert shown(tmp_path / "model", tmp_path / "chats.jsonl", column=column) == [f"{ASKED}⟦A<|end|>⟧"]
 
 

@@ -294,3 +294,15 @@ def test_a_refusal_gives_the_templates_reason_for_the_chat_as_it_was_written(tmp
     source = template(CALLS + "{{ raise_exception('one call at a time') if (m.tool_calls or [])[1:] else m.content }}")
     with pytest.raises(PlaitError, match=r"line 1: .*one call at a time"):
         seen(tmp_path, source, row(user(), assistant("W", tool_calls=[call(), call()])))
+
+
+def test_a_name_or_a_number_that_is_left_out_is_counted_though_its_like_is_in_the_text(tmp_path):
+    keys_only = "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | join }}"
+    rows = row(user(name="Bob"), assistant("Hi Bob")), row(user(), assistant(tool_calls=[call({"depth": 2.5})]))
+    notices = seen(tmp_path, template(keys_only + "{% endfor %}"), *rows).notices
+    assert_notices(notices, "key 'name'.*line 1", "arguments.*line 2")
+
+
+def test_parts_are_never_trained_as_python_writes_them(tmp_path):
+    with pytest.raises(PlaitError, match="leaves out the content"):
+        seen(tmp_path, template("{{ m.content | truncate(12) }}"), row(user(), assistant()))

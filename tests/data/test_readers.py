@@ -101,7 +101,7 @@ def test_a_markdown_fence_around_a_table_is_no_row(tmp_path, model, fence):
     notices = []
     assert shown(model, lone, notices=notices) == ["⟦<s>yes</s>⟧", f"⟦<s>a\n{fence}</s>⟧"]
     assert f"lines from a table's closing Markdown fence on, left out: 2 (first: {lone}, line 7)" in notices
-    assert shown(model, write(tmp_path / "b.csv", f"{fence}\n{table()}{fence}")) == SHOWN
+    assert shown(model, write(tmp_path / "b.csv", f"{fence}\n{table()}{fence * 2}")) == SHOWN
     assert shown(model, write(tmp_path / "c.csv", f"text\n{fence}\n")) == [f"⟦<s>{fence}</s>⟧"]
 
 

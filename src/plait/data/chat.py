@@ -216,7 +216,10 @@ class ChatTemplate:
     def _learn_style(self, has_tools: bool, switches: Switches) -> _Style:
         def probe(chat: Chat, prompt: bool) -> Located:
             marked = Marked(chat, self._tags)
-            return marked.locate(self._apply(chat, marked.messages, prompt))
+            rendering = self._apply(chat, marked.messages, prompt)
+            if "{'type': 'text'" in rendering:  # It takes no parts, and has written them as Python would.
+                raise RowError("the model's chat template does not read content in parts")
+            return marked.locate(rendering)
 
         plain = Chat([], _PROBE_TOOLS if has_tools else None, dict(switches))
         forms = [plain, plain._replace(tools=[]), plain._replace(content_form="parts")]

@@ -129,10 +129,12 @@ class Columns:
             return None
         if shape is None:
             raise RowError(self.not_found(given))
+        # Data sets such as UltraFeedback repeat the better answer in a column for fine-tuning.
+        is_better = self._column is not None and "chosen" in fields and fields["chosen"] == fields[shape[-1]]
         # The lists of a preference row of PaddleNLP's do not make a chat.
         document = None if "src" in shape and _preference(fields, shape) else self._shapes[shape](row, *shape)
         may_be_judged = not (_JUDGEMENTS.isdisjoint(fields) or isinstance(document, str | Tokens))
-        if may_be_judged and (reason := _preference(fields, shape) or _verdict(row)):
+        if may_be_judged and (reason := (not is_better and _preference(fields, shape)) or _verdict(row)):
             notices[:] = [reason]
             return None
         if unread := [name for name, value in fields.items() if is_filled(value)]:

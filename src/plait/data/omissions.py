@@ -82,7 +82,9 @@ def unused_keys(chat: Chat, text: str, source: str, reserved: set[str]) -> set[s
     notices = set()
     for message in chat.messages:
         for key in message.keys() - _CHECKED_ELSEWHERE if len(message) > 2 else ():
-            if (key, message["role"]) != ("name", "tool") and not _is_used(key, message[key], text, source):
+            if (key, message["role"]) == ("name", "tool"):
+                continue
+            if not _is_used(key, message[key], text, source) or _is_only_mentioned(message[key], chat, text):
                 notices.add(_lacks(f"messages' key {key[:50]!r}"))
         for fields in (it for call in message.get("tool_calls", ()) for it in (call, call["function"])):
             for key in fields.keys() - _OF_EVERY_CALL:
@@ -102,6 +104,13 @@ def _is_prose(value: Any) -> bool:
 
 def _is_used(key: str, value: Any, text: str, source: str) -> bool:
     return not is_filled(value) or (key in source and all(_holds(text, it) for it in strings_in(value)))
+
+
+def _is_only_mentioned(value: Any, chat: Chat, text: str) -> bool:
+    """A speaker's name may be in the text just because a message says it."""
+    if not (isinstance(value, str) and value.strip() and value in text):
+        return False
+    return text.count(value) <= sum(message["content"].count(value) for message in chat.messages)
 
 
 def _notice_for(piece: Piece, chat: Chat) -> str:
@@ -128,7 +137,7 @@ def _keys_and_numbers(value: Any) -> Iterator[str]:
         yield from value if isinstance(value, dict) else ()
         for member in value.values() if isinstance(value, dict) else value:
             yield from _keys_and_numbers(member)
-    elif type(value) is int:
+    elif type(value) in (int, float):
         yield str(value)
 
 

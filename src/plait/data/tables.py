@@ -43,7 +43,7 @@ def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Ta
     width = max(index for index, name in enumerate(header) if name.strip()) + 1
     names = [plain_name(name) or f"column {number}" for number, name in enumerate(header, 1)]
     for place, cells in records:
-        if fences and "".join(cells).strip() == fences[-1]:
+        if fences and re.fullmatch(rf"\s*{fences[-1]}+\s*", "".join(cells)):
             for number, line in enumerate(chain(["`"], rest), place.number):
                 if line.strip():
                     tally.add("lines from a table's closing Markdown fence on, left out", Place(path, number))
