@@ -79,6 +79,8 @@ def test_a_resume_keeps_the_runs_own_files_though_the_source_has_changed(tmp_pat
     (source / "README.md").unlink()
     add_tensors(with_files(source, "nohup.out"), {"mtp.fc.weight": torch.tensor([[0.0, 0.0], [1.0, 1.0]])})
     assert unlike_source(export(run.train_here("--max-steps 2").folder), kept) == []
+    (source / "model.safetensors").unlink()
+    assert unlike_source(export(run.train_here("--max-steps 3").folder), kept) == []
 
 
 def test_files_pass_through_the_checkpoint_of_a_run_from_scratch(tmp_path, source, data):

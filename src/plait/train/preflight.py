@@ -9,6 +9,7 @@ import torch
 from plait.checkpoint.flash.start import peek
 from plait.checkpoint.history import History
 from plait.checkpoint.peek import Peeked
+from plait.checkpoint.pretrained import has_weights
 from plait.checkpoint.survey import Survey
 from plait.data.prepare import prepare
 from plait.data.resume import prepare_resumed
@@ -45,8 +46,8 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     folder = source or described
     if folder is None:
         raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
-    has_weights = source is not None and not config.from_scratch
-    vocab_size = trainee_for(folder).check(config, layout, folder, has_weights, notify)
+    from_weights = source is not None and not config.from_scratch
+    vocab_size = trainee_for(folder).check(config, layout, folder, from_weights, notify)
     config = fit_to_memory(config, layout, device, folder, notify)
     model = _identify(config, source, earlier)
     if peeked and described:
@@ -135,6 +136,9 @@ def _find_source(config: TrainConfig, saved: ModelIdentity | None, commits: Comm
         # A run from before commits were recorded cannot ask the Hub for the one that it began with.
         unpinned = saved and saved.name == config.model and is_hub_id(config.model) and config.model not in commits
         source = find_model(config.model, weights=not config.from_scratch, commits=commits, notify=notify)
+        if saved and saved.name == config.model and not (config.from_scratch or has_weights(source)):
+            notify(f"{config.model} no longer has its weights, so the checkpoint's own config and tokenizer are used")
+            return None
         if not (saved and unpinned) or fingerprint(source, weights=not config.from_scratch) == saved.fingerprint:
             return source
         del commits[config.model]
