@@ -192,6 +192,14 @@ def test_preference_rows_and_bad_answers_are_left_out_by_the_name_of_their_colum
     assert_notices(notices, *patterns, "with sort", r"not read \('label'\)")
 
 
+@pytest.mark.parametrize(("labels", "kept"), [([0, 1, "0"], [1]), ([0, "1", 2, False, "0"], [0, 1, 2, 4])])
+def test_a_label_of_0_marks_a_bad_answer_unless_the_column_holds_classes(tmp_path, labels, kept):
+    rows = [row(user(), assistant(str(number)), label=label) for number, label in enumerate(labels)]
+    texts, notices, _ = seen(tmp_path, template(), *rows)
+    assert texts == [f"{ASKED}⟦{number}<|end|>⟧" for number in kept]
+    assert_notices(notices, "label is false", *["taken for classes"] * (2 in labels))
+
+
 def test_a_file_of_preferences_is_refused_with_the_way_to_train_on_the_better_answers(tmp_path):
     pair = {"prompt": "Q", "chosen": [user(), assistant()], "rejected": [user(), assistant("B")]}
     with pytest.raises(PlaitError, match=r"no row to train on: .*chosen and rejected.*--column chosen"):

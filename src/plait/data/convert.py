@@ -21,9 +21,9 @@ _EMPTY = Tokens(np.empty(0, np.int64))
 class Converter:
     """Threads may share one: while the tokenizer works on a batch, Python renders the next."""
 
-    def __init__(self, model_folder: str, vocab_size: int, column: str | None) -> None:
-        self.arguments = model_folder, vocab_size, column
-        self.columns = Columns(column)
+    def __init__(self, model_folder: str, vocab_size: int, column: str | None, has_classes: bool = False) -> None:
+        self.arguments = model_folder, vocab_size, column, has_classes
+        self.columns = Columns(column, has_classes)
         self._encoder, self._vocab_size = Encoder(Path(model_folder)), vocab_size
         self._rendering = threading.Lock()
 

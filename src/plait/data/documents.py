@@ -24,6 +24,8 @@ from plait.data.rows import RowError
 
 IGNORED = -100
 LEFT_OUT = "which are not trained"  # Stands in the notice of each row that is left out for what it holds.
+FALSE_LABEL = "rows whose label is false"
+CLASS_LABEL = "rows whose label is 2 or more, so that its numbers are taken for classes, and 0 is trained too"
 
 
 class Tokens(NamedTuple):
@@ -73,7 +75,8 @@ class _Row:
 class Columns:
     """Finds a row's document by the names of its columns, or in those that `--column` names."""
 
-    def __init__(self, column: str | None) -> None:
+    def __init__(self, column: str | None, has_classes: bool = False) -> None:
+        self._has_classes = has_classes
         # Where a row has several shapes, the first wins: it says the most about what to train on.
         self._shapes: dict[tuple[str, ...], Callable[..., Document | None]] = {
             ("input_ids",): _tokens,
@@ -134,7 +137,9 @@ class Columns:
         # The lists of a preference row of PaddleNLP's do not make a chat.
         document = None if "src" in shape and _preference(fields, shape) else self._shapes[shape](row, *shape)
         may_be_judged = not (_JUDGEMENTS.isdisjoint(fields) or isinstance(document, str | Tokens))
-        if may_be_judged and (reason := (not is_better and _preference(fields, shape)) or _verdict(row)):
+        if may_be_judged and (
+            reason := (not is_better and _preference(fields, shape)) or _verdict(row, self._has_classes)
+        ):
             notices[:] = [reason]
             return None
         if unread := [name for name, value in fields.items() if is_filled(value)]:
@@ -159,8 +164,14 @@ def _preference(fields: Fields, shape: tuple[str, ...]) -> str | None:
     return f"preference rows (with {' and '.join(names)}), {LEFT_OUT}; {_PREFERENCE_REMEDY}"
 
 
-def _verdict(row: _Row) -> str | None:
-    """Unpaired preference data marks its bad answers."""
+def _verdict(row: _Row, has_classes: bool) -> str | None:
+    """Unpaired preference data marks its bad answers. Chats made from a classifier's data keep their class there."""
+    if (label := str(row.fields.get("label")).strip().removesuffix(".0")).isdecimal():
+        if label.lstrip("0") not in ("", "1"):
+            row.notices.append(CLASS_LABEL)
+            has_classes = True
+        if has_classes:
+            del row.fields["label"]
     for name in _VERDICTS:
         if (verdict := as_number(row.fields.get(name))) == 0:
             return f"rows whose {name} is false, {LEFT_OUT}; rename that column unless it marks bad answers"

@@ -12,7 +12,7 @@ from plait.data.chat import NEVER_STOPS
 from plait.data.convert import Converter
 from plait.data.corpus import Corpus
 from plait.data.description import TOKENIZER_SETTINGS, read_json, stopping_at, with_files
-from plait.data.documents import LEFT_OUT
+from plait.data.documents import CLASS_LABEL, FALSE_LABEL, LEFT_OUT
 from plait.data.ingest import ingest, place_of
 from plait.data.rows import Tally
 from plait.data.samples import Samples
@@ -25,7 +25,7 @@ from plait.errors import Notify, PlaitError
 from plait.model.source import Commits
 
 # Raise it when the same files would give other tokens or notices. Runs whose tokens stay the same resume exactly.
-_READING_VERSION = 5
+_READING_VERSION = 6
 
 
 class Source(BaseModel, frozen=True):
@@ -156,6 +156,11 @@ class Preparer:
 
         def build(folder: Path) -> dict[str, Any]:
             summary = ingest(files, self._converter, self._text_unit, folder)
+            kinds = [kind for kind, *_ in summary["tally"]]
+            # Only the whole column tells a class 0 from a bad answer.
+            if CLASS_LABEL in kinds and any(kind.startswith(FALSE_LABEL) for kind in kinds):
+                with_classes = Converter(*self._converter.arguments[:3], has_classes=True)
+                summary = ingest(files, with_classes, self._text_unit, folder)
             if contents() != expected:
                 raise PlaitError(f"{' '.join(entries)} changed while it was read; start again once it is written")
             return summary
