@@ -23,6 +23,9 @@ class Journal(ExitStack):
             self.callback(self._open_folder.close)
         self._display = Display(0)  # Prints plain lines until the length of the run is known.
         self._metrics: MetricsLog | None = None
+        # Held back until the start is accepted, so that a refused one leaves the run's records as they were.
+        self._early: list[tuple[str, dict[str, Any]]] | None = []
+        self.callback(self._log_early_events)
 
     @property
     def folder(self) -> Path:
@@ -35,11 +38,13 @@ class Journal(ExitStack):
         job, step = self._job, resumed.step if resumed else 0
         if resumed is None and run_folder.has_steps(self.folder):
             if saves := [event for event in read_events(self.folder) if event["kind"] == "save"]:
+                self._early = []
                 raise PlaitError(
                     f"the run in {self.folder} saved step {saves[-1].get('step')}, but no checkpoint is to be found. "
                     "Put one back or mount its disk; to start again from step 0, choose another --output-dir"
                 )
             self.notice("the earlier run in this folder saved no state, so training starts again from step 0")
+        self._log_early_events()
         run_folder.record_model(self.folder, job.model)
         if resumed and rolled_back and (kept := roll_back(self.folder, step, resumed.trainer["record"])):
             self.notice(f"the metrics go back to step {step}, and {kept} keeps them as they were")
@@ -71,6 +76,13 @@ class Journal(ExitStack):
             self.event("notice", text=text)
 
     def event(self, kind: str, **fields: Any) -> None:
-        if self._open_folder:
+        if (early := self._early) is not None and kind != "save":
+            early.append((kind, fields))
+        elif self._open_folder:
             with suppress(PlaitError):  # A full disk must not hide the news that it is full.
                 log_event(self._open_folder.steady_path, kind, **fields)
+
+    def _log_early_events(self) -> None:
+        early, self._early = self._early, None
+        for kind, fields in early or ():
+            self.event(kind, **fields)
