@@ -26,12 +26,12 @@ import torch
 from safetensors.torch import load_file
 
 from plait.checkpoint import save
-from plait.checkpoint.flash import copier, link
-from plait.checkpoint.flash.area import Area
-from plait.checkpoint.flash.vault import Vault
 from plait.cli.main import main as plait
+from plait.monitor.metrics import read_metrics
+from plait.snapshot.manager import Vault
+from plait.snapshot.saver import client, copier
+from plait.snapshot.shm_directory import Area
 from plait.train import loop
-from plait.train.metrics import read_metrics
 
 RANKS = 4
 VICTIMS = ("a trainer", "a saver", "everything")
@@ -159,8 +159,8 @@ def _train_slowly(signs: Path, job: Any) -> None:
         leave(f"pids-{rank}", json.dumps([os.getpid(), saver]))
         return saver
 
-    real_start_saver, start, copy_piece = link.start_saver, Vault.start, copier.copy_piece
-    link.start_saver = start_saver
+    real_start_saver, start, copy_piece = client.start_saver, Vault.start, copier.copy_piece
+    client.start_saver = start_saver
     Vault.start = lambda vault, step: (start(vault, step), leave("started", str(step)))
     copier.PIECE_BYTES = 8192
     copier.copy_piece = lambda source, target: (copy_piece(source, target), time.sleep(0.001))

@@ -18,22 +18,22 @@ from typing import Any
 import checkpoint_stall
 import torch
 import torch.distributed as dist
+from plait.storage.opening import open_store
 from torch import Tensor
 from works import llama
 
-from plait.checkpoint.owned import Owned
-from plait.checkpoint.progress import Progress
 from plait.checkpoint.resume import restore
 from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import open_store
+from plait.checkpoint.trainer_state import Progress
+from plait.config.checkpoint import SaveSettings
+from plait.launch.launcher import run_ranks
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.model.families import read_architecture
 from plait.model.shapes import assign_layers, parameter_specs
-from plait.optim.buffers import STATE_ROWS
 from plait.parallel.group import Group
-from plait.train.launch import run_ranks
+from plait.state.buffers import STATE_ROWS
+from plait.state.owned import Owned
 
 SMOLLM2 = llama(576, 30, 9, 3, 1536, 49152, tied=True)
 SAVED_ON, LOADED_ON = Layout(sharding=2), Layout(tp=2)

@@ -81,8 +81,8 @@ def instrument(method: str, every: int, steps: int, folder: Path) -> None:
     """In each rank: time the calls by which the loop saves, and put a peer in Plait's place."""
     import torch
 
-    from plait.checkpoint.flash.vault import Vault
-    from plait.train.journal import Journal
+    from plait.snapshot.manager import Vault
+    from plait.train.logger import Journal
 
     torch.set_num_threads(1)  # So that one rank on two cores leaves one spare, as a GPU machine does.
     log: dict[str, Any] = {"ends": [], "blocked": [], "durable": {}}

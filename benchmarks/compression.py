@@ -12,15 +12,15 @@ import torch
 from works import train_on_real_text
 
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.settings import SaveSettings
 from plait.checkpoint.tools import find_checkpoints
+from plait.config.checkpoint import SaveSettings
+from plait.hub.download import description_files
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
-from plait.model.source import description_files
-from plait.optim.buffers import FlatBuffers
+from plait.monitor.metrics import read_metrics
 from plait.parallel.group import Group
-from plait.train.metrics import read_metrics
+from plait.state.buffers import FlatBuffers
 
 LOSSY = {
     "int4, no masters": {"compress": "int4", "save_master_weights": False},

@@ -21,10 +21,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from unittest import mock
 
+from plait.config.data import DataSettings
 from plait.data.prepare import prepare
-from plait.data.settings import DataSettings
 from plait.data.tokenizer import load_tokenizer
-from plait.model.source import find_model, read_config
+from plait.hub.download import find_model, read_config
 
 PARAGRAPHS = [text for topic in topics.values() for text in topic.split("\n\n") if text.strip()]
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from plait.pipeline.actions import Op, ScheduleName
+from plait.config.train import ScheduleName
+from plait.pipeline.actions import Op
 from plait.pipeline.schedules import build_schedule
 from plait.pipeline.simulator import Costs, Span, simulate
 

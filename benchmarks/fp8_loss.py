@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from works import train_on_real_text
 
-from plait.train.metrics import read_metrics
+from plait.monitor.metrics import read_metrics
 
 WORK = "--model HuggingFaceTB/SmolLM2-135M --max-steps 200 --seq-len 128 --global-batch-size 2 --eval-share 0.05"
 

@@ -21,14 +21,14 @@ import torch
 from safetensors.torch import save_file
 
 from plait.cli.flags import Parser, add_flags, read_settings
+from plait.config.train import TrainConfig
+from plait.launch.launcher import run_ranks
 from plait.model.families import read_architecture
 from plait.model.shapes import parameter_specs
 from plait.plan.memory import memory
 from plait.plan.settings import describe_workload
 from plait.train import loop
-from plait.train.config import TrainConfig
 from plait.train.job import Job
-from plait.train.launch import run_ranks
 from plait.train.preflight import preflight
 
 MIB = 1 << 20

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from works import Work, llama, spread
 
-from plait.optim.overlap import Overlap
 from plait.parallel.group import Group
+from plait.state.reducer import Overlap
 from plait.train import trainee
 from plait.train.loop import Loop
 

@@ -19,10 +19,10 @@ import torch
 import torch.distributed as dist
 from works import Work, llama, spread
 
-from plait.model import matmuls
-from plait.train.launch import PRELOADED, run_ranks
+from plait.launch.launcher import PRELOADED, run_ranks
+from plait.monitor.metrics import Record
+from plait.ops import matmuls
 from plait.train.loop import Loop
-from plait.train.metrics import Record
 
 WORKS = {
     "cpu-25m": Work(llama(512, 8, 8, 4, 1408, 4096, tied=False), seq_len=256, batch=8, micro_batch=2),

@@ -20,8 +20,8 @@ from unittest import mock
 import numpy as np
 
 from plait.cli.main import main
+from plait.monitor.metrics import Record, read_metrics
 from plait.train import loop
-from plait.train.metrics import Record, read_metrics
 
 
 def llama(hidden: int, layers: int, heads: int, kv_heads: int, mlp: int, vocab: int, *, tied: bool) -> dict[str, Any]:

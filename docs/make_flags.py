@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from plait.cli.flags import describe_default, flag_usage, sections
-from plait.train.config import TrainConfig
+from plait.config.train import TrainConfig
 
 PAGE = Path(__file__).with_name("flags.md")
 INTRODUCTION = """\

@@ -10,14 +10,14 @@ import torch
 from hypothesis import settings
 
 from plait.device import fast_paths
-from plait.train import launch
+from plait.launch import launcher
 from tests.simulated_gpu import on_a_gpu, simulate
 from tests.simulated_gpu.savers import fork_savers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Hundreds of ranks are forked from one server, so it imports for them what many would import for themselves.
-launch.PRELOADED.extend(["pytest", "torch._dynamo", "plait.train.module_trainee", "tests.simulated_gpu"])
+launcher.PRELOADED.extend(["pytest", "torch._dynamo", "plait.train.module_trainee", "tests.simulated_gpu"])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,5 +60,5 @@ def quick_start(gpu, monkeypatch):
 
 def import_before_simulating():
     """These keep tables of torch's functions, which later tests need to hold the real ones."""
-    for module in ("torch._dynamo", "plait.optim.guards"):
+    for module in ("torch._dynamo", "plait.state.guards"):
         importlib.import_module(module)

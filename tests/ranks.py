@@ -2,7 +2,7 @@
 
 import importlib
 
-from plait.train.launch import run_ranks
+from plait.launch.launcher import run_ranks
 
 
 def run_on_ranks(function, world_size, *arguments, deadline=180):

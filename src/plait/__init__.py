@@ -8,13 +8,13 @@ from plait.errors import PlaitError
 __all__ = ["Engine", "LiveBuffers", "PlaitError"]
 
 if TYPE_CHECKING:
-    from plait.checkpoint.flash.live import LiveBuffers
-    from plait.train.engine import Engine
+    from plait.engine.engine import Engine
+    from plait.snapshot.live import LiveBuffers
 else:
 
     def __getattr__(name: str) -> object:
         """These import torch, which `plait --help` has no time for."""
-        homes = {"Engine": "plait.train.engine", "LiveBuffers": "plait.checkpoint.flash.live"}
+        homes = {"Engine": "plait.engine.engine", "LiveBuffers": "plait.snapshot.live"}
         if name not in homes:
             raise AttributeError(f"module 'plait' has no attribute {name!r}")
         return getattr(import_module(homes[name]), name)

@@ -3,14 +3,14 @@ import secrets
 
 import pytest
 
-from plait.train import launch
+from plait.launch import launcher
 
-launch.PRELOADED.append("hypothesis")  # Or every rank of these tests imports it, with `tests.layout.plans`.
+launcher.PRELOADED.append("hypothesis")  # Or every rank of these tests imports it, with `tests.layout.plans`.
 
 
 @pytest.fixture(scope="session")
 def s3_port(tmp_path_factory):
-    from tests.checkpoint.s3 import s3_server
+    from tests.storage.s3 import s3_server
 
     with s3_server(tmp_path_factory.mktemp("s3")) as port:
         yield port
@@ -21,7 +21,7 @@ def s3(s3_port, monkeypatch):
     """The relay to the server, with this process and its ranks set up to use it and nothing else."""
     import s3fs
 
-    from tests.checkpoint.s3 import KEYS, Relay
+    from tests.storage.s3 import KEYS, Relay
 
     relay = Relay(s3_port)
     for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -38,7 +38,7 @@ def s3(s3_port, monkeypatch):
 @pytest.fixture
 def url(s3, monkeypatch):
     """Of a new run in the bucket."""
-    from tests.checkpoint.s3 import BUCKET
+    from tests.storage.s3 import BUCKET
 
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)  # Its patience would only make the tests slow.
     return f"s3://{BUCKET}/{secrets.token_hex(4)}/run"

@@ -5,7 +5,7 @@ import os
 import threading
 from dataclasses import dataclass, field
 
-from plait.checkpoint.store import LocalStore
+from plait.storage.store import LocalStore
 
 OPERATIONS = ("folders", "files", "read_into", "remove", "rename", "make_folder", "remove_folder", "sync_folder")
 

@@ -4,17 +4,17 @@ import json
 from dataclasses import replace
 
 import torch
+from plait.storage.opening import open_store
 from safetensors.torch import load_file
 
-from plait.checkpoint.owned import Owned, held
-from plait.checkpoint.progress import Progress
 from plait.checkpoint.resume import restore
 from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import open_store
+from plait.checkpoint.trainer_state import Progress
+from plait.config.checkpoint import SaveSettings
 from plait.layout.degrees import Layout
-from plait.optim.buffers import STATE_ROWS, FlatBuffers
 from plait.parallel.group import Group
+from plait.state.buffers import STATE_ROWS, FlatBuffers
+from plait.state.owned import Owned, held
 from tests.layout.plans import indices, make_plan
 
 MODEL_FILES = {

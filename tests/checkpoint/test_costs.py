@@ -8,16 +8,16 @@ import torch
 
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.contents import list_items, plan_files
 from plait.checkpoint.export import export
-from plait.checkpoint.manifest import BLOCK_BYTES
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import LocalStore
+from plait.checkpoint.format.contents import list_items, plan_files
+from plait.checkpoint.format.manifest import BLOCK_BYTES
+from plait.checkpoint.trainer_state import Progress
+from plait.config.checkpoint import SaveSettings
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
-from plait.optim.buffers import FlatBuffers
+from plait.state.buffers import FlatBuffers
+from plait.storage.store import LocalStore
 from tests.checkpoint.states import assert_holds, flip, resume, save, truth, world
 from tests.layout.plans import make_plan
 from tests.ranks import run_on_ranks

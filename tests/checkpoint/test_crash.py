@@ -12,11 +12,11 @@ import pytest
 
 from plait.checkpoint import save as saving
 from plait.checkpoint import survey, tools
-from plait.checkpoint.faults import StoreError
-from plait.checkpoint.store import LocalStore
+from plait.checkpoint.format.faults import StoreError
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
+from plait.storage.store import LocalStore
 from tests.checkpoint.failing_store import FailingStore, PowerCut
 from tests.checkpoint.states import contents, flip, names, resumed_step, save, world
 from tests.ranks import run_on_ranks

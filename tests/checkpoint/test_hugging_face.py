@@ -8,22 +8,22 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from plait.checkpoint import tensor_file
 from plait.checkpoint.checkpointer import Checkpointer
 from plait.checkpoint.description import describe_as
-from plait.checkpoint.owned import held
+from plait.checkpoint.format import tensor_file
 from plait.checkpoint.peek import peek
 from plait.checkpoint.pretrained import check_model, load_model
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.trainer_state import Progress
 from plait.cli.main import main
+from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
+from plait.hub.download import description_files
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
-from plait.model.source import description_files
-from plait.optim.buffers import FlatBuffers
 from plait.parallel.group import Group
+from plait.state.buffers import FlatBuffers
+from plait.state.owned import held
 from tests.checkpoint.states import contents, flip, names, read_part, save, small_plan, truth
 from tests.layout.plans import indices
 

@@ -9,15 +9,15 @@ import torch
 
 from plait.checkpoint import tools
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.manifest import seal
+from plait.checkpoint.format.manifest import seal
 from plait.checkpoint.peek import peek
-from plait.checkpoint.progress import Progress
 from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import LocalStore
+from plait.checkpoint.trainer_state import Progress
+from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.parallel.group import Group
+from plait.storage.store import LocalStore
 from tests.checkpoint.states import (
     MODEL_FILES,
     blank,

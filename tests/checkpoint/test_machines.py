@@ -8,7 +8,7 @@ import torch
 
 from plait.checkpoint.catalog import UNFINISHED
 from plait.checkpoint.resume import newest_step
-from plait.checkpoint.settings import SaveSettings
+from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from tests.checkpoint.states import assert_holds, contents, flip, names, resume, save, small_plan, truth, world
 from tests.ranks import run_on_ranks

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plait.checkpoint.regions import find_regions
+from plait.checkpoint.format.regions import find_regions
 
 
 @st.composite

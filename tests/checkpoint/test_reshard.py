@@ -161,7 +161,7 @@ def test_a_missing_share_is_never_saved(tmp_path):
 @pytest.mark.gpu
 def test_state_on_a_gpu_is_saved_and_loaded(tmp_path):
     from plait.checkpoint.resume import restore
-    from plait.checkpoint.settings import SaveSettings
+    from plait.config.checkpoint import SaveSettings
     from plait.parallel.group import Group
 
     plan, other = small_plan(tp=2), small_plan(sharding=2)

@@ -8,14 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plait.checkpoint import compress
-from plait.checkpoint.contents import list_items
 from plait.checkpoint.dither import dither
-from plait.checkpoint.manifest import GROUP
-from plait.checkpoint.owned import held, whole
-from plait.checkpoint.settings import SaveSettings
+from plait.checkpoint.format import compress
+from plait.checkpoint.format.contents import list_items
+from plait.checkpoint.format.manifest import GROUP
+from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
+from plait.state.owned import held, whole
 from tests.checkpoint.states import assert_holds, names, read_part, resume, save, small_plan, truth
 from tests.layout.plans import indices, make_plan
 

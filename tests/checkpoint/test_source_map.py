@@ -8,21 +8,21 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from plait.storage.opening import open_store
 from safetensors.torch import load_file, save_file
 
 from plait.checkpoint import read, shared, write
 from plait.checkpoint.export import export
-from plait.checkpoint.object_store import ObjectStore
+from plait.checkpoint.format.regions import find_regions
+from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
 from plait.checkpoint.pretrained import stored_tensors
-from plait.checkpoint.regions import find_regions
-from plait.checkpoint.source_map import SOURCE_MAP, SourceMap
 from plait.checkpoint.source_tensors import Traced, map_weights, untrained_file
-from plait.checkpoint.store import open_store
 from plait.checkpoint.tools import find_checkpoints, verify
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
+from plait.storage.object_store import ObjectStore
 from tests.checkpoint import states
 from tests.checkpoint.states import assert_holds, flip, read_part, resume, resumed_step, save, truth, world
 from tests.ranks import run_on_ranks

@@ -7,8 +7,8 @@ import sys
 
 import torch
 
-from tests.checkpoint.s3 import free_ports
 from tests.checkpoint.states import read_part
+from tests.storage.s3 import free_ports
 from tests.train.runs import Run, make_model, random_rows, write_rows
 
 

@@ -5,8 +5,8 @@ import codecs
 import pytest
 
 from plait.cli.flags import Parser, add_flags, read_settings
+from plait.config.train import TrainConfig
 from plait.errors import PlaitError
-from plait.train.config import TrainConfig
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -6,9 +6,9 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from plait.config.data import DataSettings
 from plait.data.corpus import Corpus
 from plait.data.prepare import Preparer, prepare
-from plait.data.settings import DataSettings
 
 VOCAB_SIZE = 512
 BOS, EOS = 0, 1

@@ -13,7 +13,7 @@ from plait.data.rows import RowError
 from plait.data.spans import TokenSizes, by_bytes, by_offsets
 from plait.data.tokenizer import Encoder, load_tokenizer
 from plait.errors import PlaitError
-from plait.model.source import find_model
+from plait.hub.download import find_model
 from tests.data.fixtures import BOS, EOS, TEMPLATES, documents, shown, write_jsonl, write_model
 
 

@@ -24,7 +24,7 @@ import os, signal, sys, time
 from pathlib import Path
 from plait.data.corpus import CorpusWriter
 from plait.data.prepare import prepare
-from plait.data.settings import DataSettings
+from plait.config.data import DataSettings
 
 append = CorpusWriter.append
 CorpusWriter.append = lambda *args: (append(*args), {while_writing})

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from plait.cli.main import main
-from plait.train.feed import Feed
+from plait.train.loader import Feed
 from tests.data.chats import MARKERS, assistant, row, template, user
 from tests.data.fixtures import EOS, TEMPLATES, VOCAB_SIZE, write_jsonl, write_model
 from tests.train.runs import Run, assert_bit_equal, make_model

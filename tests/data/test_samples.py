@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from plait.config.data import DataSettings
 from plait.data.order import Mixture, Permutation
 from plait.data.packing import pack
 from plait.data.prepare import PreparedData
-from plait.data.settings import DataSettings
 from plait.errors import PlaitError
 from tests.data.fixtures import documents, prepared, token_rows, write_jsonl
 

@@ -13,10 +13,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import plait
-from plait.checkpoint.flash.area import Area
+from plait.snapshot.shm_directory import Area
+from tests.engine import own_loops
+from tests.engine.own_loops import Awkward, delay_collectives, make_optimizer, train, train_plainly, train_step
 from tests.ranks import run_on_ranks
-from tests.train import own_loops
-from tests.train.own_loops import Awkward, delay_collectives, make_optimizer, train, train_plainly, train_step
 from tests.train.reference import relative_error
 from tests.train.runs import make_model, read_tensors
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.works import llama
-from plait.host import usable_cores
+from plait.host.limits import usable_cores
 
 ROOT = Path(__file__).parents[2]
 SMOLLM2 = llama(576, 30, 9, 3, 1536, 49152, tied=True)

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from plait.errors import ProcessFailed
-from plait.train.rendezvous import claim_device
+from plait.launch.rendezvous import claim_device
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu", "quick_start")

@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
-from plait import host
-from plait.checkpoint.flash import room
-from plait.train import rendezvous
+from plait.host import limits as host
+from plait.launch import rendezvous
+from plait.snapshot import capacity
 
 GIB = 1 << 30
 UNLIMITED_V1 = str((1 << 63) - 4096)
@@ -105,4 +105,4 @@ def test_ranks_and_savers_start_no_more_threads_than_the_quota_runs(lay_out, mon
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     rendezvous._share_cores()
-    assert (counts, room.saver_threads(torch.device("cuda"), 2)) == ([4], 2)
+    assert (counts, capacity.saver_threads(torch.device("cuda"), 2)) == ([4], 2)

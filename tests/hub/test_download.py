@@ -6,7 +6,7 @@ import huggingface_hub.utils
 import pytest
 
 from plait.errors import PlaitError
-from plait.model.source import find_config, find_model
+from plait.hub.download import find_config, find_model
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 FILES = {

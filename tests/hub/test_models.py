@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from plait.errors import PlaitError
-from plait.model.source import find_config, find_model
+from plait.hub.download import find_config, find_model
 from tests.data.fixtures import TEMPLATES, VOCAB_SIZE, write_jsonl, write_model
 from tests.train.runs import Run, assert_bit_equal, make_model
 

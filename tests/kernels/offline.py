@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from plait.model.fused import Fused
+from plait.ops.fused import Fused
 from tests.kernels.interpreter import interpret
 
 GPU = torch.device("cuda", 0)

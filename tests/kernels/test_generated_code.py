@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from plait.device.comparison import Comparison
-from plait.model import fused, kernels
-from plait.model.kernel_calls import copy_of, kernel_calls
-from plait.model.widths import Widths
+from plait.ops import fused, kernels
+from plait.ops.kernel_calls import copy_of, kernel_calls
+from plait.ops.widths import Widths
 from tests.kernels.offline import tensors_in
-from tests.model.chats import packed_chats
-from tests.model.steps import CPU, logits_with_minus_infinity
+from tests.ops.chats import packed_chats
+from tests.ops.steps import CPU, logits_with_minus_infinity
 
 MOST_BYTES = 1.1  # Times the least possible.
 
@@ -37,7 +37,7 @@ each_kernel = pytest.mark.parametrize(
 
 @pytest.fixture
 def calls(card, run, kernel):
-    if card.capability < 89 and kernel.plain.__module__ == "plait.model.fp8":
+    if card.capability < 89 and kernel.plain.__module__ == "plait.ops.fp8":
         pytest.skip("this card has no fp8")
     return kernel_calls(*RUNS[run], CPU)[kernel]
 

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from plait.model.fused import Fused
+from plait.ops.fused import Fused
 from tests.kernels.interpreter import interpret
 
 

@@ -9,15 +9,15 @@ import time
 import pytest
 import torch.distributed as dist
 
-from plait import waiting
 from plait.errors import PlaitError
-from plait.train import rendezvous
+from plait.host import waiting
+from plait.launch import rendezvous
+from tests.launch.test_clusters import free_port
 from tests.ranks import run_on_ranks
-from tests.train.test_clusters import free_port
 
 STEP = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 PTY = {"SLURM_PTY_PORT": "40000", "SLURM_PTY_WIN_COL": "80", "SLURM_PTY_WIN_ROW": "24"}
-ASK = "from plait.train.launch import outside_world_size as size; print(size(), size())"
+ASK = "from plait.launch.launcher import outside_world_size as size; print(size(), size())"
 
 
 @pytest.mark.parametrize(

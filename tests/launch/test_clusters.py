@@ -15,7 +15,7 @@ import pytest
 import torch.distributed as dist
 
 from plait.cli.main import main
-from plait.train.rendezvous import unused_part
+from plait.launch.rendezvous import unused_part
 from tests.ranks import run_on_ranks
 from tests.train.runs import Run, assert_bit_equal, make_model, random_rows, write_rows
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from plait.monitor.metrics import read_events
 from plait.train import preflight
-from plait.train.metrics import read_events
 from tests.train import hooks
 from tests.train.runs import assert_bit_equal
 

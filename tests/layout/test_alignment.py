@@ -5,11 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from plait.layout.alignment import token_multiple
 
+from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
 from plait.layout.degrees import Layout, aligned_split
-from plait.model.batch import MicroBatch
-from plait.model.shapes import token_multiple
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
-from plait.model import kernels, shapes
+from plait.model import shapes
 from plait.model.families import FAMILIES, read_architecture
 from plait.model.rotary import rotary_table
+from plait.ops import kernels
 
 SCALINGS = [
     {"rope_type": "default"},

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from plait.train.display import Display, format_duration
-from tests.train.records import step_record
+from plait.monitor.display import Display, format_duration
+from tests.monitor.records import step_record
 
 AWKWARD = "[bold]resumed from step 3[/bold] :smile:\t" + "long " * 60
 
@@ -66,7 +66,7 @@ def test_a_terminal_gets_a_live_display_with_notices_above_it(monkeypatch, encod
 
 def test_a_run_outlives_the_reader_of_its_output_and_the_records_need_no_torch():
     script = (
-        "import sys, plait.train.trackers, plait.train.display as d\n"
+        "import sys, plait.monitor.trackers, plait.monitor.display as d\n"
         "with d.Display(1) as display: display.notice('one'); display.notice('two')\n"
         "sys.exit('torch' in sys.modules)"
     )

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from plait.errors import PlaitError
-from plait.train.metrics import MetricsLog, log_event, read_events, read_metrics
-from tests.train.records import step_record
+from plait.monitor.metrics import MetricsLog, log_event, read_events, read_metrics
+from tests.monitor.records import step_record
 
 
 def lines(*steps):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from plait.errors import PlaitError
-from plait.train.trackers import Trackers, check_installed
-from tests.train.records import step_record
+from plait.monitor.trackers import Trackers, check_installed
+from tests.monitor.records import step_record
 
 
 def crash_and_resume(name, folder):
@@ -50,7 +50,7 @@ def test_wandb_continues_the_same_run(tmp_path, monkeypatch):
     for folder in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{folder}_DIR", str(tmp_path / folder))
     # In a process of its own, which takes wandb's service process with it when it ends.
-    script = f"from tests.train.test_trackers import *; crash_and_resume('wandb', {str(tmp_path)!r})"
+    script = f"from tests.monitor.test_trackers import *; crash_and_resume('wandb', {str(tmp_path)!r})"
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120
     )

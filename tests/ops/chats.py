@@ -3,10 +3,11 @@
 import random
 from pydoc_data.topics import topics
 
-from plait.model.batch import MicroBatch
-from plait.model.shapes import token_alignment
+from plait.layout.alignment import token_alignment
+
+from plait.data.batch import MicroBatch
 from tests.data.fixtures import prepared, write_jsonl, write_model
-from tests.model.steps import CPU
+from tests.ops.steps import CPU
 
 _PARAGRAPHS = [text for topic in topics.values() for text in topic.split("\n\n") if text.strip()]
 

@@ -10,8 +10,8 @@ from plait.layout.degrees import Layout
 from plait.model import shapes
 from plait.model.decoder import Decoder
 from plait.model.families import read_architecture
-from plait.model.fused import Fused
-from plait.model.widths import Widths
+from plait.ops.fused import Fused
+from plait.ops.widths import Widths
 from plait.parallel.mesh import Mesh
 
 CPU = torch.device("cpu")

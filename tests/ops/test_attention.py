@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
-from plait.model.attention import attend, attend_with_dropout
-from plait.model.batch import MicroBatch
+from plait.ops.attention import attend, attend_with_dropout
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from plait.model import fp8
-from plait.model.matmuls import Kept
+from plait.ops import fp8
+from plait.ops.matmuls import Kept
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SIZES = [(37, 53, 21), (64, 32, 48)]

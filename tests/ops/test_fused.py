@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from plait.device import fast_paths
-from plait.model import fp8, kernels
-from plait.model.fused import Fused
-from tests.model.chats import packed_chats
-from tests.model.steps import SmallDecoder
+from plait.ops import fp8, kernels
+from plait.ops.fused import Fused
+from tests.ops.chats import packed_chats
+from tests.ops.steps import SmallDecoder
 
 
 @pytest.fixture

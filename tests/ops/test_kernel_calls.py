@@ -3,10 +3,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
-from plait.model.batch import MicroBatch
-from plait.model.kernel_calls import copy_of, kernel_calls
-from tests.model.steps import CPU, SmallDecoder, watching_kernels
+from plait.ops.kernel_calls import copy_of, kernel_calls
+from tests.ops.steps import CPU, SmallDecoder, watching_kernels
 
 
 def variants_of(calls):

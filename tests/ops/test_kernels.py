@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from plait.model import kernels, matmuls
-from tests.model.steps import logits_with_minus_infinity
+from plait.ops import kernels, matmuls
+from tests.ops.steps import logits_with_minus_infinity
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 pytestmark = [

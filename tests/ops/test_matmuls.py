@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from plait.model import matmuls
+from plait.ops import matmuls
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
-from plait.model import kernels, vocabulary
-from plait.model.batch import MicroBatch
+from plait.ops import kernels, vocabulary
 from plait.parallel.group import Group
 
 

@@ -5,7 +5,7 @@ from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.optim.adamw import AdamW
-from plait.optim.buffers import FlatBuffers
+from plait.state.buffers import FlatBuffers
 
 
 def test_the_norm_of_a_large_gradient_keeps_its_digits():

@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from plait import compat
-from plait.model import attention, batch
-from plait.pipeline import replay
+from plait.data import batch
+from plait.ops import attention
+from plait.pipeline import cuda_graphs as replay
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, SEQ_LEN, Run, assert_bit_equal, make_model, random_rows, write_rows
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from plait.config.train import TrainConfig
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.plan import advice
 from plait.train import loop
-from plait.train.config import TrainConfig
 from tests.plan.models import LLAMA_8B, write_config
 from tests.train.runs import Run, write_rows
 

@@ -4,22 +4,23 @@ import pytest
 import torch
 from pydantic import TypeAdapter
 
+from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
-from plait.model import shapes, vocabulary
-from plait.model.batch import MicroBatch
+from plait.model import shapes
 from plait.model.decoder import Decoder
 from plait.model.families import read_architecture
-from plait.model.fp8 import Fp8Gradients
+from plait.ops import vocabulary
+from plait.ops.fp8 import Fp8Gradients
 from plait.optim.adamw import Hyperparameters
-from plait.optim.buffers import DTYPES
 from plait.parallel.mesh import Mesh
 from plait.pipeline import executor
 from plait.pipeline.schedules import build_schedule
 from plait.plan import memory
 from plait.plan.traffic import traffic
 from plait.plan.workload import Workload
+from plait.state.buffers import DTYPES
 from plait.train.core import Core
 from tests.ranks import run_on_ranks
 

@@ -10,7 +10,8 @@ import yaml
 
 from plait.cli.flags import Parser, add_flags, read_settings
 from plait.cli.main import main
-from plait.devices import GIB, GPUS, find_gpu
+from plait.config.train import TrainConfig
+from plait.device.datasheets import GIB, GPUS, find_gpu
 from plait.layout.degrees import Layout
 from plait.model.families import read_architecture
 from plait.pipeline.schedules import build_schedule
@@ -20,7 +21,6 @@ from plait.plan.memory import Activations, fullest
 from plait.plan.settings import ClusterSettings, PlanSettings
 from plait.plan.timing import Prices
 from plait.plan.workload import Workload
-from plait.train.config import TrainConfig
 from tests.plan.models import LLAMA_1B, LLAMA_8B, LLAMA_70B, SHAPES, SMOLLM2, write_config
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "configs").glob("*.yaml"))

@@ -14,7 +14,7 @@ from plait.cli.main import main
 from plait.report import charts, tables
 from plait.report.page import render
 from plait.report.runs import load_runs
-from tests.train.records import step_record
+from tests.monitor.records import step_record
 
 
 class Page(HTMLParser):

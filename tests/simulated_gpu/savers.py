@@ -1,6 +1,6 @@
 """A shortcut for tests that are not about the saver's start. On the simulated GPU it can be a fork, as on the CPU."""
 
-from plait.checkpoint.flash import link, process
+from plait.snapshot.saver import client, process
 from tests.simulated_gpu.runtime import pass_for_a_new_process
 
 
@@ -11,5 +11,5 @@ def fork_savers(setattr=setattr):
         pass_for_a_new_process()
         become_saver(*arguments)
 
-    setattr(link, "can_fork", lambda device: True)
+    setattr(client, "can_fork", lambda device: True)
     setattr(process, "_become_saver", become_saver_afresh)

@@ -3,8 +3,8 @@ from contextlib import suppress
 
 import pytest
 
-from plait.checkpoint.flash.area import Area
 from plait.errors import PlaitError
+from plait.snapshot.shm_directory import Area
 
 
 def areas_under(top):

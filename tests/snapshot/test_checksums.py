@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from plait.checkpoint.flash import copier
-from plait.checkpoint.flash.link import SaverFailed
-from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk
+from plait.snapshot.saver import copier
+from plait.snapshot.saver.client import SaverFailed
 from tests.ranks import run_on_ranks
+from tests.snapshot.toy import Toy, assert_holds, await_savers, steps_on_disk
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu", "quick_start")
 

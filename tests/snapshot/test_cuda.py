@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from plait.checkpoint.flash import handles
-from tests.checkpoint.flash.toy import Toy, assert_holds
+from plait.snapshot import ipc
+from tests.snapshot.toy import Toy, assert_holds
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(params=["ipc", "export fails", "opening fails"])
 def path(request, monkeypatch):
-    export = handles.Exporter.export
+    export = ipc.Exporter.export
 
     def refuse(self, buffer):
         raise RuntimeError("pidfd_getfd: Operation not permitted")
@@ -20,7 +20,7 @@ def path(request, monkeypatch):
         return export(self, buffer) | {"gpu": "another"}
 
     if request.param != "ipc":
-        monkeypatch.setattr(handles.Exporter, "export", refuse if request.param == "export fails" else mislead)
+        monkeypatch.setattr(ipc.Exporter, "export", refuse if request.param == "export fails" else mislead)
     return request.param
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from plait.checkpoint.flash import live as live_module
-from plait.checkpoint.flash import publisher
-from plait.checkpoint.flash.handles import Exporter, open_handle
-from plait.checkpoint.flash.live import LiveBuffers
 from plait.errors import PlaitError
-from tests.checkpoint.flash.toy import Toy, toy_plan, until, whole
+from plait.snapshot import live as live_module
+from plait.snapshot import live_server
+from plait.snapshot.ipc import Exporter, open_handle
+from plait.snapshot.live import LiveBuffers
 from tests.ranks import run_on_ranks
+from tests.snapshot.toy import Toy, toy_plan, until, whole
 
 
 def train_until_told(folder, layout, device="cpu"):
@@ -72,7 +72,7 @@ def test_views_are_the_jobs_own_memory_by_name(run):
 def state_table(folder):
     with Toy(folder, {"sharding": 3}) as toy:
         state = toy.buffers.state.flatten()
-        return {e.name: state[e.start : e.stop].tolist() for e in publisher.table(toy.buffers) if e.buffer == "state"}
+        return {e.name: state[e.start : e.stop].tolist() for e in live_server.table(toy.buffers) if e.buffer == "state"}
 
 
 def test_the_tables_of_shards_cover_each_tensor_once(run):
@@ -118,7 +118,7 @@ def test_a_reader_waits_neither_for_a_missing_nor_a_stuck_nor_an_ended_job(run):
         patient.weights()
 
 
-@pytest.mark.parametrize("side", [publisher, live_module], ids=["job", "reader"])
+@pytest.mark.parametrize("side", [live_server, live_module], ids=["job", "reader"])
 def test_handles_pass_only_between_processes_of_one_user(run, monkeypatch, side):
     monkeypatch.setattr(side, "is_same_user", lambda connection: False)
     with Toy(run), pytest.raises(PlaitError, match=r"has ended|another user"):
@@ -126,7 +126,7 @@ def test_handles_pass_only_between_processes_of_one_user(run, monkeypatch, side)
 
 
 def test_a_reader_is_told_that_the_system_cannot_share_memory(run, monkeypatch):
-    monkeypatch.setattr("plait.checkpoint.flash.handles._anonymous_file", lambda: -1)
+    monkeypatch.setattr("plait.snapshot.ipc._anonymous_file", lambda: -1)
     toy = Toy(run)
     with pytest.raises(PlaitError, match=r"rank 0 .* cannot share anonymous memory"):
         LiveBuffers(run)
@@ -134,13 +134,13 @@ def test_a_reader_is_told_that_the_system_cannot_share_memory(run, monkeypatch):
 
 
 def test_a_reader_that_connects_as_the_job_ends_is_told_so(run, monkeypatch):
-    toy, introduce = Toy(run), publisher.Publisher._introduce
+    toy, introduce = Toy(run), live_server.Publisher._introduce
 
     def end_first(self, reader):
         toy.vault.abandon()
         introduce(self, reader)
 
-    monkeypatch.setattr(publisher.Publisher, "_introduce", end_first)
+    monkeypatch.setattr(live_server.Publisher, "_introduce", end_first)
     with pytest.raises(PlaitError, match=r"rank 0 .* it has ended"):
         LiveBuffers(run)
 

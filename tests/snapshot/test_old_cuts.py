@@ -6,7 +6,8 @@ import signal
 import torch.distributed as dist
 
 from plait.layout.degrees import split
-from plait.model import shapes, vocabulary
+from plait.model import shapes
+from plait.ops import vocabulary
 from tests.train import hooks
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, Run, make_model, random_rows, write_rows

@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from plait.checkpoint.flash import area, copier, peers, recovery, saver
-from plait.checkpoint.flash.area import Area
-from plait.checkpoint.flash.settings import FlashSettings
 from plait.cli.main import main
+from plait.config.snapshot import FlashSettings
 from plait.errors import PlaitError
-from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk, toy_plan, until, whole
+from plait.snapshot import recovery, shm_directory
+from plait.snapshot.saver import copier, peers, server
+from plait.snapshot.shm_directory import Area
 from tests.checkpoint.states import flip, read_part
 from tests.ranks import run_on_ranks
+from tests.snapshot.toy import Toy, assert_holds, await_savers, steps_on_disk, toy_plan, until, whole
 
 TWO = {"sharding": 2}
 
@@ -150,7 +151,7 @@ def test_a_new_job_waits_for_the_savers_of_the_last(run, monkeypatch, elsewhere)
     Toy(run, flash_steps=1).train(2).vault.abandon()
     if elsewhere:
         (ram := run.with_name("ram")).mkdir()
-        monkeypatch.setattr(area, "RAM", ram)
+        monkeypatch.setattr(shm_directory, "RAM", ram)
     with pytest.raises(PlaitError, match="an earlier job of this run still uses its snapshots"):
         Toy(run, save_timeout=0.1)
     (run / "go").touch()
@@ -203,9 +204,9 @@ def test_a_saver_that_is_left_with_part_of_a_step_keeps_it_and_says_so(run, caps
 
 
 def fail_before_the_savers_meet(folder):
-    saver._LATECOMER_SECONDS = 0.1
+    server._LATECOMER_SECONDS = 0.1
     if torch.distributed.get_rank() == 1:
-        saver.SaverGroup = lambda *_: os._exit(0)
+        server.SaverGroup = lambda *_: os._exit(0)
     Toy(folder, TWO, flash_steps=1).train(10**5)
 
 
@@ -216,9 +217,9 @@ def test_a_saver_does_not_wait_for_peers_that_never_came(run):
 
 
 def start_with_a_saver_cut_off(folder, port):
-    saver._LATECOMER_SECONDS, peers.REACH_SECONDS, join = 0.1, 1.0, saver.SaverGroup
+    server._LATECOMER_SECONDS, peers.REACH_SECONDS, join = 0.1, 1.0, server.SaverGroup
     if torch.distributed.get_rank() == 1:
-        saver.SaverGroup = lambda meeting, *rest: join(meeting.model_copy(update={"port": port}), *rest)
+        server.SaverGroup = lambda meeting, *rest: join(meeting.model_copy(update={"port": port}), *rest)
     Toy(folder, TWO, save_steps=100)
 
 

@@ -12,18 +12,19 @@ import pytest
 import torch
 
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.flash import copier, link, room, saver, vault
-from plait.checkpoint.flash.area import Area
-from plait.checkpoint.flash.link import SaverFailed
-from plait.checkpoint.flash.settings import FlashSettings
+from plait.config.snapshot import FlashSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
-from tests.checkpoint.flash import toy as toys
-from tests.checkpoint.flash.toy import Toy, assert_holds, await_savers, steps_on_disk, until
+from plait.snapshot import capacity, manager
+from plait.snapshot.saver import client, copier, server
+from plait.snapshot.saver.client import SaverFailed
+from plait.snapshot.shm_directory import Area
 from tests.checkpoint.states import read_part
 from tests.ranks import run_on_ranks
+from tests.snapshot import toy as toys
+from tests.snapshot.toy import Toy, assert_holds, await_savers, steps_on_disk, until
 
 
 def refuse_handles(monkeypatch):
@@ -32,13 +33,13 @@ def refuse_handles(monkeypatch):
     def refuse(handle):
         raise RuntimeError("invalid device context")
 
-    monkeypatch.setattr(saver, "open_handle", refuse)
+    monkeypatch.setattr(server, "open_handle", refuse)
 
 
 def hold_writes(patch, gate):
     """Writes wait until the file `gate` exists."""
-    save = saver.save_checkpoint
-    patch(saver, "save_checkpoint", lambda *arguments: (until(Path(gate).exists), save(*arguments)))
+    save = server.save_checkpoint
+    patch(server, "save_checkpoint", lambda *arguments: (until(Path(gate).exists), save(*arguments)))
 
 
 def train_and_finish(folder, layout, settings):
@@ -122,13 +123,13 @@ def test_memory_that_cannot_be_pinned_is_named_once_and_used_as_it_is(run, monke
 
 
 def test_handles_that_map_other_memory_are_not_trusted(run, monkeypatch):
-    monkeypatch.setattr(saver, "open_handle", lambda handle: torch.zeros(handle["shape"]))
+    monkeypatch.setattr(server, "open_handle", lambda handle: torch.zeros(handle["shape"]))
     toy = Toy(run, save_steps=1).train(2).finish()
     assert "holds other values" in toy.notices[0]
     assert_holds(run, 1)
 
 
-@pytest.mark.parametrize("place", [(link.Exporter, "export"), (saver, "open_handle")], ids=["export", "open"])
+@pytest.mark.parametrize("place", [(client.Exporter, "export"), (server, "open_handle")], ids=["export", "open"])
 def test_any_error_in_sharing_the_buffers_leaves_the_copy_to_the_trainer(run, monkeypatch, place):
     monkeypatch.setattr(*place, lambda: None)  # As if torch had changed a signature.
     assert "on a side stream" in Toy(run, save_steps=1).train(1).finish().notices[0]
@@ -170,7 +171,7 @@ def test_what_replicas_share_is_copied_once(run):
 
 def train_past_a_stuck_write(folder):
     hold_writes(setattr, f"{folder}/go")
-    vault.SLOW_WRITE_SECONDS = 0.1
+    manager.SLOW_WRITE_SECONDS = 0.1
     toy = Toy(folder, {"pp": 2}, flash_steps=1, save_steps=2).train(9)
     toy.vault.before_update()
     steps = sorted(label.step for label in toy.vault._ring.slots.labels().values())
@@ -189,9 +190,9 @@ def test_a_slow_disk_neither_queues_writes_nor_stops_the_snapshots(run):
 
 
 def test_without_snapshots_no_due_checkpoint_is_skipped(run, monkeypatch):
-    save = saver.save_checkpoint
-    monkeypatch.setattr(saver, "save_checkpoint", lambda *arguments: (time.sleep(0.05), save(*arguments)))
-    monkeypatch.setattr(vault, "SLOW_WRITE_SECONDS", 0.0)
+    save = server.save_checkpoint
+    monkeypatch.setattr(server, "save_checkpoint", lambda *arguments: (time.sleep(0.05), save(*arguments)))
+    monkeypatch.setattr(manager, "SLOW_WRITE_SECONDS", 0.0)
     assert Toy(run, save_steps=1).train(4).finish().saved == [1, 2, 3, 4]
     for step in (1, 2, 3, 4):
         assert_holds(run, step)
@@ -221,7 +222,7 @@ def test_a_failed_write_stops_the_run_and_keeps_the_snapshot(run):
 @pytest.mark.parametrize(("harm", "message"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "not answered")])
 def test_a_dead_or_frozen_saver_stops_the_run(run, monkeypatch, settings, harm, message):
     if harm == signal.SIGSTOP:
-        monkeypatch.setattr(link, "SILENCE_SECONDS", 1.5)
+        monkeypatch.setattr(client, "SILENCE_SECONDS", 1.5)
     with Toy(run, **settings) as toy:
         pid = toy.train(2).saver
         os.kill(pid, harm)
@@ -240,7 +241,7 @@ def test_a_copy_that_hangs_stops_the_run(run, monkeypatch):
 
 @pytest.mark.parametrize("fork", [True, False], ids=["forked", "spawned"])
 def test_a_saver_stands_apart_from_the_job(run, monkeypatch, fork):
-    monkeypatch.setattr(link, "can_fork", lambda device: fork)
+    monkeypatch.setattr(client, "can_fork", lambda device: fork)
     with (run.parent / "lock").open("w") as lock:
         os.set_inheritable(lock.fileno(), True)
         toy = Toy(run, flash_steps=1, save_steps=2).train(1)
@@ -260,7 +261,7 @@ def test_a_script_with_no_main_guard_runs_once(run):
     script = run.with_name("script.py")
     script.write_text(
         "from plait.checkpoint.flash import link\n"
-        "from tests.checkpoint.flash.toy import Toy\n"
+        "from tests.snapshot.toy import Toy\n"
         "print('ran')\n"
         "link.can_fork = lambda device: False\n"
         f"Toy({str(run)!r}, flash_steps=1).train(3).vault.before_update()\n"
@@ -274,14 +275,14 @@ def test_a_script_with_no_main_guard_runs_once(run):
 
 @pytest.mark.parametrize(("settings", "flag"), [({"flash_steps": 1}, "--flash-steps"), ({"ema_decay": 0.5}, "--ema")])
 def test_with_no_room_snapshots_are_refused_at_start_up(run, monkeypatch, settings, flag):
-    monkeypatch.setattr(room, "free_bytes", lambda promised: 65536)
+    monkeypatch.setattr(capacity, "free_bytes", lambda promised: 65536)
     with pytest.raises(PlaitError, match=rf"has 65,536 bytes .* free, and [\d,]+ bytes .* are needed.*drop {flag}"):
         Toy(run, **settings)
     assert not Area.of(run).exists()
 
 
 def test_with_no_room_saves_block(run, monkeypatch):
-    monkeypatch.setattr(room, "free_bytes", lambda promised: 65536)
+    monkeypatch.setattr(capacity, "free_bytes", lambda promised: 65536)
     toy = Toy(run, save_steps=2).train(2)
     assert "each save will block" in toy.notices[0]
     assert toy.saved == [2]
@@ -344,7 +345,7 @@ def test_a_rank_that_owns_nothing_takes_part(run):
 
 
 def test_savers_upload_to_an_object_store(run, s3):
-    from tests.checkpoint.s3 import BUCKET
+    from tests.storage.s3 import BUCKET
 
     settings = {"checkpoint_dir": f"s3://{BUCKET}/flash", "save_steps": 2}
     assert Toy(run, **settings).train(3).finish().saved == [2, 3]

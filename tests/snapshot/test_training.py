@@ -12,7 +12,7 @@ import torch
 from benchmarks import chaos
 from examples import read_live_weights
 from plait.cli.main import main
-from tests.checkpoint.flash.toy import until
+from tests.snapshot.toy import until
 from tests.train import hooks
 from tests.train.runs import Run, assert_bit_equal, make_model, random_rows, read_tensors, write_rows
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
-from plait.checkpoint.flash.area import Area
-from plait.checkpoint.flash.settings import FlashSettings
-from plait.checkpoint.flash.vault import Vault
-from plait.checkpoint.owned import held
-from plait.checkpoint.progress import Progress
+from plait.checkpoint.trainer_state import Progress
+from plait.config.snapshot import FlashSettings
 from plait.layout.degrees import Layout
 from plait.parallel.mesh import Mesh
+from plait.snapshot.manager import Vault
+from plait.snapshot.shm_directory import Area
+from plait.state.owned import held
 from tests.checkpoint.states import read_part
 from tests.layout.plans import indices, make_plan
 

@@ -5,16 +5,16 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from plait.storage.opening import open_store
 
-from plait.checkpoint import object_store
 from plait.checkpoint import save as saving
-from plait.checkpoint.faults import StoreError
+from plait.checkpoint.format.faults import StoreError
 from plait.checkpoint.peek import peek
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import open_store
 from plait.cli.main import main
+from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
+from plait.storage import object_store
 from tests.checkpoint.states import MODEL_FILES, contents, names, resume, resumed_step, save
 from tests.layout.plans import make_plan
 from tests.train.runs import Run, make_model, random_rows, write_rows

@@ -11,18 +11,18 @@ from types import SimpleNamespace
 
 import boto3
 import pytest
+from plait.storage.opening import open_store
 
-from plait.checkpoint import object_store
 from plait.checkpoint import save as saving
 from plait.checkpoint.catalog import UNFINISHED
 from plait.checkpoint.owner import OWNER_FILE
 from plait.checkpoint.peek import peek
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import open_store
+from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
-from plait.waiting import asked_to_stop
-from tests.checkpoint.s3 import BUCKET
+from plait.host.waiting import asked_to_stop
+from plait.storage import object_store
 from tests.checkpoint.states import resume, save
+from tests.storage.s3 import BUCKET
 from tests.train.runs import Run, make_model, random_rows, write_rows
 
 needs_moto = pytest.mark.skipif(bool(shutil.which("weed")), reason="SeaweedFS has no storage classes")

@@ -24,7 +24,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from plait.errors import PlaitError
-from plait.model.hf_loss import LOGITS_AT_ONCE
+from plait.model.hf.loss import LOGITS_AT_ONCE
 from tests.train.exports import export, unlike_source
 from tests.train.reference import Reference, load, mean_loss, relative_error, text_class
 from tests.train.runs import VOCAB, Run, read_tensors, write_rows

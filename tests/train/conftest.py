@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from plait.train.metrics import read_events
+from plait.monitor.metrics import read_events
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, Run, make_model, random_rows, write_rows
 

@@ -4,7 +4,7 @@ import itertools
 
 from safetensors.torch import load_file, save_file
 
-from plait.checkpoint.tensor_file import bytes_of
+from plait.checkpoint.format.tensor_file import bytes_of
 from plait.cli.main import main
 from tests.checkpoint.states import contents
 

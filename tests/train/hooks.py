@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from plait.model import matmuls
-from plait.optim.overlap import Overlap
-from plait.parallel.lane import Lane
+from plait.ops import matmuls
+from plait.parallel.comm_stream import Lane
+from plait.state.reducer import Overlap
 from plait.train import loop
 from plait.train.core import Core
 

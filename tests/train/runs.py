@@ -16,10 +16,10 @@ from safetensors.torch import load_file
 from plait.cli import train as train_command
 from plait.cli.flags import read_settings
 from plait.cli.main import main
+from plait.config.train import TrainConfig
+from plait.launch.launcher import stop_signals
+from plait.monitor.metrics import read_metrics
 from plait.train import loop
-from plait.train.config import TrainConfig
-from plait.train.launch import stop_signals
-from plait.train.metrics import read_metrics
 from plait.train.preflight import preflight
 from tests.train.hooks import train_after
 

@@ -13,10 +13,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import plait
-from plait.checkpoint.flash.area import Area
-from plait.checkpoint.flash.rescue import await_rescue
 from plait.cli.main import main
 from plait.errors import PlaitError
+from plait.snapshot.emergency import await_rescue
+from plait.snapshot.shm_directory import Area
 from tests.checkpoint.states import contents, flip
 from tests.train import hooks
 from tests.train.architectures import make_tiny, sample_rows

@@ -3,9 +3,9 @@ from collections import Counter
 import pytest
 import torch
 
-from plait.model import fp8
-from plait.model.layers import ColumnLinear
-from plait.model.source import read_config
+from plait.hub.download import read_config
+from plait.ops import fp8
+from plait.ops.layers import ColumnLinear
 from tests.train.reference import relative_error
 from tests.train.runs import assert_bit_equal, make_model, read_tensors
 

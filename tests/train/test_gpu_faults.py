@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from plait.checkpoint.flash.link import SaverLink
-from plait.checkpoint.flash.vault import Vault
 from plait.model import decoder
-from plait.optim.overlap import Overlap
 from plait.parallel.mesh import Mesh
 from plait.pipeline.executor import Executor
+from plait.snapshot.manager import Vault
+from plait.snapshot.saver.client import SaverLink
+from plait.state.reducer import Overlap
 from tests.train import hooks
 from tests.train.runs import make_model, read_tensors
 

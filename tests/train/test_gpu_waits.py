@@ -5,8 +5,8 @@ import torch
 
 import plait
 from plait.train.core import Core
+from tests.engine.own_loops import Awkward, make_optimizer
 from tests.ranks import run_on_ranks
-from tests.train.own_loops import Awkward, make_optimizer
 from tests.train.runs import make_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900), pytest.mark.usefixtures("quick_start")]

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from plait.errors import PlaitError
-from plait.model import hf_loss
-from plait.optim import overlap
-from plait.optim.guards import Arrivals
+from plait.model.hf import loss
+from plait.state import reducer
+from plait.state.guards import Arrivals
+from tests.engine.own_loops import LateLane
 from tests.ranks import run_on_ranks
 from tests.train.architectures import differences, make_tiny, sample_rows
-from tests.train.own_loops import LateLane
 from tests.train.reference import Reference, load, mean_loss
 from tests.train.runs import (
     BATCH,
@@ -52,7 +52,7 @@ def tiny(folder, family, **changes):
 
 def train_each(commands):
     """With logits in slices and collectives that act late. Returns how many steps left their gathers running."""
-    hf_loss.LOGITS_AT_ONCE["cpu"], overlap.Lane = 13 * VOCAB, lambda device: LateLane()
+    loss.LOGITS_AT_ONCE["cpu"], reducer.Lane = 13 * VOCAB, lambda device: LateLane()
     with mock.patch.object(Arrivals, "watch", autospec=True, side_effect=Arrivals.watch) as watch:
         for words in commands:
             train_in_place(words)
@@ -127,7 +127,7 @@ def test_dropout_is_the_same_after_a_resume_from_the_checkpoint_alone_and_with_r
 
 @pytest.mark.parametrize(("precision", "error"), [("bf16", 3e-2), ("fp16", 4e-3)])
 def test_low_precision_stays_near_fp32_with_logits_made_in_slices(tmp_path, data, monkeypatch, precision, error):
-    monkeypatch.setitem(hf_loss.LOGITS_AT_ONCE, "cpu", 5 * VOCAB)
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 5 * VOCAB)
     model = tiny(tmp_path, "gemma2")
     run = train(Run(tmp_path / "run", model, data, f"--max-steps 1 --precision {precision}"))
     errors = Reference(model, random_rows(BATCH)).errors(run)
@@ -135,7 +135,7 @@ def test_low_precision_stays_near_fp32_with_logits_made_in_slices(tmp_path, data
 
 
 def test_the_head_sees_only_tokens_with_a_target_a_slice_at_a_time_and_the_layers_run_once(tmp_path, data, monkeypatch):
-    monkeypatch.setitem(hf_loss.LOGITS_AT_ONCE, "cpu", 9 * VOCAB)
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 9 * VOCAB)
     rows_seen, look_ups = [], []
 
     def note(module, _arguments, output):
@@ -236,7 +236,7 @@ def test_another_axis_is_refused_with_the_families_that_have_it(tmp_path, data, 
 
 @pytest.mark.hub
 def test_distilgpt2_trains_as_in_transformers(tmp_path):
-    from plait.model.source import find_model
+    from plait.hub.download import find_model
 
     source = find_model("distilbert/distilgpt2", weights=True)
     model = shutil.copytree(source, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))

@@ -5,8 +5,8 @@ from itertools import combinations
 import pytest
 import torch
 
+from plait.config.data import DataSettings
 from plait.data.prepare import prepare
-from plait.data.settings import DataSettings
 from plait.layout.degrees import AXES
 from tests.train.hooks import onednn_alone
 from tests.train.reference import Reference, load, mean_loss

@@ -13,8 +13,8 @@ import plait
 from plait import compat
 from plait.device import fast_paths, self_check
 from plait.errors import ProcessFailed
-from plait.model import fp8, fused, matmuls
-from plait.train.metrics import read_events
+from plait.monitor.metrics import read_events
+from plait.ops import fp8, fused, matmuls
 from plait.train.self_checks import SelfChecks
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, SEQ_LEN, Run, make_model, random_rows, write_rows

@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from plait.checkpoint.flash import copier
 from plait.cli.main import main
+from plait.snapshot.saver import copier
 from tests.plan.models import write_config
 
 MODEL = {

@@ -6,8 +6,8 @@ import pytest
 from plait.cli.main import main
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
-from plait.model import kernels
 from plait.model.families import read_architecture
+from plait.ops import kernels
 from plait.optim import adamw
 from plait.train import loop
 from plait.verify import check

@@ -12,11 +12,11 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import count
 
-from plait.checkpoint.blocks import CheckedReader
-from plait.checkpoint.faults import Damage
-from plait.checkpoint.manifest import LARGEST_MANIFEST, MANIFEST, MARK_PATTERN, Manifest, is_inside
-from plait.checkpoint.store import Store
+from plait.checkpoint.format.blocks import CheckedReader
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import LARGEST_MANIFEST, MANIFEST, MARK_PATTERN, Manifest, is_inside
 from plait.errors import PlaitError
+from plait.storage.store import Store
 
 UNFINISHED = ".plait-unfinished.json"
 # What the name of a checkpoint that is set aside begins with.

@@ -7,16 +7,17 @@ from pathlib import Path
 from torch import Tensor
 
 from plait.checkpoint.description import read_description
-from plait.checkpoint.owned import Owned
-from plait.checkpoint.progress import Progress
 from plait.checkpoint.resume import restore
 from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import Store, open_store
 from plait.checkpoint.survey import Survey
+from plait.checkpoint.trainer_state import Progress
+from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify
-from plait.optim.buffers import FlatBuffers
 from plait.parallel.group import Group
+from plait.state.buffers import FlatBuffers
+from plait.state.owned import Owned
+from plait.storage.opening import open_store
+from plait.storage.store import Store
 
 
 class Checkpointer:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from plait.checkpoint.faults import Damage, StoreError
-from plait.checkpoint.store import Store
+from plait.checkpoint.format.faults import Damage, StoreError
 from plait.errors import PlaitError
 from plait.parallel.group import Group
+from plait.storage.store import Store
 
 CLAIM = ".plait-claim-"
 # Where ranks fail in different ways, the earliest of these stands: damage is believed only if all could look.

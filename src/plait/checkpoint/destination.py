@@ -5,13 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from plait.checkpoint.faults import StoreError
+from plait.checkpoint.format.faults import StoreError
 from plait.checkpoint.lineage import canonical
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import LocalStore, Store, open_store
+from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify
+from plait.host.waiting import asked_to_stop
 from plait.parallel.group import Group
-from plait.waiting import asked_to_stop
+from plait.storage.opening import open_store
+from plait.storage.store import LocalStore, Store
 
 
 class OpenFolder:

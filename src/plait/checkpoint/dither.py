@@ -9,8 +9,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from plait.checkpoint.owned import held
 from plait.layout.shard_map import Extent
+from plait.state.owned import held
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _AT_ONCE = 1 << 18

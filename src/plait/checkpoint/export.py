@@ -10,14 +10,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from plait.checkpoint.blocks import CheckedReader
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.description import describe_as, is_same_config, stored_description
-from plait.checkpoint.manifest import Manifest, StoredTensor
-from plait.checkpoint.read import SEGMENT, read_segments
-from plait.checkpoint.source_map import SOURCE_MAP, SourceMap, SourceTensor, unrounded_name
-from plait.checkpoint.store import LocalStore, Sink, Store
-from plait.checkpoint.tensor_file import (
+from plait.checkpoint.format.blocks import CheckedReader
+from plait.checkpoint.format.manifest import Manifest, StoredTensor
+from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap, SourceTensor, unrounded_name
+from plait.checkpoint.format.tensor_file import (
     DTYPES,
     Entry,
     bytes_of,
@@ -30,7 +28,9 @@ from plait.checkpoint.tensor_file import (
     staged,
     torch_name,
 )
+from plait.checkpoint.read import SEGMENT, read_segments
 from plait.errors import Notify, PlaitError
+from plait.storage.store import LocalStore, Sink, Store
 
 # With None the weights have the run's dtype. If that is the source's too, each has its own, as with "source".
 Dtype = torch.dtype | Literal["source"] | None

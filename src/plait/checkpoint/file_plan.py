@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 import xxhash
 
 from plait.checkpoint import shared
-from plait.checkpoint.contents import Holdings, Item, PlannedFile, plan_files
-from plait.checkpoint.manifest import Part, StoredFile, StoredTensor, checksum
-from plait.checkpoint.owned import Owned, held
+from plait.checkpoint.coordination import together
+from plait.checkpoint.format.contents import Holdings, Item, PlannedFile, plan_files
+from plait.checkpoint.format.manifest import Part, StoredFile, StoredTensor, checksum
+from plait.checkpoint.format.source_map import SourceMap
+from plait.checkpoint.format.tensor_file import bytes_of
 from plait.checkpoint.read import SEGMENT
-from plait.checkpoint.source_map import SourceMap
-from plait.checkpoint.store import Store
-from plait.checkpoint.team import together
-from plait.checkpoint.tensor_file import bytes_of
 from plait.errors import Notify
 from plait.parallel.group import Group
+from plait.state.owned import Owned, held
+from plait.storage.store import Store
 
 _LEAST_SHARED_BYTES = 1 << 20  # Fewer frozen weights than this are not worth files of their own.
 

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from plait.checkpoint.owned import Owned, held
-from plait.checkpoint.progress import Progress
+from plait.checkpoint.trainer_state import Progress
 from plait.parallel.group import Group
+from plait.state.owned import Owned, held
 
 KEY = "health"  # In the trainer state.
 _BLOW_UP = 4.0  # Training does not make the weights this much larger between two checkpoints.

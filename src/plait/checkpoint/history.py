@@ -15,13 +15,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from plait.checkpoint import lineage as lineages
+from plait.checkpoint.coordination import together
 from plait.checkpoint.lineage import FolderIdentity, JobRecord, Lineage, Named, canonical, digest, inode_of
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import sync_folder
-from plait.checkpoint.team import together
+from plait.checkpoint.trainer_state import Progress
+from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.parallel.group import Group
+from plait.storage.store import sync_folder
 
 RECORD_FILE = "plait-lineage.json"
 _FORMAT = 1

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from plait.checkpoint.catalog import Catalog, Folder
+from plait.checkpoint.coordination import together
+from plait.checkpoint.format.manifest import MANIFEST
 from plait.checkpoint.health import Health
 from plait.checkpoint.history import History
 from plait.checkpoint.lineage import Lineage, inode_of, state_digest, written_for
-from plait.checkpoint.manifest import MANIFEST
-from plait.checkpoint.store import Store
-from plait.checkpoint.team import together
 from plait.errors import PlaitError
 from plait.parallel.group import Group
+from plait.storage.store import Store
 
 
 class Found(BaseModel, frozen=True):

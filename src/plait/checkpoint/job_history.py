@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from plait.checkpoint import owner
+from plait.checkpoint.coordination import elect_keeper, together
 from plait.checkpoint.destination import Destination
 from plait.checkpoint.health import Health
 from plait.checkpoint.history import History, read_record
 from plait.checkpoint.lineage import FolderIdentity, Lineage, Named, state_digest
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import LocalStore
 from plait.checkpoint.survey import Survey, using
-from plait.checkpoint.team import elect_keeper, together
+from plait.checkpoint.trainer_state import Progress
+from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
+from plait.storage.store import LocalStore
 
 
 class JobHistory:

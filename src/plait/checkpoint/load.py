@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.contents import MOMENTS
+from plait.checkpoint.coordination import broadcast, together
 from plait.checkpoint.dither import dither
-from plait.checkpoint.manifest import Manifest, StoredTensor
-from plait.checkpoint.owned import Owned, held, whole
+from plait.checkpoint.format.contents import MOMENTS
+from plait.checkpoint.format.manifest import Manifest, StoredTensor
+from plait.checkpoint.format.regions import Region, joint_span
+from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
+from plait.checkpoint.format.tensor_file import DTYPES, scratch
 from plait.checkpoint.pool import Pooled, check_files, pool
-from plait.checkpoint.progress import Progress
 from plait.checkpoint.read import Want, fill_together
-from plait.checkpoint.regions import Region, joint_span
-from plait.checkpoint.source_map import SOURCE_MAP, SourceMap
-from plait.checkpoint.team import broadcast, together
-from plait.checkpoint.tensor_file import DTYPES, scratch
+from plait.checkpoint.trainer_state import Progress
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_map import Extent
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import TensorSpec
 from plait.parallel.group import Group
+from plait.state.owned import Owned, held, whole
 
 
 class _Share(NamedTuple):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from plait.checkpoint.lineage import canonical
-from plait.checkpoint.settings import SaveSettings, absolute
+from plait.config.checkpoint import SaveSettings, absolute
 
 _NOTE = ".checkpoint-dirs"  # A line for each, oldest first.
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from plait.checkpoint.history import locate
 from plait.checkpoint.lineage import Lineage
-from plait.checkpoint.store import Store
 from plait.errors import PlaitError
+from plait.storage.store import Store
 
 OWNER_FILE = ".plait-owner.json"
 LOCK_FILE = ".lock"  # In a run's folder. The job that runs there holds it.

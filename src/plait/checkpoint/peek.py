@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from plait.checkpoint.catalog import Catalog, Folder
-from plait.checkpoint.faults import Damage, StoreError
+from plait.checkpoint.format.faults import Damage, StoreError
+from plait.checkpoint.format.manifest import MANIFEST
 from plait.checkpoint.history import History
-from plait.checkpoint.manifest import MANIFEST
-from plait.checkpoint.settings import SaveSettings
 from plait.checkpoint.survey import Survey
+from plait.config.checkpoint import SaveSettings
 from plait.parallel.group import Group
 
 

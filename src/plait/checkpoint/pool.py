@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from plait.checkpoint.blocks import CheckedReader
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.faults import Damage
-from plait.checkpoint.manifest import MANIFEST, Manifest, checksum
-from plait.checkpoint.team import broadcast, together
+from plait.checkpoint.coordination import broadcast, together
+from plait.checkpoint.format.blocks import CheckedReader
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import MANIFEST, Manifest, checksum
 from plait.parallel.group import Group
 
 _NAMED_FILES = 8

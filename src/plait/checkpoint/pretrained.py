@@ -7,17 +7,17 @@ from pathlib import Path
 
 import torch
 
-from plait.checkpoint.blocks import FileReader
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.faults import Damage
+from plait.checkpoint.format.blocks import FileReader
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import MANIFEST, MARK_PATTERN, StoredTensor, is_inside
+from plait.checkpoint.format.tensor_file import DTYPES, index_name, read_header
 from plait.checkpoint.load import tensor_differences
-from plait.checkpoint.manifest import MANIFEST, MARK_PATTERN, StoredTensor, is_inside
 from plait.checkpoint.read import Want, fill, read_segments
-from plait.checkpoint.store import LocalStore
-from plait.checkpoint.tensor_file import DTYPES, index_name, read_header
 from plait.errors import PlaitError
 from plait.layout.specs import TensorSpec
-from plait.optim.buffers import FlatBuffers
+from plait.state.buffers import FlatBuffers
+from plait.storage.store import LocalStore
 
 _SINGLE_FILE = "model.safetensors"
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")

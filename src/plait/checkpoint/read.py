@@ -10,16 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from plait.checkpoint import compress
-from plait.checkpoint.blocks import FileReader
-from plait.checkpoint.manifest import GROUP, StoredTensor, row_bytes
-from plait.checkpoint.owned import held, within
+from plait.checkpoint.coordination import together
+from plait.checkpoint.format import compress
+from plait.checkpoint.format.blocks import FileReader
+from plait.checkpoint.format.manifest import GROUP, StoredTensor, row_bytes
+from plait.checkpoint.format.tensor_file import DTYPES, bytes_of, scratch
 from plait.checkpoint.pool import Pooled
-from plait.checkpoint.team import together
-from plait.checkpoint.tensor_file import DTYPES, bytes_of, scratch
 from plait.errors import PlaitError
 from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
+from plait.state.owned import held, within
 
 SEGMENT = 1 << 21  # The elements of a tensor that are handled at once. A multiple of the quantizer's group.
 _RUN = 1 << 23  # The elements that a thread takes in one go.

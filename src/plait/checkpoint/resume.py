@@ -4,25 +4,26 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from plait.checkpoint import owner, upkeep
+from plait.checkpoint import owner, retention
 from plait.checkpoint.catalog import ABANDONED, Catalog, Folder
-from plait.checkpoint.faults import Damage
+from plait.checkpoint.coordination import elect_keeper, together
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import MANIFEST
 from plait.checkpoint.history import History
 from plait.checkpoint.inventory import Place
 from plait.checkpoint.load import load_state
 from plait.checkpoint.locations import note_location
-from plait.checkpoint.manifest import MANIFEST
-from plait.checkpoint.owned import Owned
 from plait.checkpoint.peek import none_whole
 from plait.checkpoint.pool import Pooled, pool
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import Store, open_store
 from plait.checkpoint.survey import Kin, Rollback, Survey, using
-from plait.checkpoint.team import elect_keeper, together
+from plait.checkpoint.trainer_state import Progress
+from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.group import Group
+from plait.state.owned import Owned
+from plait.storage.opening import open_store
+from plait.storage.store import Store
 
 _PROBE = ".plait-probe"
 
@@ -40,7 +41,7 @@ def open_run(settings: SaveSettings, history: History, peers: Group, notify: Not
         if (newest := survey.present.newest) is None or newest.health:  # Or there is no telling whose it is.
             together(peers, lambda: None if peers.index else owner.claim(store, history.lineage))
         together(peers, lambda: None if peers.index else note_location(settings, history.folder))
-        changed = upkeep.end_replacement(store, keeper, peers)
+        changed = retention.end_replacement(store, keeper, peers)
     for place in survey.places:
         for step in [step for step, found in place.found.items() if survey.kin(place, found) == Kin.ABANDONED]:
             path = _abandon(place, step, peers)
@@ -93,7 +94,7 @@ def newest_step(
     with using(store):
         for step in _steps(store, peers) if among is None else among:
             with suppress(Damage):
-                if pool(upkeep.find(store, step, peers), peers):
+                if pool(retention.find(store, step, peers), peers):
                     return step
     return None
 
@@ -106,7 +107,7 @@ def _try_writing(store: Store) -> None:
 
 def _abandon(place: Place, step: int, peers: Group) -> str:
     with using(place.store):
-        return upkeep.set_aside(place.store, step, elect_keeper(place.store, peers), peers, ABANDONED)
+        return retention.set_aside(place.store, step, elect_keeper(place.store, peers), peers, ABANDONED)
 
 
 def _roll_back(survey: Survey, rollback: Rollback, load: Load, peers: Group, notify: Notify) -> Progress:
@@ -152,7 +153,7 @@ def _load_newest(
     """With no `keeper` elected, nothing in the store is changed."""
     damaged: dict[int, str] = {}
     for step in steps:
-        folder = upkeep.find(store, step, peers)
+        folder = retention.find(store, step, peers)
         try:
             if (pooled := pool(folder, peers)) is None:
                 continue
@@ -165,10 +166,10 @@ def _load_newest(
         # Only now: had none been whole, the cause might be an absent machine, and all should stay as it is.
         for bad_step, problem in damaged.items():
             moved = (
-                "" if keeper is None else f", and is set aside as {upkeep.set_aside(store, bad_step, keeper, peers)}"
+                "" if keeper is None else f", and is set aside as {retention.set_aside(store, bad_step, keeper, peers)}"
             )
             notify(f"{problem}: the checkpoint of step {bad_step} is damaged{moved}; falling back to step {step}")
-        upkeep.finish_commit(folder, pooled, bool(keeper), peers)
+        retention.finish_commit(folder, pooled, bool(keeper), peers)
         return progress
     earlier = sorted({path for paths in together(peers, lambda: Catalog(store).set_aside) for path in paths})
     if problems := [*damaged.values(), *(f"{path} was found damaged earlier" for path in earlier)]:

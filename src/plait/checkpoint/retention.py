@@ -6,17 +6,17 @@ from functools import partial
 from typing import Any
 
 from plait.checkpoint.catalog import REPLACED, SET_ASIDE, UNFINISHED, Catalog, Folder, final_name
-from plait.checkpoint.faults import Damage
+from plait.checkpoint.coordination import CLAIM, together
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import MANIFEST
 from plait.checkpoint.health import Health, spared
 from plait.checkpoint.lineage import Lineage, written_for
-from plait.checkpoint.manifest import MANIFEST
 from plait.checkpoint.owner import check_claim
 from plait.checkpoint.pool import Pooled, check_files, pool
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.store import Store
-from plait.checkpoint.team import CLAIM, together
+from plait.checkpoint.trainer_state import Progress
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
+from plait.storage.store import Store
 
 
 def find(store: Store, step: int, peers: Group) -> Folder | None:

@@ -8,27 +8,27 @@ from dataclasses import asdict
 
 import torch
 
-from plait.checkpoint import upkeep
-from plait.checkpoint.blocks import record_of
+from plait.checkpoint import retention
 from plait.checkpoint.catalog import Folder, final_name, working_name
-from plait.checkpoint.contents import Holdings, Item, PlannedFile, list_items, model_dtype
+from plait.checkpoint.coordination import broadcast, elect_keeper, together
 from plait.checkpoint.description import describe_as
-from plait.checkpoint.faults import StoreError
 from plait.checkpoint.file_plan import FilePlan
-from plait.checkpoint.manifest import BLOCK_BYTES, MARK, Manifest, StoredFile
-from plait.checkpoint.owned import Owned
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.source_map import SOURCE_MAP, SourceMap
-from plait.checkpoint.store import Store
-from plait.checkpoint.team import broadcast, elect_keeper, together
-from plait.checkpoint.tensor_file import DTYPES, Entry, index_name, make_index, safetensors_name, torch_name
+from plait.checkpoint.format.blocks import record_of
+from plait.checkpoint.format.contents import Holdings, Item, PlannedFile, list_items, model_dtype
+from plait.checkpoint.format.faults import StoreError
+from plait.checkpoint.format.manifest import BLOCK_BYTES, MARK, Manifest, StoredFile
+from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
+from plait.checkpoint.format.tensor_file import DTYPES, Entry, index_name, make_index, safetensors_name, torch_name
+from plait.checkpoint.trainer_state import Progress
 from plait.checkpoint.write import Sources, write_files
+from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError
+from plait.host.waiting import asked_to_stop
 from plait.layout.shard_map import Extent
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.group import Group
-from plait.waiting import asked_to_stop
+from plait.state.owned import Owned
+from plait.storage.store import Store
 
 
 def save_checkpoint(
@@ -48,8 +48,8 @@ def save_checkpoint(
     for wait in (*store.retry_waits, None):
         try:
             keeper = elect_keeper(store, peers)
-            if is_new := not upkeep.is_saved(store, progress, keeper, peers, notify):
-                upkeep.clear_unfinished(store, step, keeper, peers)
+            if is_new := not retention.is_saved(store, progress, keeper, peers, notify):
+                retention.clear_unfinished(store, step, keeper, peers)
                 name = together(peers, lambda: working_name(store, step))[peers.index]
                 draft.store_in(Folder(store, name), keeper)
             break
@@ -65,7 +65,7 @@ def save_checkpoint(
             time.sleep(wait)
     if settings.save_total_limit:
         try:
-            upkeep.rotate(store, step, settings.save_total_limit, keeper, peers, notify)
+            retention.rotate(store, step, settings.save_total_limit, keeper, peers, notify)
         except StoreError as error:
             notify(f"could not remove an old checkpoint ({error}); the next save will try again")
     path = store.describe(final_name(step))

@@ -11,12 +11,12 @@ from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
 
-from plait.checkpoint.blocks import BlockWriter, CheckedReader, FileReader, record_of_pieces
 from plait.checkpoint.catalog import Catalog, Folder
-from plait.checkpoint.faults import Damage
-from plait.checkpoint.manifest import BLOCK_BYTES, MANIFEST, StoredFile, checksum
-from plait.checkpoint.store import Store
+from plait.checkpoint.format.blocks import BlockWriter, CheckedReader, FileReader, record_of_pieces
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import BLOCK_BYTES, MANIFEST, StoredFile, checksum
 from plait.errors import PlaitError
+from plait.storage.store import Store
 
 # Beside the checkpoints. It has the source's part from the start of a run, since the source may be gone by a save.
 UNTRAINED = ".plait-untrained"

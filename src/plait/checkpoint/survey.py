@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 from plait.checkpoint import owner
 from plait.checkpoint.catalog import ABANDONED, final_name
-from plait.checkpoint.faults import StoreError
+from plait.checkpoint.coordination import together
+from plait.checkpoint.format.faults import StoreError
 from plait.checkpoint.health import last_before
 from plait.checkpoint.history import History, locate, read_record
 from plait.checkpoint.inventory import Found, Place, checkpoint_at, checkpoints_in
 from plait.checkpoint.lineage import Named, canonical
 from plait.checkpoint.locations import earlier_locations, has_used
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import Store, open_store
-from plait.checkpoint.team import together
+from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
+from plait.storage.opening import open_store
+from plait.storage.store import Store
 
 ROLLED_BACK_BEFORE = (
     "the run was rolled back to --resume-from before, and goes on from where it has come since; to go back again, "

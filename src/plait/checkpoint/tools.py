@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from plait.checkpoint.blocks import CheckedReader
 from plait.checkpoint.catalog import Catalog, Folder
-from plait.checkpoint.faults import Damage
-from plait.checkpoint.manifest import MANIFEST, StoredTensor
+from plait.checkpoint.format.blocks import CheckedReader
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import MANIFEST, StoredTensor
+from plait.checkpoint.format.source_map import SOURCE_MAP
+from plait.checkpoint.format.tensor_file import bytes_of
 from plait.checkpoint.read import read_segments
-from plait.checkpoint.source_map import SOURCE_MAP
-from plait.checkpoint.store import open_store
-from plait.checkpoint.tensor_file import bytes_of
 from plait.errors import PlaitError
+from plait.storage.opening import open_store
 
 
 def find_checkpoints(location: str) -> list[Folder]:

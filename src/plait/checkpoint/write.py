@@ -13,17 +13,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from plait.checkpoint import compress
-from plait.checkpoint.blocks import BlockWriter
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.contents import MOMENTS, Holdings, Item, PlannedFile
-from plait.checkpoint.manifest import ITEM_SIZES, StoredFile
-from plait.checkpoint.owned import Owned, held, whole, within
+from plait.checkpoint.format import compress
+from plait.checkpoint.format.blocks import BlockWriter
+from plait.checkpoint.format.contents import MOMENTS, Holdings, Item, PlannedFile
+from plait.checkpoint.format.manifest import ITEM_SIZES, StoredFile
+from plait.checkpoint.format.regions import Region, joint_span
+from plait.checkpoint.format.tensor_file import DTYPES, bytes_of, scratch, staged
 from plait.checkpoint.read import SEGMENT
-from plait.checkpoint.regions import Region, joint_span
-from plait.checkpoint.tensor_file import DTYPES, bytes_of, scratch, staged
 from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
+from plait.state.owned import Owned, held, whole, within
 
 _ROUND_BYTES = 16 << 20
 _MOST_GATHERED = 4  # Elements for each one that is stored.

@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.cli import snapshots
 from plait.errors import PlaitError
-from plait.waiting import to_stderr
+from plait.host.waiting import to_stderr
 
 _WHERE = "a checkpoint's folder or URL, or a run's for its newest"
 
@@ -89,7 +89,7 @@ def _export(args: argparse.Namespace) -> int:
     from plait.checkpoint.export import export
     from plait.checkpoint.health import Health
     from plait.checkpoint.tools import find_checkpoints
-    from plait.optim.buffers import DTYPES
+    from plait.state.buffers import DTYPES
 
     folder = find_checkpoints(args.folder)[-1]
     health = Health.of(folder.manifest.trainer, folder.manifest.step)

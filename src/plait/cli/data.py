@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic import Field
 
 from plait.cli.flags import add_flags, read_settings
-from plait.data.settings import DataSettings
+from plait.config.data import DataSettings
 from plait.errors import PlaitError
-from plait.model.source import find_model, read_config
+from plait.hub.download import find_model, read_config
 
 
 class PreviewSettings(DataSettings):
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _training_keys() -> list[str]:
-    from plait.train.config import TrainConfig
+    from plait.config.train import TrainConfig
 
     return list(TrainConfig.model_fields)
 

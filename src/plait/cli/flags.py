@@ -10,8 +10,8 @@ from typing import Any, Literal, NoReturn, TypeVar
 from pydantic.fields import FieldInfo
 
 from plait.cli.config_file import read_config_file
+from plait.config.base import Settings, flag_of, unknown_setting
 from plait.errors import PlaitError
-from plait.settings import Settings, flag_of, unknown_setting
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 

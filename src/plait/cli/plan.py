@@ -3,18 +3,18 @@
 import argparse
 
 from plait.cli.flags import add_flags, read_settings
-from plait.devices import check_fp8
+from plait.config.train import TrainConfig
+from plait.device.datasheets import check_fp8
 from plait.errors import PlaitError
+from plait.hub.download import find_config
 from plait.layout.degrees import AXES, Layout
 from plait.model.families import FAMILIES
 from plait.model.shapes import check_layout
-from plait.model.source import find_config
 from plait.plan.advice import remedy, shortfall, shrunk_to_fit
 from plait.plan.cluster import MOST_GPUS
 from plait.plan.search import estimate, search
 from plait.plan.settings import PlanSettings, describe_workload, planned_architecture
 from plait.plan.table import as_json, as_text
-from plait.train.config import TrainConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from plait.errors import PlaitError
 
 if TYPE_CHECKING:
-    from plait.checkpoint.flash.area import Area
+    from plait.snapshot.shm_directory import Area
 
 _WHICH = "the run's folder, even one that is gone, or the snapshots' own in /dev/shm"
 
@@ -33,7 +33,7 @@ def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
 
 
 def _list(args: argparse.Namespace) -> int:
-    from plait.checkpoint.flash.area import Area
+    from plait.snapshot.shm_directory import Area
 
     rows = [_describe(area) for area in (_areas_of(args.folder) if args.folder else Area.all()) if area.exists()]
     if args.json:
@@ -50,7 +50,7 @@ def _list(args: argparse.Namespace) -> int:
 
 def _areas_of(folder: Path) -> list["Area"]:
     """First the one that the folder names, then those of other jobs that ran at its path."""
-    from plait.checkpoint.flash.area import Area
+    from plait.snapshot.shm_directory import Area
 
     own, path = Area.of(folder), folder.resolve()
     others = []
@@ -64,9 +64,9 @@ def _areas_of(folder: Path) -> list["Area"]:
 
 
 def _describe(area: "Area") -> dict[str, Any]:
-    from plait.checkpoint.flash.area import Area
-    from plait.checkpoint.flash.recovery import newest_snapshot
     from plait.parallel.group import Group
+    from plait.snapshot.recovery import newest_snapshot
+    from plait.snapshot.shm_directory import Area
 
     row = {"run": None, "path": str(area.path), "bytes": area.nbytes(), "ranks": area.ranks(), "step": None}
     try:
@@ -80,21 +80,21 @@ def _describe(area: "Area") -> dict[str, Any]:
 
 
 def _wait(args: argparse.Namespace) -> int:
-    from plait.checkpoint.flash.rescue import await_rescue
+    from plait.snapshot.emergency import await_rescue
 
     return 0 if await_rescue(args.folder, print) else 1
 
 
 def _persist(args: argparse.Namespace) -> int:
     from plait.checkpoint.destination import Destination
-    from plait.checkpoint.flash.area import Area
-    from plait.checkpoint.flash.ownership import resumable_by
-    from plait.checkpoint.flash.recovery import newest_snapshot
-    from plait.checkpoint.flash.rescue import record_failure
     from plait.checkpoint.history import History
     from plait.checkpoint.lineage import canonical
     from plait.checkpoint.resume import open_run
     from plait.parallel.group import Group
+    from plait.snapshot.emergency import record_failure
+    from plait.snapshot.ownership import resumable_by
+    from plait.snapshot.recovery import newest_snapshot
+    from plait.snapshot.shm_directory import Area
 
     folder, noted, alone = args.folder, Area.noted_by(args.folder), Group()
     with _dead_area(folder, [noted] if noted.exists() else _areas_of(folder)) as area:

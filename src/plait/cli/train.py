@@ -6,9 +6,9 @@ import sys
 from contextlib import ExitStack, closing
 
 from plait.cli.flags import add_flags, read_settings
+from plait.config.train import TrainConfig
 from plait.errors import PlaitError, ProcessFailed
-from plait.train.config import TrainConfig
-from plait.train.launch import outside_world_size, run_ranks, warm_up
+from plait.launch.launcher import outside_world_size, run_ranks, warm_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 def _launch(config: TrainConfig) -> None:
     warm_up()
     from plait.checkpoint.destination import Destination
-    from plait.checkpoint.flash.rescue import await_rescue
+    from plait.snapshot.emergency import await_rescue
     from plait.train import loop, run_folder
     from plait.train.preflight import preflight
 
@@ -53,8 +53,9 @@ def _launch(config: TrainConfig) -> None:
 
 
 def _join(config: TrainConfig, world_size: int) -> int:
-    from plait.checkpoint.team import together
-    from plait.train import loop, rendezvous, run_folder
+    from plait.checkpoint.coordination import together
+    from plait.launch import rendezvous
+    from plait.train import loop, run_folder
     from plait.train.preflight import preflight
 
     # First, so that one machine's refusal reaches all: srun would leave the others waiting.

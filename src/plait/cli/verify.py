@@ -5,10 +5,10 @@ import math
 from functools import partial
 
 from plait.cli.flags import add_flags, read_settings
+from plait.config.verify import VerifySettings
 from plait.errors import PlaitError
+from plait.launch.launcher import warm_up
 from plait.layout.degrees import DATA_AXES
-from plait.train.launch import warm_up
-from plait.verify.settings import VerifySettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

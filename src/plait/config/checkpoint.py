@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from plait.settings import Settings
+from plait.config.base import Settings
 
 # A folder or a URL. Not a Path, which would squeeze the URL's two slashes into one.
 Location = Annotated[str, BeforeValidator(lambda given: os.fspath(given) if isinstance(given, Path) else given)]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from plait.settings import Settings
+from plait.config.base import Settings
 
 
 class DataSettings(Settings):

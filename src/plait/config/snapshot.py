@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from plait.checkpoint.settings import SaveSettings, absolute
-from plait.settings import flag_of
+from plait.config.base import flag_of
+from plait.config.checkpoint import SaveSettings, absolute
 
 
 class FlashSettings(SaveSettings):

@@ -13,13 +13,12 @@ from pydantic import (
     model_validator,
 )
 
-from plait.checkpoint.flash.settings import FlashSettings
-from plait.data.settings import DataSettings
+from plait.config.base import Settings
+from plait.config.data import DataSettings
+from plait.config.snapshot import FlashSettings
+from plait.config.train import ScheduleName, Scheduler
 from plait.errors import PlaitError
 from plait.layout.degrees import AXES, Layout
-from plait.optim.learning_rate import Scheduler
-from plait.pipeline.actions import ScheduleName
-from plait.settings import Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from plait.train.config import TrainConfig
+from plait.config.train import TrainConfig
 
 
 class VerifySettings(TrainConfig):

@@ -10,7 +10,7 @@ from torch import Tensor
 from plait.data.documents import IGNORED
 from plait.data.samples import Sample
 from plait.device.transfers import upload
-from plait.model.shapes import token_alignment
+from plait.layout.alignment import token_alignment
 
 _FEWEST_FIXED_TOKENS = 1024
 

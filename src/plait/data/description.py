@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.data.cache import cached, digest_of_file
 from plait.errors import PlaitError
-from plait.model.source import description_files
+from plait.hub.download import description_files
 
 GENERATION, TOKENIZER_SETTINGS = "generation_config.json", "tokenizer_config.json"
 

@@ -20,7 +20,7 @@ from plait.data.sources import format_of
 from plait.data.tables import ARROW_FORMATS
 from plait.data.workers import in_workers
 from plait.errors import PlaitError
-from plait.host import usable_cores
+from plait.host.limits import usable_cores
 
 _BATCH_CHARACTERS_PER_CORE = 1 << 17
 _THREADS = 3  # With no workers: the tokenizer has one batch in hand and one waiting while Python renders a third.

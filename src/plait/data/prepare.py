@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from plait.config.data import DataSettings
 from plait.data.cache import cached, digest_of, digest_of_file
 from plait.data.chat import NEVER_STOPS
 from plait.data.convert import Converter
@@ -17,12 +18,11 @@ from plait.data.ingest import ingest, place_of
 from plait.data.rows import Tally
 from plait.data.samples import Samples
 from plait.data.sequences import Arrangement, Sequences, arrange
-from plait.data.settings import DataSettings
 from plait.data.sources import files_set_aside, find_files, format_of
 from plait.data.template import with_template
 from plait.data.tokenizer import GENERIC_CLASS, MISNAMED_CLASS, tokenizer_identity
 from plait.errors import Notify, PlaitError
-from plait.model.source import Commits
+from plait.hub.download import Commits
 
 # Raise it when the same files would give other tokens or notices. Runs whose tokens stay the same resume exactly.
 _READING_VERSION = 6

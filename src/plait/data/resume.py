@@ -8,13 +8,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from plait.config.data import DataSettings
 from plait.data.cache import digest_of_file
 from plait.data.prepare import PreparedData, prepare
-from plait.data.settings import DataSettings
 from plait.data.template import is_template_file, templates_of
 from plait.data.tokenizer import load_tokenizer, tokenizer_files
 from plait.errors import Notify, PlaitError
-from plait.model.source import Commits
+from plait.hub.download import Commits
 
 
 def prepare_resumed(

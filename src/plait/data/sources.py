@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from plait.errors import Notify, PlaitError
-from plait.model.source import Commits
+from plait.hub.download import Commits
 
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")

@@ -8,7 +8,7 @@ from plait.data.description import TOKENIZER_SETTINGS, changed_copy, read_json, 
 from plait.data.rows import RowError
 from plait.data.tokenizer import load_tokenizer, tokenizer_identity
 from plait.errors import Notify, PlaitError
-from plait.model.source import Commits, description_files, find_model
+from plait.hub.download import Commits, description_files, find_model
 
 _MAIN, _OTHERS = "chat_template.jinja", "additional_chat_templates"
 _REMEDY = "give a .jinja file, or the Hub id or folder of a model that has a chat template"

@@ -18,7 +18,7 @@ from plait.data.round_trip import LOST_CHARACTERS, RoundTrip, joins_words
 from plait.data.rows import RowError
 from plait.data.spans import Span, TokenSizes, by_bytes, by_offsets, is_byte_level
 from plait.errors import PlaitError
-from plait.model.source import description_files
+from plait.hub.download import description_files
 
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # Uses tokenizer.json as it is.
 MISNAMED_CLASS = (

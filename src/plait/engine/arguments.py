@@ -14,16 +14,16 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
-from plait.checkpoint.flash.settings import FlashSettings
-from plait.checkpoint.source_map import SOURCE_MAP
+from plait.checkpoint.format.source_map import SOURCE_MAP
+from plait.config.snapshot import FlashSettings
 from plait.errors import PlaitError
+from plait.launch.launcher import outside_world_size
+from plait.launch.rendezvous import claim_device, join_outside_job
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
-from plait.optim.buffers import DTYPES
-from plait.optim.module_tensors import buffer_places
 from plait.parallel.mesh import Mesh
-from plait.train.launch import outside_world_size
-from plait.train.rendezvous import claim_device, join_outside_job
+from plait.state.buffers import DTYPES
+from plait.state.module_tensors import buffer_places
 
 
 def saving_settings(saving: Mapping[str, Any], output_dir: object) -> FlashSettings:
@@ -105,7 +105,7 @@ def model_files(model: nn.Module, folder: Path) -> dict[str, Path]:
         if generation := getattr(model, "generation_config", None):
             generation.to_json_file(folder / "generation_config.json")
         if not (dist.is_initialized() and dist.get_rank()):  # Only rank 0's files are saved.
-            from plait.model.hf_names import map_saved_names
+            from plait.model.hf.names import map_saved_names
 
             if not (names := map_saved_names(model)).is_plain:
                 (folder / SOURCE_MAP).write_bytes(names.encode())

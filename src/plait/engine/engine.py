@@ -14,21 +14,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from plait.checkpoint.flash.rescue import await_rescue
-from plait.checkpoint.team import together
+from plait.checkpoint.coordination import together
+from plait.config.train import default_bucket_size
+from plait.engine import arguments as setup
+from plait.engine.user_optimizer import UserOptimizer
 from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
-from plait.optim.module import parameter_specs
-from plait.optim.module_tensors import check_bindable, plain_parameters
 from plait.parallel.mesh import Mesh
-from plait.train import engine_setup as setup
+from plait.snapshot.emergency import await_rescue
+from plait.state.module import parameter_specs
+from plait.state.module_tensors import check_bindable, plain_parameters
 from plait.train import run_folder
-from plait.train.config import default_bucket_size
 from plait.train.core import Saving
 from plait.train.divergence import explaining_divergence
 from plait.train.module_core import ModuleCore
 from plait.train.self_checks import SelfChecks
-from plait.train.user_optimizer import UserOptimizer
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.errors import Notify, PlaitError, first_line
-from plait.model.source_files import NOT_COPIED
+from plait.hub.source_files import NOT_COPIED
 
 # What describes a model and its tokenizer, as opposed to its weights.
 DESCRIPTION_FILES = (

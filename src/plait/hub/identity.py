@@ -7,7 +7,7 @@ import torch
 import xxhash
 from safetensors import safe_open
 
-from plait.model.source import read_config
+from plait.hub.download import read_config
 
 _IMMATERIAL = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache")
 

@@ -21,11 +21,11 @@ from pathlib import Path
 from typing import Any
 
 from plait.errors import PlaitError, ProcessFailed
-from plait.waiting import to_stderr
+from plait.host.waiting import to_stderr
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The last is what autograd imports in the first backward pass.
-PRELOADED = ["plait.train.rendezvous", "plait.train.loop", "torch.fx.experimental.symbolic_shapes"]
+PRELOADED = ["plait.launch.rendezvous", "plait.train.loop", "torch.fx.experimental.symbolic_shapes"]
 _HEARTBEAT = 0.5
 _LONGEST_SILENCE = 60.0
 _say_once = cache(to_stderr)
@@ -220,7 +220,7 @@ def _rank_main(
     stderr: int,
     listener: int | None,
 ) -> None:
-    from plait.train.rendezvous import join_local_job
+    from plait.launch.rendezvous import join_local_job
 
     gc.freeze()  # Collections would otherwise walk, and so copy, every page shared with the server.
     # A rank inherits these from the server that forked it, which may be older than this job.

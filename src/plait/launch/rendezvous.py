@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from plait.errors import PlaitError
-from plait.host import usable_cores
+from plait.host.limits import usable_cores
+from plait.host.waiting import waiting_for
 from plait.parallel.group import Group
-from plait.waiting import waiting_for
 
 # Machines may finish downloading and tokenizing hours apart. Collectives run on other groups, with their own limit.
 _ARRIVAL_TIMEOUT = timedelta(hours=24)

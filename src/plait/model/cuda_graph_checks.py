@@ -6,22 +6,22 @@ from functools import partial
 import numpy as np
 import torch
 
+from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
 from plait.device.comparison import Comparison, normal
 from plait.device.self_check import Check
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.model import shapes
-from plait.model.batch import MicroBatch
 from plait.model.decoder import Decoder
 from plait.model.families import Architecture
-from plait.optim.buffers import FlatBuffers
-from plait.optim.overlap import Overlap
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
-from plait.pipeline import replay
+from plait.pipeline import cuda_graphs
 from plait.pipeline.executor import Executor
 from plait.pipeline.schedules import build_schedule
+from plait.state.buffers import FlatBuffers
+from plait.state.reducer import Overlap
 
 _LAYERS = 2  # In fp8 the last is unlike the others.
 _MICRO_BATCHES = 3  # The first warms up, the second is recorded, and the third shows that a replay reads new tokens.
@@ -36,7 +36,7 @@ def graph_check(
     small = model.model_copy(update={"num_hidden_layers": _LAYERS, "windows": (model.windows[0], model.windows[-1])})
     cost = "the host launches every kernel, and a GPU waits for it on a model this small"
     trial = partial(_trial, small, *size, dtype, device, recompute, fp8)
-    return Check(replay.GRAPHS, f"{small} {size} {dtype} {recompute} {fp8}", cost, trial)
+    return Check(cuda_graphs.GRAPHS, f"{small} {size} {dtype} {recompute} {fp8}", cost, trial)
 
 
 def _trial(
@@ -59,7 +59,7 @@ def _trial(
     # Whole sequences take another kind of attention than packed ones, and so a graph of their own.
     cuts = [seq_len // (number + 2) for number in range(_MICRO_BATCHES)] + [0] * _MICRO_BATCHES
     micro_batches = [_samples(seed, cut, model.vocab_size, seq_len, sequences) for seed, cut in enumerate(cuts)]
-    replayed_loss = replay.Replayer(decoder, overlap, seq_len, sequences).run(micro_batches, 1.0)
+    replayed_loss = cuda_graphs.Replayer(decoder, overlap, seq_len, sequences).run(micro_batches, 1.0)
     replayed = buffers.gradients.clone()
     buffers.gradients.zero_()
     batches = [MicroBatch.of_fixed_shape(samples, device, seq_len, sequences) for samples in micro_batches]

@@ -8,12 +8,15 @@ import torch
 import xxhash
 from torch import Tensor
 
+from plait.data.batch import MicroBatch
+from plait.layout.alignment import token_multiple
 from plait.layout.heads import Heads
-from plait.model.attention import attend, attend_with_dropout
-from plait.model.batch import MicroBatch
 from plait.model.families import Architecture
-from plait.model.fp8 import Fp8Gradients, Fp8Matmuls
-from plait.model.layers import (
+from plait.model.rotary import rotary_table
+from plait.model.shapes import EMBEDDING, FINAL_NORM, HEAD
+from plait.ops.attention import attend, attend_with_dropout
+from plait.ops.fp8 import Fp8Gradients, Fp8Matmuls
+from plait.ops.layers import (
     AddAndNorm,
     AddBias,
     ColumnLinear,
@@ -24,14 +27,12 @@ from plait.model.layers import (
     SwiGlu,
     UnreadRowLinear,
 )
-from plait.model.matmuls import Matmuls
-from plait.model.rotary import rotary_table
-from plait.model.shapes import EMBEDDING, FINAL_NORM, HEAD, token_multiple
-from plait.model.vocabulary import Embedding, Head, Scale
-from plait.optim.overlap import Weight
-from plait.parallel.lane import Lane
+from plait.ops.matmuls import Matmuls
+from plait.ops.vocabulary import Embedding, Head, Scale
+from plait.parallel.comm_stream import Lane
 from plait.parallel.mesh import Mesh
-from plait.parallel.segments import HeadExchange
+from plait.parallel.ulysses import HeadExchange
+from plait.state.reducer import Weight
 
 
 class Decoder:

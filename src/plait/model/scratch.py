@@ -9,7 +9,7 @@ import xxhash
 from plait.layout.shard_map import Extent
 from plait.model.families import Architecture
 from plait.model.shapes import EMBEDDING
-from plait.optim.buffers import FlatBuffers
+from plait.state.buffers import FlatBuffers
 
 _BLOCK = 1 << 16  # Elements per seed, so that a rank draws little more than it owns.
 _BATCH = 1 << 20  # Elements that a thread draws at once.

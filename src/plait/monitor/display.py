@@ -16,7 +16,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from plait.train.metrics import Record
+from plait.monitor.metrics import Record
 
 _RECENT_STEPS = 50  # The time left is estimated from these, so that it follows a run whose pace changes.
 _CURVE_POINTS = 32

@@ -13,8 +13,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from plait.checkpoint.store import sync_folder
 from plait.errors import PlaitError
+from plait.storage.store import sync_folder
 
 METRICS_FILE = "metrics.jsonl"
 EVENTS_FILE = "events.jsonl"

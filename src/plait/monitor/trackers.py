@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from plait.errors import Notify, PlaitError
-from plait.train.metrics import Record, strict
+from plait.monitor.metrics import Record, strict
 
 _WANDB_PATIENCE = 60  # Seconds, for a login prompt and for the last uploads.
 

@@ -13,8 +13,8 @@ from torch.nn.attention import sdpa_kernel
 from plait import compat
 from plait.device.comparison import Comparison, normal, spread
 from plait.device.self_check import Check
-from plait.model import attention
-from plait.model.attention import CUDNN, EFFICIENT, FLASH, VARLEN
+from plait.ops import attention
+from plait.ops.attention import CUDNN, EFFICIENT, FLASH, VARLEN
 
 _SCORES_AT_ONCE = 1 << 22  # Of one head in the reference. That settles how many rows are compared.
 _LONGEST_MASKED = 8192  # A mask grows with the square of the length.

@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 from plait.device.comparison import Comparison, normal, spread
 from plait.device.self_check import Check
-from plait.model import fp8, matmuls
-from plait.model.fused import Fused
-from plait.model.kernel_calls import Calls, copy_of, kernel_calls
-from plait.model.widths import Widths
+from plait.ops import fp8, matmuls
+from plait.ops.fused import Fused
+from plait.ops.kernel_calls import Calls, copy_of, kernel_calls
+from plait.ops.widths import Widths
 
 _ROWS_COMPARED = 256
 _ADDMM_LIMIT = 5e-4  # Tensor cores cut off their sums' last bits. A product that is rounded to bf16 is well above it.

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from plait.layout.alignment import FP8_ALIGNMENT
 from torch import Tensor
 
 from plait.device import fast_paths
-from plait.model.fused import Fused
-from plait.model.matmuls import Kept, Matmuls, matmul
-from plait.model.shapes import FP8_ALIGNMENT
+from plait.ops.fused import Fused
+from plait.ops.matmuls import Kept, Matmuls, matmul
 
 SCALED_MM = "scaled_mm"
 PRECISE, WIDE = torch.float8_e4m3fn, torch.float8_e5m2  # Gradients need the range more than the digits.

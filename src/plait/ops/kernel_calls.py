@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from plait.layout.alignment import FP8_ALIGNMENT
 from torch import Tensor
 
 from plait.device.comparison import normal
-from plait.model import fp8 as casts
-from plait.model import kernels
-from plait.model.fused import Fused
-from plait.model.shapes import FP8_ALIGNMENT
-from plait.model.widths import Widths
+from plait.ops import fp8 as casts
+from plait.ops import kernels
+from plait.ops.fused import Fused
+from plait.ops.widths import Widths
 
 Calls = Iterator[tuple[Any, ...]]
 

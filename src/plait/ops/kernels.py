@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.model.fused import Fused
+from plait.ops.fused import Fused
 
 _LOGIT_BLOCK = 128
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.model import kernels
-from plait.model.matmuls import Kept, Matmuls
-from plait.optim.overlap import Weight
+from plait.ops import kernels
+from plait.ops.matmuls import Kept, Matmuls
+from plait.parallel.comm_stream import Lane, Wait
 from plait.parallel.group import Group
-from plait.parallel.lane import Lane, Wait
+from plait.state.reducer import Weight
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait.data.batch import MicroBatch
 from plait.data.documents import IGNORED
 from plait.layout.degrees import aligned_split
-from plait.model import kernels
-from plait.model.batch import MicroBatch
-from plait.model.matmuls import add_matmul, matmul
-from plait.optim.overlap import Weight
+from plait.ops import kernels
+from plait.ops.matmuls import add_matmul, matmul
 from plait.parallel.group import Group
+from plait.state.reducer import Weight
 
 # Logits held at once. Each slice of rows reads and writes the head's whole gradient, so a GPU wants them large.
 LOGITS_AT_ONCE = {"cuda": 1 << 29, "cpu": 1 << 22}

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import torch
+from plait.layout.alignment import token_multiple
 
 from plait.layout.degrees import Layout, aligned_split
 from plait.layout.heads import Heads
 from plait.model.families import Architecture
-from plait.model.shapes import token_multiple
-from plait.model.vocabulary import logit_rows
+from plait.ops.vocabulary import logit_rows
 
 
 class Widths(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait.device import fast_paths
 from plait.device.transfers import upload
-from plait.optim.buffers import FlatBuffers, part
+from plait.state.buffers import FlatBuffers, part
 
 FUSED_ADAMW = "fused_adamw"
 # The CPU's norm adds up in fp32 from left to right, which loses digits over longer runs.

@@ -11,15 +11,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
 from plait.device import fast_paths
 from plait.layout.degrees import Layout
 from plait.model import shapes
-from plait.model.attention import VARLEN, has_flash
-from plait.model.batch import MicroBatch
 from plait.model.decoder import Decoder
 from plait.model.families import Architecture
-from plait.optim.overlap import Overlap
+from plait.ops.attention import VARLEN, has_flash
+from plait.state.reducer import Overlap
 
 GRAPHS = "cuda_graphs"
 Replay = Callable[[], None]

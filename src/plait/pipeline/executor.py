@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from plait.model.batch import MicroBatch
+from plait.data.batch import MicroBatch
 from plait.model.decoder import Decoder
-from plait.optim.overlap import Overlap
 from plait.parallel.group import Transfer
 from plait.pipeline.actions import Action, Op
+from plait.state.reducer import Overlap
 
 # A schedule is safe even if every transfer blocks, so waiting for an old send never deadlocks; it frees its tensor.
 _SENDS_IN_FLIGHT = 4

@@ -7,7 +7,8 @@ stages thus meet their transfers in one global order, so none can deadlock, howe
 
 from collections import deque
 
-from plait.pipeline.actions import Action, Op, ScheduleName
+from plait.config.train import ScheduleName
+from plait.pipeline.actions import Action, Op
 
 Schedule = list[list[Action]]
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from plait.devices import GPUS, Gpu, find_gpu
+from plait.config.train import TrainConfig
+from plait.device.datasheets import GPUS, Gpu, find_gpu
 from plait.errors import Notify, PlaitError, first_line
-from plait.host import memory_under_ulimit, total_memory
+from plait.host.limits import memory_under_ulimit, total_memory
 from plait.layout.degrees import Layout
 from plait.plan.cluster import Cluster, usable
 from plait.plan.memory import fullest
@@ -18,7 +19,6 @@ from plait.plan.search import Estimate, fewest_gpus, search
 from plait.plan.settings import PlanSettings, describe_workload, planned_architecture
 from plait.plan.table import gib
 from plait.plan.workload import Workload
-from plait.train.config import TrainConfig
 
 if TYPE_CHECKING:
     from plait.train.job import Job

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from plait.devices import GIB, Gpu
+from plait.device.datasheets import GIB, Gpu
 from plait.layout.degrees import Axis, Layout
 
 MOST_GPUS = 1 << 16

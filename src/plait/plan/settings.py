@@ -5,15 +5,15 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from plait.devices import GIB, GPUS, find_gpu
+from plait.config.base import Settings
+from plait.config.train import LayoutSettings, TrainConfig, default_bucket_size, default_micro_batch_size
+from plait.device.datasheets import GIB, GPUS, find_gpu
 from plait.errors import PlaitError
+from plait.hub.download import read_config
 from plait.layout.degrees import AXES, DATA_AXES, Layout, deal
 from plait.model.families import FAMILIES, Architecture, read_architecture
-from plait.model.source import read_config
 from plait.plan.cluster import MOST_GPUS, Cluster, usable
 from plait.plan.workload import Workload
-from plait.settings import Settings
-from plait.train.config import LayoutSettings, TrainConfig, default_bucket_size, default_micro_batch_size
 
 _TRAIN = TrainConfig.model_fields
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from plait.devices import GIB
+from plait.device.datasheets import GIB
 from plait.layout.degrees import SHARD_AXES, Axis
 from plait.model.shapes import parameter_specs
 from plait.plan.cluster import Cluster

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
+from plait.config.train import ScheduleName
+from plait.layout.alignment import token_multiple
 from plait.layout.degrees import Layout, aligned_split
 from plait.layout.heads import Heads
 from plait.layout.shard_map import ShardMap
 from plait.layout.shard_plan import DEFAULT_BUCKET_SIZE, ShardPlan
 from plait.model.families import Architecture
-from plait.model.shapes import assign_layers, parameter_specs, token_multiple
-from plait.pipeline.actions import ScheduleName
+from plait.model.shapes import assign_layers, parameter_specs
 from plait.pipeline.schedules import Schedule, build_schedule
 
 

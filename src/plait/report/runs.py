@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.errors import PlaitError
-from plait.train.metrics import METRICS_FILE, RECORDS_FORMAT, Record, read_events, stream_metrics
+from plait.monitor.metrics import METRICS_FILE, RECORDS_FORMAT, Record, read_events, stream_metrics
 
 Column = NDArray[np.float64]
 

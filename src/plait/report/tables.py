@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait.config.base import flag_of
+from plait.monitor.display import format_duration
+from plait.monitor.metrics import Record
 from plait.report.charts import short
 from plait.report.runs import Column, Run, describe_layout, number, step_of
-from plait.settings import flag_of
-from plait.train.display import format_duration
-from plait.train.metrics import Record
 
 MOST_EVENTS = 200  # Per run: the first and the last half.
 MOST_CHARACTERS = 1000  # Per notice or setting.

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from plait.checkpoint.flash import rescue
-from plait.checkpoint.flash.area import RAM, Area, sweep
 from plait.errors import Notify, PlaitError
-from plait.host import available_memory, usable_cores
+from plait.host.limits import available_memory, usable_cores
 from plait.layout.shard_map import ShardMap
-from plait.optim.buffers import STATE_ROWS
 from plait.parallel.group import Group
+from plait.snapshot import emergency
+from plait.snapshot.shm_directory import RAM, Area, sweep
+from plait.state.buffers import STATE_ROWS
 
 _MARGIN = 1 << 20  # For a rank's small files.
 _WORTH_A_WORD = 1 << 30  # Unclaimed snapshots of this size are named to every job that needs slots.
@@ -36,7 +36,7 @@ class Machines:
         """The savers of a job that has just died, here or elsewhere, are still reading its slots and writing."""
         deadline, idle = time.monotonic() + seconds, not self.keeps_area
         for attempt in itertools.count():
-            idle = idle or (self._area.wait_until_idle(1.0) and not rescue.has_savers(run_folder))
+            idle = idle or (self._area.wait_until_idle(1.0) and not emergency.has_savers(run_folder))
             answers = self._peers.gather_json([idle, time.monotonic() > deadline])
             if all(idle for idle, _ in answers):
                 break
@@ -44,12 +44,12 @@ class Machines:
                 raise PlaitError(
                     f"after {seconds:g} s, an earlier job of this run still uses its snapshots; end its processes on "
                     "all its machines (the savers are named plait-saver), then try again. If a machine was lost with "
-                    f"its lock on {run_folder / rescue.LOCK_FILE}, remove that file"
+                    f"its lock on {run_folder / emergency.LOCK_FILE}, remove that file"
                 )
             if attempt == 0:
                 notify("waiting for the savers of this run's last job, which are putting its snapshot on disk")
             time.sleep(0.2)
-        if failures := [it for it in self._peers.gather_json(self.keeps_area and rescue.failure(self._area)) if it]:
+        if failures := [it for it in self._peers.gather_json(self.keeps_area and emergency.failure(self._area)) if it]:
             notify(f"warning: when this run last failed, {failures[0]}")
 
     def free_what_is_spent(self, notify: Notify) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from plait.checkpoint.flash.slots import Slots
-from plait.optim.buffers import STATE_ROWS
+from plait.snapshot.slots import Slots
+from plait.state.buffers import STATE_ROWS
 
 _PIECE = 1 << 22  # Elements to a checksum.
 

@@ -6,8 +6,8 @@ import math
 import os
 from pathlib import Path
 
-from plait.checkpoint.flash.area import Area, read_run_id
 from plait.errors import Notify
+from plait.snapshot.shm_directory import Area, read_run_id
 
 LOCK_FILE = ".savers.lock"  # In the run's folder, which machines may share as they cannot share an area.
 _FAILURE_FILE = "rescue-failed"  # In the area, since the disk may be what failed.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.checkpoint.tensor_file import torch_name
+from plait.checkpoint.format.tensor_file import torch_name
 
 Handle = dict[str, Any]  # Plain JSON.
 

@@ -12,13 +12,13 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from plait.checkpoint.flash.area import name_of
-from plait.checkpoint.flash.channel import Channel, Message
-from plait.checkpoint.flash.handles import open_handle
-from plait.checkpoint.flash.publisher import PROTOCOL_VERSION, Entry, is_same_user
-from plait.checkpoint.owned import held, within
 from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
+from plait.snapshot.channel import Channel, Message
+from plait.snapshot.ipc import open_handle
+from plait.snapshot.live_server import PROTOCOL_VERSION, Entry, is_same_user
+from plait.snapshot.shm_directory import name_of
+from plait.state.owned import held, within
 
 
 class LiveBuffers:

@@ -17,14 +17,14 @@ from typing import NamedTuple
 import torch
 from pydantic import TypeAdapter
 
-from plait.checkpoint.flash.area import name_of
-from plait.checkpoint.flash.channel import Channel
-from plait.checkpoint.flash.handles import Exporter
-from plait.checkpoint.tensor_file import torch_name
+from plait.checkpoint.format.tensor_file import torch_name
 from plait.errors import Notify
 from plait.layout.degrees import overlap, shifted
 from plait.layout.shard_plan import ShardPlan
-from plait.optim.buffers import STATE_ROWS, FlatBuffers
+from plait.snapshot.channel import Channel
+from plait.snapshot.ipc import Exporter
+from plait.snapshot.shm_directory import name_of
+from plait.state.buffers import STATE_ROWS, FlatBuffers
 
 PROTOCOL_VERSION = 1
 

@@ -15,29 +15,29 @@ from pathlib import Path
 import torch
 
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.flash.area import Area, Origin, mark_run, read_run_id
-from plait.checkpoint.flash.handles import Exporter
-from plait.checkpoint.flash.link import SaverLink
-from plait.checkpoint.flash.ownership import Areas, choose_areas
-from plait.checkpoint.flash.peers import Meeting, open_meeting
-from plait.checkpoint.flash.publisher import Publisher
-from plait.checkpoint.flash.rescue import record_failure
-from plait.checkpoint.flash.ring import Ring
-from plait.checkpoint.flash.room import Machines, host_bytes, saver_threads
-from plait.checkpoint.flash.saver import Duty
-from plait.checkpoint.flash.settings import FlashSettings
-from plait.checkpoint.flash.slots import EMA_ROW, Label, Slots
-from plait.checkpoint.flash.start import Start, resume
+from plait.checkpoint.coordination import together
 from plait.checkpoint.health import magnitude, measured
 from plait.checkpoint.job_history import JobHistory
-from plait.checkpoint.owned import Owned
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.team import together
+from plait.checkpoint.trainer_state import Progress
+from plait.config.snapshot import FlashSettings
 from plait.errors import Notify, PlaitError
+from plait.host.waiting import asked_to_stop, to_stderr
 from plait.layout.shard_plan import ShardPlan
-from plait.optim.buffers import FlatBuffers
 from plait.parallel.mesh import Mesh
-from plait.waiting import asked_to_stop, to_stderr
+from plait.snapshot.capacity import Machines, host_bytes, saver_threads
+from plait.snapshot.emergency import record_failure
+from plait.snapshot.ipc import Exporter
+from plait.snapshot.live_server import Publisher
+from plait.snapshot.ownership import Areas, choose_areas
+from plait.snapshot.ring import Ring
+from plait.snapshot.saver.client import SaverLink
+from plait.snapshot.saver.peers import Meeting, open_meeting
+from plait.snapshot.saver.server import Duty
+from plait.snapshot.shm_directory import Area, Origin, mark_run, read_run_id
+from plait.snapshot.slots import EMA_ROW, Label, Slots
+from plait.snapshot.start import Start, resume
+from plait.state.buffers import FlatBuffers
+from plait.state.owned import Owned
 
 # With --flash-steps, a checkpoint that falls due waits for the one before only while that is younger than this.
 SLOW_WRITE_SECONDS = 10.0

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from plait.checkpoint.flash.area import Area, Origin, read_run_id
-from plait.checkpoint.flash.recovery import Accepts, whole_slots
-from plait.checkpoint.flash.slots import Label
+from plait.checkpoint.coordination import together
 from plait.checkpoint.history import History, read_record
-from plait.checkpoint.team import together
 from plait.errors import Notify
 from plait.parallel.group import Group
+from plait.snapshot.recovery import Accepts, whole_slots
+from plait.snapshot.shm_directory import Area, Origin, read_run_id
+from plait.snapshot.slots import Label
 
 
 class Areas(NamedTuple):

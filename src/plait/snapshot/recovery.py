@@ -7,21 +7,21 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.checkpoint import upkeep
+from plait.checkpoint import retention
+from plait.checkpoint.coordination import elect_keeper
 from plait.checkpoint.destination import Destination
-from plait.checkpoint.faults import StoreError
-from plait.checkpoint.flash.area import Area, Origin
-from plait.checkpoint.flash.slots import Label, Slots
+from plait.checkpoint.format.faults import StoreError
+from plait.checkpoint.format.tensor_file import torch_name
 from plait.checkpoint.health import measured
 from plait.checkpoint.history import History
 from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import Store
-from plait.checkpoint.team import elect_keeper
-from plait.checkpoint.tensor_file import torch_name
+from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify
-from plait.optim.buffers import FlatBuffers
 from plait.parallel.group import Group
+from plait.snapshot.shm_directory import Area, Origin
+from plait.snapshot.slots import Label, Slots
+from plait.state.buffers import FlatBuffers
+from plait.storage.store import Store
 
 # A rescued step is there to be resumed, so it keeps every bit, whatever the run's own checkpoints leave out.
 _LOSSLESS = {"compress": None, "save_master_weights": True, "save_only_model": False}
@@ -79,14 +79,14 @@ class Snapshot:
         def write(store: Store, settings: SaveSettings) -> None:
             exact, keeper = settings.model_copy(update=_LOSSLESS), elect_keeper(store, peers)
             exact = exact if rotate else exact.model_copy(update={"save_total_limit": None})
-            upkeep.begin_replacement(store, progress, keeper, peers)
+            retention.begin_replacement(store, progress, keeper, peers)
             try:
                 save_checkpoint(store, exact, plan, dtype, progress, model_files, peers, owned, notify)
             except StoreError:
                 with suppress(StoreError):  # The next job will.
-                    upkeep.end_replacement(store, keeper, peers)
+                    retention.end_replacement(store, keeper, peers)
                 raise
-            upkeep.end_replacement(store, keeper, peers)
+            retention.end_replacement(store, keeper, peers)
 
         destination.save(write, peers, notify)
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from plait.checkpoint.flash.area import Area, Origin
-from plait.checkpoint.flash.slots import MOST_SLOTS, Label, Slots
+from plait.snapshot.shm_directory import Area, Origin
+from plait.snapshot.slots import MOST_SLOTS, Label, Slots
 
 _REMOVAL_SECONDS = 0.5  # For whatever is clearing /dev/shm to finish.
 

@@ -20,13 +20,13 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from plait.checkpoint.format.tensor_file import torch_name
 from plait.checkpoint.history import History, Record, is_copy, locate, read_record
 from plait.checkpoint.lineage import FolderIdentity, inode_of
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.tensor_file import torch_name
+from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
-from plait.optim.buffers import FlatBuffers
+from plait.state.buffers import FlatBuffers
 
 RAM = Path("/dev/shm")
 FORMAT_VERSION = 1

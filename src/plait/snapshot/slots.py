@@ -24,12 +24,12 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from plait.checkpoint.flash.area import Origin
-from plait.checkpoint.flash.handles import map_file
-from plait.checkpoint.owned import Owned
-from plait.checkpoint.progress import Progress
+from plait.checkpoint.trainer_state import Progress
 from plait.layout.shard_map import Extent, ShardMap
-from plait.optim.buffers import STATE_ROWS
+from plait.snapshot.ipc import map_file
+from plait.snapshot.shm_directory import Origin
+from plait.state.buffers import STATE_ROWS
+from plait.state.owned import Owned
 
 ROWS = (*STATE_ROWS, "ema")
 EMA_ROW = ROWS.index("ema")

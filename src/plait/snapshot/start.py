@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.flash.area import Area
-from plait.checkpoint.flash.ownership import Areas, resumable_by
-from plait.checkpoint.flash.recovery import Snapshot, newest_fragment, newest_snapshot, whole_slots
-from plait.checkpoint.flash.slots import Label
+from plait.checkpoint.coordination import together
 from plait.checkpoint.health import Health
 from plait.checkpoint.history import History
 from plait.checkpoint.job_history import JobHistory
 from plait.checkpoint.lineage import state_digest
 from plait.checkpoint.peek import Peeked, peek_at
-from plait.checkpoint.progress import Progress
 from plait.checkpoint.resume import newest_step, open_run
 from plait.checkpoint.survey import ROLLED_BACK_BEFORE, Survey
-from plait.checkpoint.team import together
+from plait.checkpoint.trainer_state import Progress
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
+from plait.snapshot.ownership import Areas, resumable_by
+from plait.snapshot.recovery import Snapshot, newest_fragment, newest_snapshot, whole_slots
+from plait.snapshot.shm_directory import Area
+from plait.snapshot.slots import Label
 
 _BORROW_SECONDS = 1.0
 

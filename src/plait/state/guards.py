@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from plait import compat
 from plait.errors import PlaitError
-from plait.optim.overlap import Overlap, Weight
+from plait.state.reducer import Overlap, Weight
 
 # Calls that read no values. Were they to wait, a `zero_grad()` after the step would undo all overlap.
 _DESCRIBING = {

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from plait.checkpoint.owned import held, within
 from plait.device.transfers import download
 from plait.errors import PlaitError
 from plait.layout.specs import ParameterSpec, TensorSpec
-from plait.optim.buffers import FlatBuffers, part
-from plait.optim.guards import Arrivals, HeldGradient
-from plait.optim.module_tensors import buffer_places, fill_empty_buffers, plain_parameters, saved_buffers
-from plait.optim.overlap import Overlap
 from plait.parallel.mesh import Mesh
+from plait.state.buffers import FlatBuffers, part
+from plait.state.guards import Arrivals, HeldGradient
+from plait.state.module_tensors import buffer_places, fill_empty_buffers, plain_parameters, saved_buffers
+from plait.state.owned import held, within
+from plait.state.reducer import Overlap
 
 # A change through `.data` leaves no trace but the values. To compare those makes the host wait, so it is done only
 # for long enough to catch the code before a loop, and that in it.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plait.layout.shard_map import Extent
-from plait.optim.buffers import STATE_ROWS, FlatBuffers
+from plait.state.buffers import STATE_ROWS, FlatBuffers
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from plait.errors import PlaitError
 from plait.layout.shard_map import Bucket, Placement
-from plait.optim.buffers import FlatBuffers, part
-from plait.parallel.lane import Lane, Wait
+from plait.parallel.comm_stream import Lane, Wait
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
+from plait.state.buffers import FlatBuffers, part
 
 
 class Overlap:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from plait.optim.buffers import FlatBuffers, part
 from plait.parallel.group import Group
 from plait.parallel.mesh import Mesh
+from plait.state.buffers import FlatBuffers, part
 
 _SPREAD_AT_ONCE = 1 << 24
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import fsspec
 
-from plait.checkpoint.store import Sink, Store
 from plait.errors import Notify, PlaitError
-from plait.waiting import asked_to_stop, waiting_for
+from plait.host.waiting import asked_to_stop, waiting_for
+from plait.storage.store import Sink, Store
 
 _PART_BYTES = 32 << 20  # S3 takes 10,000 parts to an object, so this allows a tensor of 312 GiB.
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from plait.errors import Notify
-from plait.waiting import to_stderr
+from plait.host.waiting import to_stderr
 
 DEFAULT_TIMEOUT = 3600.0
 _WRITEBACK_BYTES = 8 << 20
@@ -119,7 +119,7 @@ def open_store(location: str | Path, timeout: float = DEFAULT_TIMEOUT, notify: N
     text = str(location).removeprefix("file://")
     if "://" not in text:
         return LocalStore(Path(text).expanduser())
-    from plait.checkpoint.object_store import ObjectStore
+    from plait.storage.object_store import ObjectStore
 
     return ObjectStore(text, timeout, notify)
 

@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait.checkpoint.flash.settings import FlashSettings
-from plait.checkpoint.flash.vault import Vault
-from plait.checkpoint.progress import Progress
+from plait.checkpoint.trainer_state import Progress
+from plait.config.snapshot import FlashSettings
 from plait.device.transfers import download, upload
 from plait.errors import Notify
 from plait.layout.shard_plan import ShardPlan
+from plait.monitor.metrics import strict
 from plait.optim.adamw import AdamW, Hyperparameters
-from plait.optim.buffers import FlatBuffers
-from plait.optim.copies import spread_owned, sum_copied_gradients
 from plait.optim.loss_scale import LossScale
-from plait.optim.overlap import Overlap
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
-from plait.train.metrics import strict
+from plait.snapshot.manager import Vault
+from plait.state.buffers import FlatBuffers
+from plait.state.reducer import Overlap
+from plait.state.replicas import spread_owned, sum_copied_gradients
 
 
 class Saving(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Literal
 import torch
 from pydantic import BaseModel
 
+from plait.config.train import TrainConfig, default_bucket_size, default_micro_batch_size
 from plait.data.prepare import PreparedData
 from plait.layout.degrees import DATA_AXES, Layout
-from plait.optim.buffers import DTYPES
-from plait.train.config import TrainConfig, default_bucket_size, default_micro_batch_size
+from plait.state.buffers import DTYPES
 
 
 class ModelIdentity(BaseModel):

@@ -3,10 +3,10 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from plait.data.batch import shifted_labels
 from plait.data.documents import IGNORED
 from plait.data.samples import Sample, Samples
 from plait.layout.degrees import DATA_AXES, Layout, deal, split
-from plait.model.batch import shifted_labels
 
 
 class Batch(NamedTuple):

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from plait.checkpoint.destination import OpenFolder
-from plait.checkpoint.progress import Progress
+from plait.checkpoint.trainer_state import Progress
 from plait.errors import PlaitError
+from plait.monitor.display import Display
+from plait.monitor.metrics import MetricsLog, Record, log_event, read_events, roll_back
+from plait.monitor.trackers import Trackers
 from plait.train import run_folder
-from plait.train.display import Display
 from plait.train.job import Job
-from plait.train.metrics import MetricsLog, Record, log_event, read_events, roll_back
-from plait.train.trackers import Trackers
 
 
 class Journal(ExitStack):

@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
-from plait.checkpoint.progress import Progress
+from plait.checkpoint.trainer_state import Progress
 from plait.data.resume import resume_position
-from plait.devices import find_gpu
+from plait.device.datasheets import find_gpu
 from plait.errors import PlaitError
+from plait.host.waiting import asked_to_stop
+from plait.launch.launcher import stop_signals
+from plait.launch.rendezvous import claim_device
+from plait.monitor.metrics import Record
+from plait.monitor.trace import COLLECTIVES, INNER, Trace
 from plait.optim.adamw import Hyperparameters
 from plait.optim.learning_rate import rate_factor
 from plait.parallel.mesh import Mesh
 from plait.plan.advice import explaining_out_of_memory
 from plait.train.core import Core, Outcome, Saving
 from plait.train.divergence import explaining_divergence
-from plait.train.feed import Batch, Feed
 from plait.train.job import Job
-from plait.train.journal import Journal
-from plait.train.launch import stop_signals
-from plait.train.metrics import Record
+from plait.train.loader import Batch, Feed
+from plait.train.logger import Journal
 from plait.train.model_files import model_files
-from plait.train.rendezvous import claim_device
 from plait.train.self_checks import SelfChecks
-from plait.train.trace import COLLECTIVES, INNER, Trace
 from plait.train.trainee import Trainee, trainee_for
-from plait.waiting import asked_to_stop
 
 
 def train(job_json: Any) -> None:

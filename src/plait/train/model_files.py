@@ -11,22 +11,23 @@ from pathlib import Path
 from typing import get_args
 
 from plait.checkpoint import shared
-from plait.checkpoint.blocks import FileReader, record_of_pieces
+from plait.checkpoint.coordination import broadcast, elect_keeper, together
 from plait.checkpoint.description import read_description
-from plait.checkpoint.faults import StoreError
+from plait.checkpoint.format.blocks import FileReader, record_of_pieces
+from plait.checkpoint.format.faults import StoreError
+from plait.checkpoint.format.manifest import MANIFEST, Part
+from plait.checkpoint.format.source_map import SOURCE_MAP, Shapes, SourceMap
+from plait.checkpoint.format.tensor_file import index_name
 from plait.checkpoint.locations import earlier_locations
-from plait.checkpoint.manifest import MANIFEST, Part
 from plait.checkpoint.pretrained import as_checkpoint, has_weights, repeats_weights, stored_tensors
-from plait.checkpoint.source_map import SOURCE_MAP, Shapes, SourceMap
 from plait.checkpoint.source_tensors import map_names, map_weights, untrained_file
-from plait.checkpoint.store import LocalStore, Store, open_store
-from plait.checkpoint.team import broadcast, elect_keeper, together
-from plait.checkpoint.tensor_file import index_name
 from plait.data.cache import cache_root
 from plait.errors import Notify, PlaitError
-from plait.model.source import description_files
-from plait.model.source_files import list_files
+from plait.hub.download import description_files
+from plait.hub.source_files import list_files
 from plait.parallel.group import Group
+from plait.storage.opening import open_store
+from plait.storage.store import LocalStore, Store
 from plait.train.job import Job
 from plait.train.trainee import trainee_for
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from plait.checkpoint.progress import Progress
+from plait.checkpoint.trainer_state import Progress
 from plait.optim.adamw import Hyperparameters
-from plait.optim.buffers import FlatBuffers
-from plait.optim.module import BoundModule, take_first_ranks_weights
+from plait.state.buffers import FlatBuffers
+from plait.state.module import BoundModule, take_first_ranks_weights
 from plait.train.core import Core, Outcome
 
 

@@ -7,22 +7,22 @@ import torch
 import xxhash
 from torch import Tensor
 
+from plait.checkpoint.coordination import together
+from plait.checkpoint.format.source_map import Shapes
 from plait.checkpoint.pretrained import check_model
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.source_map import Shapes
 from plait.checkpoint.source_tensors import Traced
-from plait.checkpoint.team import together
+from plait.checkpoint.trainer_state import Progress
+from plait.config.train import TrainConfig
 from plait.errors import Notify, PlaitError
+from plait.hub.download import read_config
 from plait.layout.degrees import AXES, DATA_AXES, Layout
 from plait.layout.shard_plan import ShardPlan
-from plait.model import hf_class, hf_names
 from plait.model.families import FAMILIES
-from plait.model.hf_loss import CausalLoss, Document, group_by_length, unpack
-from plait.model.source import read_config
-from plait.optim.module import parameter_specs
-from plait.optim.module_tensors import norms_and_biases
+from plait.model.hf import causal_lm, names
+from plait.model.hf.loss import CausalLoss, Document, group_by_length, unpack
 from plait.parallel.mesh import Mesh
-from plait.train.config import TrainConfig
+from plait.state.module import parameter_specs
+from plait.state.module_tensors import norms_and_biases
 from plait.train.core import Saving
 from plait.train.job import Job
 from plait.train.module_core import ModuleCore
@@ -33,14 +33,14 @@ class ModuleTrainee:
     def __init__(self, job: Job, mesh: Mesh, saving: Saving, notify: Notify) -> None:
         config, dtype = job.config, job.dtype
         self.job = job
-        self.model = hf_class.build_empty(job.model_folder, dtype)
-        hf_class.check_reopening(self.model, notify)
+        self.model = causal_lm.build_empty(job.model_folder, dtype)
+        causal_lm.check_reopening(self.model, notify)
         if config.recompute:
-            hf_class.recompute_layers(self.model)
-        self.flops_per_token = hf_class.training_flops(self.model, config.seq_len)
-        self._short_length = hf_class.short_length(self.model.config)
+            causal_lm.recompute_layers(self.model)
+        self.flops_per_token = causal_lm.training_flops(self.model, config.seq_len)
+        self._short_length = causal_lm.short_length(self.model.config)
         self.undecayed = norms_and_biases(self.model)
-        plan = ShardPlan(parameter_specs(self.model, hf_class.trained_names(self.model)), job.layout, job.bucket_size)
+        plan = ShardPlan(parameter_specs(self.model, causal_lm.trained_names(self.model)), job.layout, job.bucket_size)
         self.core = ModuleCore(plan, dtype, mesh, saving, notify, overlap=config.overlap)
 
     @staticmethod
@@ -52,8 +52,8 @@ class ModuleTrainee:
             )
         if config.precision == "fp8":
             raise PlaitError(f"--precision fp8 is for the {', '.join(FAMILIES)} families; use bf16")
-        model_config = hf_class.load_config(folder)
-        hf_class.check_length(model_config, config.seq_len, notify)
+        model_config = causal_lm.load_config(folder)
+        causal_lm.check_length(model_config, config.seq_len, notify)
         if has_weights:
             check_model(folder, {}, ignore=lambda name: True)
         if getattr(model_config.get_text_config(), "num_experts_per_tok", None):
@@ -62,11 +62,11 @@ class ModuleTrainee:
 
     @staticmethod
     def trace(folder: Path, stored: Shapes | None, notify: Notify) -> Traced:
-        model = hf_class.build_meta(folder)
-        frozen = dict(model.named_parameters()).keys() - hf_class.trained_names(model)
+        model = causal_lm.build_meta(folder)
+        frozen = dict(model.named_parameters()).keys() - causal_lm.trained_names(model)
         if stored is None:
-            stored = hf_names.saved_shapes(hf_class.build_meta(folder, with_towers=True))
-        return hf_names.trace(model, stored, frozen, notify)
+            stored = names.saved_shapes(causal_lm.build_meta(folder, with_towers=True))
+        return names.trace(model, stored, frozen, notify)
 
     def restore(self) -> Progress | None:
         resumed = self.core.bind(self.model, self._initial_weights)
@@ -91,9 +91,9 @@ class ModuleTrainee:
 
         def read() -> None:
             if mesh.rank == 0 and config.from_scratch:
-                weights.update(hf_class.random_weights(folder, config.seed))
+                weights.update(causal_lm.random_weights(folder, config.seed))
             elif mesh.rank == 0:
-                weights.update(hf_class.stored_weights(folder) | hf_names.stored_buffers(self.model, folder))
+                weights.update(causal_lm.stored_weights(folder) | names.stored_buffers(self.model, folder))
 
         together(mesh.control, read)
         return weights

@@ -6,26 +6,26 @@ from typing import Literal
 
 import torch
 
-from plait.checkpoint.flash.start import peek
 from plait.checkpoint.history import History
 from plait.checkpoint.peek import Peeked
 from plait.checkpoint.pretrained import has_weights
 from plait.checkpoint.survey import Survey
+from plait.config.base import flag_of
+from plait.config.train import OptimizerSettings, TrainConfig
 from plait.data.prepare import prepare
 from plait.data.resume import prepare_resumed
-from plait.devices import check_fp8
+from plait.device.datasheets import check_fp8
 from plait.errors import Notify, PlaitError
+from plait.hub.download import Commits, find_model, is_hub_id
+from plait.hub.identity import fingerprint
+from plait.launch.rendezvous import ranks_share_a_gpu
 from plait.layout.degrees import Layout
-from plait.model.identity import fingerprint
-from plait.model.source import Commits, find_model, is_hub_id
+from plait.monitor.trackers import check_installed
 from plait.parallel.group import Group
 from plait.plan.advice import fit_to_memory
-from plait.settings import flag_of
+from plait.snapshot.start import peek
 from plait.train import run_folder
-from plait.train.config import OptimizerSettings, TrainConfig
 from plait.train.job import Job, ModelIdentity
-from plait.train.rendezvous import ranks_share_a_gpu
-from plait.train.trackers import check_installed
 from plait.train.trainee import trainee_for
 
 _MAKE_A_RUN = ("data", "seed", "global_batch_size", *OptimizerSettings.model_fields)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from plait.checkpoint.owner import LOCK_FILE
 from plait.errors import Notify, PlaitError
+from plait.host.waiting import to_stderr
+from plait.monitor.metrics import METRICS_FILE
 from plait.train.job import ModelIdentity
 from plait.train.lease import leased
-from plait.train.metrics import METRICS_FILE
-from plait.waiting import to_stderr
 
 _RUN_FILE = "run.json"
 

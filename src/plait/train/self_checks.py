@@ -10,17 +10,17 @@ from plait.data.cache import cache_root
 from plait.device import fast_paths
 from plait.device.self_check import Check, Checker, Result
 from plait.errors import Notify
-from plait.model import attention
-from plait.model.attention_checks import AttentionShape, attention_checks
-from plait.model.checks import kernel_checks, matmul_checks
+from plait.hub.download import read_config
+from plait.model.cuda_graph_checks import graph_check
 from plait.model.families import FAMILIES, Architecture, read_architecture
-from plait.model.source import read_config
-from plait.model.widths import Widths
+from plait.ops import attention
+from plait.ops.attention_checks import AttentionShape, attention_checks
+from plait.ops.checks import kernel_checks, matmul_checks
+from plait.ops.widths import Widths
 from plait.optim.checks import adamw_check
 from plait.parallel.checks import NCCL, check_collectives
 from plait.parallel.mesh import Mesh
-from plait.pipeline import replay
-from plait.pipeline.checks import graph_check
+from plait.pipeline import cuda_graphs
 from plait.train.job import Setup
 
 
@@ -112,12 +112,12 @@ def _decoder_checks(setup: Setup, model: Architecture, rank: int, device: torch.
 
 def _graph_checks(setup: Setup, model: Architecture, device: torch.device) -> Iterator[Check]:
     config, dtype = setup.config, setup.dtype
-    if config.cuda_graphs and replay.is_worthwhile(model, setup.layout, device, dtype, *setup.size):
+    if config.cuda_graphs and cuda_graphs.is_worthwhile(model, setup.layout, device, dtype, *setup.size):
         yield graph_check(model, setup.size, dtype, device, recompute=config.recompute, fp8=setup.precision == "fp8")
 
 
 def _other_architecture_checks(setup: Setup, device: torch.device) -> Iterator[Check]:
-    from plait.model.hf_class import load_config  # It imports transformers, which takes seconds.
+    from plait.model.hf.causal_lm import load_config  # It imports transformers, which takes seconds.
 
     text, (seq_len, sequences) = load_config(setup.model_folder).get_text_config(), setup.size
 

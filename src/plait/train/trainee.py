@@ -8,25 +8,25 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from plait.checkpoint.format.regions import Region
+from plait.checkpoint.format.source_map import Shapes
 from plait.checkpoint.pretrained import are_different, check_model, load_model
-from plait.checkpoint.progress import Progress
-from plait.checkpoint.regions import Region
-from plait.checkpoint.source_map import Shapes
 from plait.checkpoint.source_tensors import Traced
+from plait.checkpoint.trainer_state import Progress
+from plait.config.train import TrainConfig
+from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
 from plait.errors import Notify, PlaitError
+from plait.hub.download import read_config
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.model import scratch, shapes
-from plait.model.batch import MicroBatch
 from plait.model.decoder import Decoder
 from plait.model.families import FAMILIES, read_architecture
-from plait.model.source import read_config
 from plait.parallel.mesh import Mesh
-from plait.pipeline import replay
+from plait.pipeline import cuda_graphs
 from plait.pipeline.executor import Executor
 from plait.pipeline.schedules import build_schedule
-from plait.train.config import TrainConfig
 from plait.train.core import Core, Saving
 from plait.train.job import Job
 
@@ -84,8 +84,8 @@ class DecoderTrainee:
             recompute=config.recompute,
             fp8=job.precision == "fp8",
         )
-        replays = config.cuda_graphs and replay.is_worthwhile(model, layout, mesh.device, job.dtype, *job.size)
-        self._replayer = replay.Replayer(self.decoder, self.core.overlap, *job.size) if replays else None
+        replays = config.cuda_graphs and cuda_graphs.is_worthwhile(model, layout, mesh.device, job.dtype, *job.size)
+        self._replayer = cuda_graphs.Replayer(self.decoder, self.core.overlap, *job.size) if replays else None
         self.flops_per_token = shapes.training_flops(model, config.seq_len)
         self._schedule = cache(partial(build_schedule, config.schedule_name, layout.pp, layout.vpp))
 

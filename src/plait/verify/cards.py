@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
+from plait.config.verify import VerifySettings
 from plait.device import card
 from plait.device.self_check import Result
 from plait.errors import PlaitError
+from plait.launch.launcher import run_ranks
+from plait.launch.rendezvous import claim_device
 from plait.layout.degrees import Layout
+from plait.monitor.metrics import read_events
 from plait.parallel.mesh import Mesh
 from plait.plan.advice import fit_to_memory
 from plait.train.job import Setup
-from plait.train.launch import run_ranks
-from plait.train.metrics import read_events
 from plait.train.preflight import settle_precision
-from plait.train.rendezvous import claim_device
 from plait.train.self_checks import SelfChecks
-from plait.verify.settings import VerifySettings
 
 
 def check_cards(settings: VerifySettings, folder: Path, layout: Layout, ranks: Layout) -> Iterator[str]:

@@ -17,23 +17,23 @@ from torch import Tensor
 
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.load import read_row
-from plait.checkpoint.store import LocalStore
+from plait.config.train import TrainConfig, default_micro_batch_size
+from plait.config.verify import VerifySettings
 from plait.data.documents import IGNORED
 from plait.errors import Notify
+from plait.hub.download import find_config, read_config
+from plait.launch.launcher import run_ranks
+from plait.launch.rendezvous import ranks_share_a_gpu
 from plait.layout.degrees import DATA_AXES, Layout, deal
 from plait.model.shapes import assign_layers
-from plait.model.source import find_config, read_config
+from plait.monitor.metrics import read_metrics
 from plait.plan.settings import planned_architecture
+from plait.storage.store import LocalStore
 from plait.train import loop
-from plait.train.config import TrainConfig, default_micro_batch_size
 from plait.train.job import Job
-from plait.train.launch import run_ranks
-from plait.train.metrics import read_metrics
 from plait.train.preflight import preflight
-from plait.train.rendezvous import ranks_share_a_gpu
 from plait.train.trainee import trainee_for
 from plait.verify.cards import check_cards, fallbacks
-from plait.verify.settings import VerifySettings
 from plait.verify.shrink import Config, shrink_decoder, shrink_layout, shrink_other, shrink_split
 
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ def _small_run(
 def _small_model(settings: VerifySettings, folder: Path, run: TrainConfig) -> Config:
     if planned_architecture(folder):
         return shrink_decoder(read_config(folder), sum(run.pp_split), run.tp or 1, settings.seq_len, run.seq_len)
-    from plait.model.hf_class import load_config
+    from plait.model.hf.causal_lm import load_config
 
     return shrink_other(json.loads(load_config(folder).to_json_string(use_diff=False)), settings.seq_len, run.seq_len)
 

@@ -11,11 +11,11 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from plait.config.train import TrainConfig
 from plait.data.documents import IGNORED
 from plait.data.samples import Sample
 from plait.errors import PlaitError
-from plait.model.hf_class import auto_class
-from plait.train.config import TrainConfig
+from plait.model.hf.causal_lm import auto_class
 
 _MOST_PARAMETERS = 100_000_000
 _DOCUMENTS_AT_ONCE = 8

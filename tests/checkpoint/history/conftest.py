@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from plait.checkpoint.flash.area import Area
+from plait.snapshot.shm_directory import Area
 from tests.train.runs import Run, make_model, random_rows, write_rows
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import plait
-from tests.history.mishaps import Killed, await_savers, kill, manifests, settle, user_state
+from tests.checkpoint.history.mishaps import Killed, await_savers, kill, manifests, settle, user_state
 
 
 @dataclass

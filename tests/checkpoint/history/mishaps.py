@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
-from plait.checkpoint.flash.area import Area
+from plait.monitor.metrics import read_events
+from plait.snapshot.shm_directory import Area
 from plait.train.core import Core
-from plait.train.metrics import read_events
 
 
 class Killed(BaseException):

@@ -6,7 +6,7 @@ import pytest
 
 from plait.errors import PlaitError
 from plait.train import run_folder
-from tests.history.mishaps import await_savers, manifests, resumed_from, settle, steps_in, train_with
+from tests.checkpoint.history.mishaps import await_savers, manifests, resumed_from, settle, steps_in, train_with
 
 
 @pytest.fixture

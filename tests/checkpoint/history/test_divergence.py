@@ -7,7 +7,7 @@ import plait
 from plait.checkpoint.health import Health, spared
 from plait.cli.main import main
 from plait.errors import PlaitError
-from tests.history.mishaps import await_savers, kill_at, losses, resumed_from, steps_in
+from tests.checkpoint.history.mishaps import await_savers, kill_at, losses, resumed_from, steps_in
 
 
 @pytest.mark.parametrize("saving", ["--save-steps 2", "--save-steps 1", "--flash-steps 1"])

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from tests.history.histories import World
+from tests.checkpoint.history.histories import World
 
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(3, 100))]
 

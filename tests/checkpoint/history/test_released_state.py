@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from plait.checkpoint.flash.area import Area
 from plait.errors import PlaitError
+from plait.snapshot.shm_directory import Area
+from tests.checkpoint.history.mishaps import await_savers, kill_at, manifests, resumed_from, steps_in
 from tests.checkpoint.test_integrity import edit_manifest
-from tests.history.mishaps import await_savers, kill_at, manifests, resumed_from, steps_in
 
 
 def strip(fields):

@@ -8,8 +8,8 @@ import pytest
 
 from plait.errors import PlaitError
 from plait.train.core import Core
+from tests.checkpoint.history.mishaps import await_savers, kill_at, losses, manifests, resumed_from, steps_in
 from tests.checkpoint.states import flip
-from tests.history.mishaps import await_savers, kill_at, losses, manifests, resumed_from, steps_in
 
 ABANDONED = "abandoned-checkpoint-"
 

@@ -12,12 +12,12 @@ from unittest import mock
 import pytest
 import torch
 
-from plait.checkpoint.flash import saver
-from plait.checkpoint.flash.area import Area
-from plait.checkpoint.flash.vault import Vault
 from plait.errors import PlaitError
+from plait.snapshot.manager import Vault
+from plait.snapshot.saver import server
+from plait.snapshot.shm_directory import Area
 from plait.train import run_folder
-from tests.history.mishaps import (
+from tests.checkpoint.history.mishaps import (
     Killed,
     after_step,
     await_savers,
@@ -94,7 +94,7 @@ def log_out(monkeypatch):
 )
 def test_saving_goes_on_when_dev_shm_is_cleared(run_in, log_out, flags, copier, monkeypatch, capsys):
     if copier == "trainer":
-        monkeypatch.setattr(saver, "open_handle", None)
+        monkeypatch.setattr(server, "open_handle", None)
     run, unbroken = (run_in(name, f"{flags} --stop-at-step 4") for name in ("run", "unbroken"))
     train_with(run, "", 2, log_out(run))
     assert capsys.readouterr().out.count("were removed, as systemd does at logout") == 1

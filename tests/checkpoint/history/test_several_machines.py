@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from plait.checkpoint.flash.area import Area
-from tests.checkpoint.flash.toy import Toy, await_savers
-from tests.history.mishaps import steps_in
+from plait.snapshot.shm_directory import Area
+from tests.checkpoint.history.mishaps import steps_in
 from tests.ranks import run_on_ranks
+from tests.snapshot.toy import Toy, await_savers
 
 
 def live_through_it_all(top):

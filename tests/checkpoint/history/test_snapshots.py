@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 
-from plait.checkpoint.faults import StoreError
-from plait.checkpoint.flash import recovery
-from plait.checkpoint.flash.area import Area
+from plait.checkpoint.format.faults import StoreError
 from plait.cli.main import main
-from tests.history.mishaps import (
+from plait.snapshot import recovery
+from plait.snapshot.shm_directory import Area
+from tests.checkpoint.history.mishaps import (
     Killed,
     after_step,
     await_savers,
@@ -68,7 +68,7 @@ def test_a_copy_that_comes_too_late_for_the_snapshot_says_so(killed, run_in, cap
 
 
 def test_a_copy_says_so_when_the_snapshot_is_in_use(killed, run_in, monkeypatch, capsys):
-    monkeypatch.setattr("plait.checkpoint.flash.start._BORROW_SECONDS", 0.0)
+    monkeypatch.setattr("plait.snapshot.start._BORROW_SECONDS", 0.0)
     copy = run_in("copy")
     shutil.copytree(killed.folder, copy.folder)
     with Area.of(killed.folder).claimed():

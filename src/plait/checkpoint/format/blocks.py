@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import xxhash
 
-from plait.checkpoint.faults import Damage
-from plait.checkpoint.manifest import BLOCK_BYTES, CHECKSUM_DIGITS, StoredFile, checksum
-from plait.checkpoint.store import Store
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import BLOCK_BYTES, CHECKSUM_DIGITS, StoredFile, checksum
+from plait.storage.store import Store
 
 
 class _Checksums:

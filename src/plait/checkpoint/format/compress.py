@@ -10,7 +10,7 @@ The first moment may safely round to zero, and gets a square-root grid, which is
 import torch
 from torch import Tensor
 
-from plait.checkpoint.manifest import GROUP, Encoding, row_bytes
+from plait.checkpoint.format.manifest import GROUP, Encoding, row_bytes
 
 _TINY = torch.finfo(torch.float32).tiny
 # Second moments further below their group's largest are rounded up to this, which only shortens their steps.

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from plait.checkpoint.manifest import MARK, Encoding, Part, StoredTensor
-from plait.checkpoint.regions import Region
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.source_map import SourceMap, SourceTensor
-from plait.checkpoint.tensor_file import Entry, file_name, into_files, make_header
+from plait.checkpoint.format.manifest import MARK, Encoding, Part, StoredTensor
+from plait.checkpoint.format.regions import Region
+from plait.checkpoint.format.source_map import SourceMap, SourceTensor
+from plait.checkpoint.format.tensor_file import Entry, file_name, into_files, make_header
+from plait.config.checkpoint import SaveSettings
 from plait.layout.shard_map import Extent
 from plait.layout.shard_plan import ShardPlan
 

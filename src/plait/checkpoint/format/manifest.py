@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
-from plait.checkpoint.faults import Damage
+from plait.checkpoint.format.faults import Damage
 from plait.errors import PlaitError
 
 MANIFEST = "manifest.json"

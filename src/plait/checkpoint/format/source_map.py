@@ -13,9 +13,9 @@ import safetensors.torch
 from pydantic import BaseModel, ValidationError, model_validator
 from torch import Tensor
 
-from plait.checkpoint.faults import Damage
-from plait.checkpoint.manifest import ITEM_SIZES, StoredFile, StoredTensor, is_inside
-from plait.checkpoint.regions import Region
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import ITEM_SIZES, StoredFile, StoredTensor, is_inside
+from plait.checkpoint.format.regions import Region
 
 SOURCE_MAP = "plait-source.json"
 Shapes = Mapping[str, tuple[int, ...]]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plait.checkpoint.blocks import FileReader
-from plait.checkpoint.faults import Damage
-from plait.checkpoint.manifest import GROUP, ITEM_SIZES, Encoding, StoredTensor, row_bytes, stored_bytes
+from plait.checkpoint.format.blocks import FileReader
+from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.format.manifest import GROUP, ITEM_SIZES, Encoding, StoredTensor, row_bytes, stored_bytes
 from plait.errors import PlaitError
 
 DTYPES = {

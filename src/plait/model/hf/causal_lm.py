@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.initialization import guard_torch_init_functions, no_init_weights
 
 from plait.errors import Notify, PlaitError
-from plait.model.source import read_config
+from plait.hub.download import read_config
 
 _PADDING_MATTERS = ("cpmant", "prophetnet")
 _TEXT_MODELS = ("language_model", "text_model")  # What a model that also sees or hears calls the one that it wraps.

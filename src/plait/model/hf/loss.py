@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from plait.layout.alignment import token_alignment
 from torch import Tensor, nn
 
+from plait.data.batch import shifted_labels
 from plait.data.documents import IGNORED
 from plait.data.samples import Sample
 from plait.device.transfers import upload
 from plait.errors import PlaitError
-from plait.model import attention, hf_masks
-from plait.model.batch import shifted_labels
-from plait.model.hf_class import short_length
-from plait.model.shapes import token_alignment
+from plait.model.hf import masks
+from plait.model.hf.causal_lm import short_length
+from plait.ops import attention
 from plait.parallel.timeline import Timeline
 
 # Autograd keeps some 14 bytes for each.
@@ -67,12 +68,12 @@ class CausalLoss:
     def __init__(self, model: Any, device: torch.device, timeline: Timeline, seq_len: int) -> None:
         self._model, self._device, self._timeline = model.eval(), device, timeline
         self._limits = seq_len, short_length(model.config) or seq_len  # Padding takes no row past either.
-        hf_masks.skip_padding_warning(model)
+        masks.skip_padding_warning(model)
         probe = _probe(len(model.get_input_embeddings().weight)).to(device)
         with _explaining_failure(model), attention.back_ends(device):
             logits = _check_causal(model, probe)
             self._can_slice = _can_slice(model, probe, logits)
-            self._skips_packing_test = device.type == "cuda" and hf_masks.never_packs(model, probe)
+            self._skips_packing_test = device.type == "cuda" and masks.never_packs(model, probe)
         self._at_once = max(1, LOGITS_AT_ONCE[device.type] // logits.shape[-1])
 
     def __call__(self, documents: list[Document], backward: Backward | None) -> Tensor:
@@ -84,7 +85,7 @@ class CausalLoss:
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         slicer = _Slicer(self._model, ids, places) if self._can_slice else None
         starts = range(0, max(1, len(places)), self._at_once if slicer else ids.numel())
-        unpacked = hf_masks.answering(lambda positions: None) if self._skips_packing_test else nullcontext()
+        unpacked = masks.answering(lambda positions: None) if self._skips_packing_test else nullcontext()
         with torch.set_grad_enabled(backward is not None), attention.back_ends(self._device), unpacked:
             for start in starts:
                 rows, last = slice(start, start + starts.step), start == starts[-1]

@@ -25,13 +25,13 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from plait.checkpoint.format.regions import Region, find_regions
+from plait.checkpoint.format.source_map import Shapes, SourceMap
 from plait.checkpoint.pretrained import stored_tensors
 from plait.checkpoint.read import read_range
-from plait.checkpoint.regions import Region, find_regions
-from plait.checkpoint.source_map import Shapes, SourceMap
 from plait.checkpoint.source_tensors import Traced, map_names
 from plait.errors import Notify, first_line
-from plait.optim.module_tensors import plain_parameters, saved_buffers, state_names
+from plait.state.module_tensors import plain_parameters, saved_buffers, state_names
 
 # Numbers travel as the bits of fp32 values, which no move changes. These are the bits of the ordinary positive ones.
 _NUMBERS = range(0x00800000, 0x7F800000)

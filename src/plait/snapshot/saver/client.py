@@ -15,18 +15,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from plait.checkpoint.flash import checksums
-from plait.checkpoint.flash.channel import Channel, Message
-from plait.checkpoint.flash.copier import Copier
-from plait.checkpoint.flash.handles import Exporter, sample
-from plait.checkpoint.flash.process import start_saver
-from plait.checkpoint.flash.saver import HEARTBEAT_SECONDS, Duty
-from plait.checkpoint.flash.slots import Label, Slots
 from plait.device.transfers import download
 from plait.errors import Notify, PlaitError, ProcessFailed, first_line
-from plait.optim.buffers import FlatBuffers
+from plait.host.waiting import waiting_for
 from plait.parallel.mesh import Mesh
-from plait.waiting import waiting_for
+from plait.snapshot import checksums
+from plait.snapshot.channel import Channel, Message
+from plait.snapshot.ipc import Exporter, sample
+from plait.snapshot.saver.copier import Copier
+from plait.snapshot.saver.process import start_saver
+from plait.snapshot.saver.server import HEARTBEAT_SECONDS, Duty
+from plait.snapshot.slots import Label, Slots
+from plait.state.buffers import FlatBuffers
 
 SILENCE_SECONDS = 30.0
 

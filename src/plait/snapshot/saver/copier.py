@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from plait.checkpoint.flash.slots import Slots
+from plait.snapshot.slots import Slots
 
 # One piece is in flight at a time, so a transfer of the trainer's own waits for the bus a millisecond or so at most.
 PIECE_BYTES = 32 << 20

@@ -25,7 +25,7 @@ def start_saver(connection: int, lock: int, log: int, *, fork: bool) -> int:
     arguments = (os.getpid(), connection, lock, log)
     if not fork:
         return _spawn(*arguments)
-    import plait.checkpoint.flash.saver  # noqa: F401  Imports are not safe in the fork of a threaded process.
+    import plait.snapshot.saver.server  # noqa: F401  Imports are not safe in the fork of a threaded process.
 
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
     try:
@@ -61,7 +61,7 @@ def _become_saver(trainer: int, connection: int, lock: int, log: int) -> NoRetur
         _let_go_of_files(log, kept={connection, lock})
         with contextlib.suppress(OSError):
             Path("/proc/self/comm").write_text("plait-saver")
-        from plait.checkpoint.flash.saver import serve
+        from plait.snapshot.saver.server import serve
 
         serve(socket.socket(fileno=connection), lock, trainer)
         status = 0

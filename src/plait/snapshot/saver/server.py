@@ -21,23 +21,23 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from plait.checkpoint.destination import Destination
-from plait.checkpoint.flash import checksums
-from plait.checkpoint.flash.area import Area, Origin, read_run_id
-from plait.checkpoint.flash.channel import Channel, Message
-from plait.checkpoint.flash.copier import Copier
-from plait.checkpoint.flash.handles import Handle, open_handle, sample
-from plait.checkpoint.flash.peers import Meeting, SaverGroup
-from plait.checkpoint.flash.recovery import newest_snapshot
-from plait.checkpoint.flash.rescue import record_failure, sign_in
-from plait.checkpoint.flash.slots import EMA_ROW, Label, Slots
 from plait.checkpoint.health import measured
-from plait.checkpoint.owned import Owned
 from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.settings import SaveSettings
-from plait.checkpoint.store import Store
+from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError, first_line
+from plait.host.waiting import asked_to_stop
 from plait.parallel.group import Group
-from plait.waiting import asked_to_stop
+from plait.snapshot import checksums
+from plait.snapshot.channel import Channel, Message
+from plait.snapshot.emergency import record_failure, sign_in
+from plait.snapshot.ipc import Handle, open_handle, sample
+from plait.snapshot.recovery import newest_snapshot
+from plait.snapshot.saver.copier import Copier
+from plait.snapshot.saver.peers import Meeting, SaverGroup
+from plait.snapshot.shm_directory import Area, Origin, read_run_id
+from plait.snapshot.slots import EMA_ROW, Label, Slots
+from plait.state.owned import Owned
+from plait.storage.store import Store
 
 HEARTBEAT_SECONDS = 0.25
 _LATECOMER_SECONDS = 5.0  # How long an orphan waits for a group that has not formed yet.
