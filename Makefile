@@ -7,6 +7,7 @@ KERNEL_VENVS ?= .venv-kernels/oldest .venv-kernels/newest
 test: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 

@@ -18,7 +18,6 @@ from typing import Any
 import checkpoint_stall
 import torch
 import torch.distributed as dist
-from plait.storage.opening import open_store
 from torch import Tensor
 from works import llama
 
@@ -34,6 +33,7 @@ from plait.model.shapes import assign_layers, parameter_specs
 from plait.parallel.group import Group
 from plait.state.buffers import STATE_ROWS
 from plait.state.owned import Owned
+from plait.storage.opening import open_store
 
 SMOLLM2 = llama(576, 30, 9, 3, 1536, 49152, tied=True)
 SAVED_ON, LOADED_ON = Layout(sharding=2), Layout(tp=2)

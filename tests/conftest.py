@@ -1,5 +1,6 @@
 import importlib
 import os
+import secrets
 
 # Before torch is imported, which reads them.
 os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
@@ -17,7 +18,9 @@ from tests.simulated_gpu.savers import fork_savers
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Hundreds of ranks are forked from one server, so it imports for them what many would import for themselves.
-launcher.PRELOADED.extend(["pytest", "torch._dynamo", "plait.train.module_trainee", "tests.simulated_gpu"])
+launcher.PRELOADED.extend(
+    ["pytest", "hypothesis", "torch._dynamo", "plait.train.module_trainee", "tests.simulated_gpu"]
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,6 +59,42 @@ def quick_start(gpu, monkeypatch):
     if gpu:
         gpu.plant(fork_savers)
         fork_savers(monkeypatch.setattr)
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    from tests.storage.s3 import s3_server
+
+    with s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_port, monkeypatch):
+    """The relay to the server, with this process and its ranks set up to use it and nothing else."""
+    import s3fs
+
+    from tests.storage.s3 import KEYS, Relay
+
+    relay = Relay(s3_port)
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {"aws_endpoint_url": relay.url, "aws_default_region": "us-east-1", "aws_max_attempts": "1"}
+    isolation = {"aws_ec2_metadata_disabled": "true", "aws_config_file": os.devnull, "no_proxy": "127.0.0.1"}
+    for name, value in (KEYS | settings | isolation).items():
+        monkeypatch.setenv(name.upper(), value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    yield relay
+    relay.close()
+
+
+@pytest.fixture
+def url(s3, monkeypatch):
+    """Of a new run in the bucket."""
+    from tests.storage.s3 import BUCKET
+
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)  # Its patience would only make the tests slow.
+    return f"s3://{BUCKET}/{secrets.token_hex(4)}/run"
 
 
 def import_before_simulating():

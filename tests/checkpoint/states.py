@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 
 import torch
-from plait.storage.opening import open_store
 from safetensors.torch import load_file
 
 from plait.checkpoint.resume import restore
@@ -15,6 +14,7 @@ from plait.layout.degrees import Layout
 from plait.parallel.group import Group
 from plait.state.buffers import STATE_ROWS, FlatBuffers
 from plait.state.owned import Owned, held
+from plait.storage.opening import open_store
 from tests.layout.plans import indices, make_plan
 
 MODEL_FILES = {

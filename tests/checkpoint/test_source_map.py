@@ -8,7 +8,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from plait.storage.opening import open_store
 from safetensors.torch import load_file, save_file
 
 from plait.checkpoint import read, shared, write
@@ -23,6 +22,7 @@ from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.storage.object_store import ObjectStore
+from plait.storage.opening import open_store
 from tests.checkpoint import states
 from tests.checkpoint.states import assert_holds, flip, read_part, resume, resumed_step, save, truth, world
 from tests.ranks import run_on_ranks

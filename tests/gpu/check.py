@@ -26,9 +26,9 @@ LINES_KEPT = 80
 # Each takes the `gpu` tests under its paths that no earlier one has taken.
 TESTS = {
     "bf16 and fp16, with graphs": ["tests/train/test_gpu.py::test_the_tuned_path_tracks_fp32"],
-    "snapshots by CUDA IPC": ["tests/checkpoint", "tests/train/test_gpu_faults.py"],
+    "snapshots by CUDA IPC": ["tests/snapshot", "tests/train/test_gpu_faults.py"],
     "NCCL ranks on each axis": ["tests/train/test_gpu.py"],
-    "kernels and attention": ["tests/model"],
+    "kernels and attention": ["tests/ops", "tests/model"],
     "one host wait a step": ["tests/train/test_gpu_waits.py"],
     "fp8": ["tests/train/test_fp8.py"],
     "the other gpu tests": ["tests"],

@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from plait.layout.alignment import token_multiple
 
 from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
+from plait.layout.alignment import token_multiple
 from plait.layout.degrees import Layout, aligned_split
 
 

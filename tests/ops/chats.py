@@ -3,9 +3,8 @@
 import random
 from pydoc_data.topics import topics
 
-from plait.layout.alignment import token_alignment
-
 from plait.data.batch import MicroBatch
+from plait.layout.alignment import token_alignment
 from tests.data.fixtures import prepared, write_jsonl, write_model
 from tests.ops.steps import CPU
 

@@ -260,10 +260,10 @@ def test_a_saver_stands_apart_from_the_job(run, monkeypatch, fork):
 def test_a_script_with_no_main_guard_runs_once(run):
     script = run.with_name("script.py")
     script.write_text(
-        "from plait.checkpoint.flash import link\n"
+        "from plait.snapshot.saver import client\n"
         "from tests.snapshot.toy import Toy\n"
         "print('ran')\n"
-        "link.can_fork = lambda device: False\n"
+        "client.can_fork = lambda device: False\n"
         f"Toy({str(run)!r}, flash_steps=1).train(3).vault.before_update()\n"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -5,7 +5,6 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from plait.storage.opening import open_store
 
 from plait.checkpoint import save as saving
 from plait.checkpoint.format.faults import StoreError
@@ -15,6 +14,7 @@ from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.storage import object_store
+from plait.storage.opening import open_store
 from tests.checkpoint.states import MODEL_FILES, contents, names, resume, resumed_step, save
 from tests.layout.plans import make_plan
 from tests.train.runs import Run, make_model, random_rows, write_rows

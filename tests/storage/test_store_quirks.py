@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import boto3
 import pytest
-from plait.storage.opening import open_store
 
 from plait.checkpoint import save as saving
 from plait.checkpoint.catalog import UNFINISHED
@@ -21,6 +20,7 @@ from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.host.waiting import asked_to_stop
 from plait.storage import object_store
+from plait.storage.opening import open_store
 from tests.checkpoint.states import resume, save
 from tests.storage.s3 import BUCKET
 from tests.train.runs import Run, make_model, random_rows, write_rows

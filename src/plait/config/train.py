@@ -16,11 +16,12 @@ from pydantic import (
 from plait.config.base import Settings
 from plait.config.data import DataSettings
 from plait.config.snapshot import FlashSettings
-from plait.config.train import ScheduleName, Scheduler
 from plait.errors import PlaitError
 from plait.layout.degrees import AXES, Layout
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Scheduler = Literal["constant", "linear", "cosine", "wsd"]
+ScheduleName = Literal["1f1b", "interleaved", "zero-bubble"]
 
 
 class OptimizerSettings(Settings):

@@ -1,1 +1,1 @@
-"""A GPU's fast paths, and the self-checks that decide which of them a run takes."""
+"""GPUs: their makers' figures, their fast paths, and the self-checks that decide which of those a run takes."""

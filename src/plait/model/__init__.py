@@ -1,1 +1,1 @@
-"""The decoder, its families and its kernels."""
+"""The decoder and its families."""

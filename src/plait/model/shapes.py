@@ -15,7 +15,6 @@ FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
 # The embedding does no matmul, but its large gradient is cleared, reduced and applied on the first stage.
 _EMBEDDING_SHARE_OF_HEAD = 0.05
-FP8_ALIGNMENT = 16  # cuBLAS takes only such multiples. Other sizes are padded, at the cost of a copy.
 # Of one layer, forward and backward. An H100 needs about 2 ms for these, which leaves the host time to launch the next.
 _FLOPS_THAT_HIDE_LAUNCHES = 1e12
 # Replays cannot overlap the reduction, and with more gradients than this that may cost what they save.
@@ -37,20 +36,6 @@ def head_flops(model: Architecture) -> float:
 
 def training_flops(model: Architecture, seq_len: int) -> float:
     return 3 * (model.num_hidden_layers * layer_flops(model, seq_len) + head_flops(model))
-
-
-def token_alignment(device: str, fp8: bool = False) -> int:
-    """A matmul gets its tokens in multiples of this. A GPU has slower kernels for other counts, and none in fp8."""
-    return FP8_ALIGNMENT if fp8 or device == "cuda" else 1
-
-
-def token_multiple(layout: Layout, device: str, fp8: bool) -> int:
-    """A micro-batch is padded to a multiple of this, so that the tp and sep ranks have equal, aligned shares."""
-    return layout.tp * layout.sep * token_alignment(device, fp8)
-
-
-def suits_flash(head_dim: int) -> bool:
-    return head_dim % 8 == 0 and head_dim <= 192
 
 
 def suits_replay(model: Architecture, layout: Layout, seq_len: int, sequences: int, gradient_bytes: int) -> bool:

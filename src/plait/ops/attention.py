@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
-from plait.layout.alignment import suits_flash
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plait import compat
 from plait.data.batch import MicroBatch
 from plait.device import fast_paths
+from plait.layout.alignment import suits_flash
 
 CUDNN, VARLEN = "cudnn_attention", "varlen_attention"
 FLASH, EFFICIENT = "flash_attention", "efficient_attention"

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from plait.layout.alignment import FP8_ALIGNMENT
 from torch import Tensor
 
 from plait.device import fast_paths
+from plait.layout.alignment import FP8_ALIGNMENT
 from plait.ops.fused import Fused
 from plait.ops.matmuls import Kept, Matmuls, matmul
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from plait.layout.alignment import FP8_ALIGNMENT
 from torch import Tensor
 
 from plait.device.comparison import normal
+from plait.layout.alignment import FP8_ALIGNMENT
 from plait.ops import fp8 as casts
 from plait.ops import kernels
 from plait.ops.fused import Fused

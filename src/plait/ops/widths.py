@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import torch
-from plait.layout.alignment import token_multiple
 
+from plait.layout.alignment import token_multiple
 from plait.layout.degrees import Layout, aligned_split
 from plait.layout.heads import Heads
 from plait.model.families import Architecture

@@ -1,1 +1,1 @@
-"""Flat buffers, overlapped reduction and the sharded AdamW update."""
+"""The sharded AdamW update, the loss scale and the learning rate."""

@@ -1,9 +1,8 @@
 """Learning-rate schedules, as transformers defines them. Each is a function of the step alone."""
 
 import math
-from typing import Literal
 
-Scheduler = Literal["constant", "linear", "cosine", "wsd"]
+from plait.config.train import Scheduler
 
 
 def rate_factor(scheduler: Scheduler, done: int, total: int, warmup: int, decay: int | None, floor: float) -> float:

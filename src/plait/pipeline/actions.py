@@ -1,9 +1,7 @@
 """The vocabulary of a schedule."""
 
 from enum import Enum
-from typing import Literal, NamedTuple
-
-ScheduleName = Literal["1f1b", "interleaved", "zero-bubble"]
+from typing import NamedTuple
 
 
 class Op(Enum):

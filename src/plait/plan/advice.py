@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Literal, Protocol
 
 from plait.config.train import TrainConfig
 from plait.device.datasheets import GPUS, Gpu, find_gpu
@@ -19,9 +19,6 @@ from plait.plan.search import Estimate, fewest_gpus, search
 from plait.plan.settings import PlanSettings, describe_workload, planned_architecture
 from plait.plan.table import gib
 from plait.plan.workload import Workload
-
-if TYPE_CHECKING:
-    from plait.train.job import Job
 
 # Of CUDA and its allocator, of cuBLAS and cuDNN, and of the CPU's allocator.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
@@ -54,8 +51,17 @@ def shrunk_to_fit(settings: PlanSettings | TrainConfig, work: Workload, cluster:
     return work
 
 
+class Run(Protocol):
+    """What the advice needs to know of a running job."""
+
+    config: TrainConfig
+    layout: Layout
+    device: Literal["cuda", "cpu"]
+    model_folder: Path
+
+
 @contextmanager
-def explaining_out_of_memory(job: "Job") -> Iterator[None]:
+def explaining_out_of_memory(job: Run) -> Iterator[None]:
     allowed = memory_under_ulimit()
     try:
         yield
@@ -85,7 +91,7 @@ def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
     return "No layout fits; shorten --seq-len, or use more memory or a smaller model"
 
 
-def _after_running_out(job: "Job", had: float) -> str:
+def _after_running_out(job: Run, had: float) -> str:
     if (model := planned_architecture(job.model_folder)) is None:
         return "Lower --micro-batch-size or --seq-len, add --recompute, or give --sharding more GPUs"
     work, batch = describe_workload(job.config, model, job.layout, job.device), job.config.global_batch_size

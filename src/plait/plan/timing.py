@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from plait.layout.alignment import suits_flash
 from plait.layout.degrees import SHARD_AXES
 from plait.model import shapes
 from plait.pipeline.simulator import Costs, simulate
@@ -94,7 +95,7 @@ class Prices:
     def _replays(self) -> bool:
         """Whether the micro-batches would run as CUDA graphs."""
         work, gradient_bytes = self.work, 4 * sum(self.parameters)
-        has_flash = work.device == "cuda" and work.precision != "fp32" and shapes.suits_flash(work.model.head_dim)
+        has_flash = work.device == "cuda" and work.precision != "fp32" and suits_flash(work.model.head_dim)
         suits = shapes.suits_replay(work.model, work.layout, work.seq_len, work.micro_batch_size, gradient_bytes)
         return suits and has_flash and not work.deterministic
 

@@ -11,10 +11,6 @@ from io import FileIO
 from pathlib import Path
 from typing import Protocol
 
-from plait.errors import Notify
-from plait.host.waiting import to_stderr
-
-DEFAULT_TIMEOUT = 3600.0
 _WRITEBACK_BYTES = 8 << 20
 
 
@@ -112,16 +108,6 @@ class Store(ABC):
     @abstractmethod
     def sync_folder(self, folder: str) -> None:
         """Make the creation, renaming and removal of its entries durable."""
-
-
-def open_store(location: str | Path, timeout: float = DEFAULT_TIMEOUT, notify: Notify = to_stderr) -> Store:
-    """A local folder, or an fsspec URL, whose server may go `timeout` seconds without an answer."""
-    text = str(location).removeprefix("file://")
-    if "://" not in text:
-        return LocalStore(Path(text).expanduser())
-    from plait.storage.object_store import ObjectStore
-
-    return ObjectStore(text, timeout, notify)
 
 
 class LocalStore(Store):

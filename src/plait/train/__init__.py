@@ -1,1 +1,1 @@
-"""A training run: its settings, launch, step and records."""
+"""A training run: its preflight, loop and step."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from plait.layout.alignment import token_alignment
 from torch import Tensor, nn
 
 from plait.data.batch import shifted_labels
@@ -15,6 +14,7 @@ from plait.data.documents import IGNORED
 from plait.data.samples import Sample
 from plait.device.transfers import upload
 from plait.errors import PlaitError
+from plait.layout.alignment import token_alignment
 from plait.model.hf import masks
 from plait.model.hf.causal_lm import short_length
 from plait.ops import attention

@@ -1,0 +1,1 @@
+"""All other architectures, trained as transformers' own classes."""

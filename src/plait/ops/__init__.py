@@ -1,0 +1,1 @@
+"""The operations that models are built from, with their backward passes, kernels and self-checks."""

@@ -1,0 +1,1 @@
+from tests.train.conftest import data, model, new_run, rows  # noqa: F401
