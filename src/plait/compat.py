@@ -16,18 +16,6 @@ def is_compiling() -> bool:
     return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
 
 
-def kernel_options() -> dict[str, Any]:
-    """For torch.compile, which refuses an option that its version lacks.
-
-    This one sums the norm's rows and columns in one pass at any size. Without it, uneven row counts compile that
-    kernel again and again, until torch gives up on it.
-    """
-    from torch._inductor import list_options
-
-    option = "triton.mix_order_reduction_non_strict_mode"
-    return {option: True} if option in list_options() else {}
-
-
 def causal_varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, longest: int, window: int | None
 ) -> Tensor:

@@ -3,21 +3,19 @@
 import pytest
 import torch
 
-from tests.kernels.offline import CARDS, OfflineGpu
+from tests.kernels.offline import SHARED_MEMORY, OfflineGpu
 
 
 def pytest_addoption(parser):
-    # One card to a process, since the compiler remembers what it has learnt of device 0.
-    parser.addoption("--sm", type=int, choices=CARDS, default=90, help="the compute capability to compile for")
+    # One card to a process, since Triton remembers what it has learnt of device 0.
+    parser.addoption("--sm", type=int, choices=SHARED_MEMORY, default=90, help="the compute capability to compile for")
 
 
 @pytest.fixture(scope="session")
 def card(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "PLAIT_CACHE"):
-            patch.setenv(cache, str(tmp_path_factory.mktemp(cache)))
-        with OfflineGpu(request.config.getoption("sm")).installed() as offline:
-            yield offline
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield OfflineGpu(request.config.getoption("sm"))
 
 
 def pytest_terminal_summary(terminalreporter, config):

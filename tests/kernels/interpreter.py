@@ -1,4 +1,4 @@
-"""Runs a generated kernel in Triton's interpreter, checks its addresses, and counts the bytes that it moves."""
+"""Runs a kernel in Triton's interpreter, checks its addresses, and counts the bytes that it moves."""
 
 import contextlib
 from types import SimpleNamespace
@@ -10,24 +10,13 @@ import triton.compiler.code_generator  # noqa: F401  Imported during a launch, i
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
 _FLOATS = {
     tl.float32: torch.float32,
     tl.float16: torch.float16,
     tl.bfloat16: torch.bfloat16,
-    tl.float8e4nv: torch.float8_e4m3fn,
-    tl.float8e5: torch.float8_e5m2,
-}
-_LIBDEVICE = {
-    "ceil": np.ceil,
-    "exp": np.exp,
-    "exp2": np.exp2,
-    "isinf": np.isinf,
-    "log": np.log,
-    "log2": np.log2,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 
 
@@ -56,12 +45,11 @@ def interpret(kernel, grid, arguments):
         (InterpreterBuilder, "create_masked_load", counted_load),
         (InterpreterBuilder, "create_masked_store", counted_store),
         (interpreter, "_patch_lang_tensor", patch_tensor_and_its_index),
-        # The interpreter's own conversions truncate to bf16 and misround to fp8.
+        # The interpreter's own conversion to bf16 truncates.
         (interpreter, "_convert_float", _convert),
-        (ReduceOps, "generic_reduce", _reduce_by_halves),
         # Triton picks between compiling and interpreting when it is imported. This process needs both.
         (JITFunction, "__call__", lambda helper, *args, **named: _interpreted(helper).rewrite()(*args, **named)),
-        *((libdevice, name, _elementwise(function)) for name, function in _LIBDEVICE.items()),
+        (libdevice, "expm1", lambda x: tl.tensor(TensorHandle(np.expm1(x.handle.data), x.dtype), x.type)),
     ]
     with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
         for owner, name, replacement in replacements:
@@ -120,24 +108,3 @@ def _convert(values, source, target, _rounding):
     given = torch.from_numpy(np.array(values).reshape(-1).view(np.uint8)).view(_FLOATS[source])
     converted = given.to(_FLOATS[target]).view(torch.uint8).numpy()
     return converted.view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
-
-
-def _elementwise(function):
-    def apply(x):
-        values = function(x.handle.data)
-        dtype = tl.int1 if values.dtype == bool else x.dtype
-        return tl.tensor(TensorHandle(values, dtype), tl.block_type(dtype, x.shape) if x.shape else dtype)
-
-    return apply
-
-
-def _reduce_by_halves(reduction, inputs):
-    """The interpreter's own way calls the combining function for each element. Blocks are powers of two."""
-    axis, dtypes, parts = reduction.axis, [x.dtype for x in inputs], [x.handle.data for x in inputs]
-    while parts[0].shape[axis] > 1:
-        halves = zip(*(np.split(part, 2, axis) for part in parts), strict=True)
-        combined = reduction.combine_fn(*(x for half in halves for x in map(reduction.to_tensor, half, dtypes)))
-        parts = [x.handle.data for x in (combined if isinstance(combined, tuple) else [combined])]
-    return list(
-        map(reduction.to_tensor, (part if reduction.keep_dims else part.squeeze(axis) for part in parts), dtypes)
-    )

@@ -6,11 +6,11 @@ from unittest import mock
 
 import torch
 
+from plait.device.kernel import Kernel
 from plait.layout.degrees import Layout
 from plait.model import shapes
 from plait.model.decoder import Decoder
 from plait.model.families import read_architecture
-from plait.ops.fused import Fused
 from plait.ops.widths import Widths
 from plait.parallel.mesh import Mesh
 
@@ -63,14 +63,20 @@ def logits_with_minus_infinity(vocabulary, dtype):
     return logits.to(dtype), torch.tensor([300, 5, 0, 99, vocabulary - 1, 0])
 
 
+def every_bf16_up_to(largest):
+    """As a matrix, with zeros in place of the larger ones."""
+    values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(256, 256)
+    return values.where(values.abs() <= largest, 0)
+
+
 @contextmanager
 def watching_kernels(watch):
     """Shows `watch` each kernel and its arguments, ahead of the call."""
-    call = Fused.__call__
+    call = Kernel.__call__
 
     def watched(kernel, *args):
         watch(kernel, args)
         return call(kernel, *args)
 
-    with mock.patch.object(Fused, "__call__", watched):
+    with mock.patch.object(Kernel, "__call__", watched):
         yield

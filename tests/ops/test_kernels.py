@@ -1,4 +1,4 @@
-"""Each kernel, plain and compiled, against autograd in float64."""
+"""Each kernel, plain and in Triton, against autograd in float64."""
 
 import pytest
 import torch
@@ -40,10 +40,11 @@ def test_add_and_norm(draw, shape, in_stream):
     total, normed, scale = kernels.add_and_norm(x, update if in_stream else None, weight, 1e-3)
     assert torch.equal(total.double(), inputs[0])
     assert_rounded_once(normed, expected)
-    got = kernels.norm_backward(gradient, residual if in_stream else None, total, weight, scale)
+    summed = weight.float().clone()
+    got = kernels.norm_backward(gradient, residual if in_stream else None, total, weight, scale, summed)
     through, weight_gradient = torch.autograd.grad(expected, inputs, gradient.double())
-    assert_rounded_once(got[0], through + residual * in_stream)
-    assert_rounded_once(got[1], weight_gradient)
+    assert_rounded_once(got, through + residual * in_stream)
+    assert_rounded_once(summed, weight_gradient + weight)
 
 
 def test_swiglu(draw):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 import torch.cuda.nccl
 
+from plait.device.kernel import Kernel
 from tests.simulated_gpu import memory
 from tests.simulated_gpu.findings import note, require
 from tests.simulated_gpu.streams import lock, resolve, thread
@@ -95,9 +96,9 @@ def _reset_peak(device=None):
     memory.peak[resolve(device)] = memory.allocated[resolve(device)]
 
 
-def _compile(function=None, **options):
-    """Compiled kernels run as their plain form. `make test-kernels` checks the generated code."""
-    return function or _compile
+def _run_plainly(kernel, *args):
+    """Triton kernels run as their PyTorch form. `make test-kernels` checks the kernels themselves."""
+    return kernel.plain(*args)
 
 
 def _nothing(*args, **options):
@@ -105,7 +106,7 @@ def _nothing(*args, **options):
 
 
 def replacements():
-    yield torch, {"compile": _compile}
+    yield Kernel, {"fast": _run_plainly}
     yield torch._C, {"_accelerator_getAccelerator": _nothing}  # In a CUDA build, this would lead to the real driver.
     yield torch.backends.cudnn, {"version": lambda: 92000, "is_available": lambda: True}
     yield torch.cuda.nccl, {"version": lambda: (2, 29, 7)}

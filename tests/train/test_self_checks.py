@@ -12,9 +12,10 @@ from torch.backends import cuda
 import plait
 from plait import compat
 from plait.device import fast_paths, self_check
+from plait.device.kernel import Kernel
 from plait.errors import ProcessFailed
 from plait.monitor.metrics import read_events
-from plait.ops import fp8, fused, matmuls
+from plait.ops import fp8, matmuls
 from plait.train.self_checks import SelfChecks
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, SEQ_LEN, Run, make_model, random_rows, write_rows
@@ -23,7 +24,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("quick_start")]
 FAULTS = {"raises": "raised RuntimeError (planted)", "is wrong": "gave wrong numbers"}
 KERNELS = [
     *("add_and_norm", "norm_backward", "swiglu", "swiglu_backward", "split_and_rotate", "split_and_rotate_backward"),
-    *("logit_statistics", "logits_to_gradient", "find_unit", "encode", "transpose"),
+    *("logit_statistics", "logits_to_gradient", "cast"),
 ]
 FLAGS = "--device cuda --max-steps 2 --micro-batch-size 2"
 # What bf16 itself costs on this model. Any of the planted faults, if it were trained with, would be far above it.
@@ -81,7 +82,7 @@ def plant_in_kernels(patch, fault, names):
             return spoil(result)
         first.mul_(1.5)
 
-    plant(patch, fault, fused.Fused, "compiled", lambda kernel, *_: kernel.name in names, damage)
+    plant(patch, fault, Kernel, "fast", lambda kernel, *_: kernel.name in names, damage)
 
 
 def plant_in_back_end(patch, fault, path):
@@ -108,11 +109,12 @@ def plant_everywhere(patch, fault):
 
 
 def plant_in_adamw(patch, fault):
-    plant(patch, fault, torch, "_fused_adamw_", lambda masters, *_, **__: masters[0].is_cuda, double_the_rate)
+    plant(patch, fault, Kernel, "fast", lambda kernel, *_: kernel.name == "fused_adamw", double_the_rate)
 
 
-def double_the_rate(_, masters, gradients, exp_avgs, *__):
-    torch._foreach_sub_(masters, exp_avgs)
+def double_the_rate(_, kernel, divisor, skip, operands, settings):
+    for stretch in operands:
+        stretch.master.sub_(stretch.exp_avg)
 
 
 def paths_of(run):

@@ -49,7 +49,7 @@ def test_the_table_has_each_path_and_the_layout_trains_on_the_cards(verify, simu
     results = dict(re.findall(r"^(\w+) .* (passed|FAILED|not offered)\b", out, re.MULTILINE))
     assert results.pop("scaled_mm") == "FAILED"
     assert set(results.values()) == {"passed"}
-    assert {"nccl", "swiglu", "encode", "addmm", "cudnn_attention", "varlen_attention", "fused_adamw"} < set(results)
+    assert {"nccl", "swiglu", "cast", "addmm", "cudnn_attention", "varlen_attention", "fused_adamw"} < set(results)
     assert "--tp 2 on GPUs" in out
     assert "has the GPU's own checksums" in out
     assert out.endswith("This layout trains as transformers does in one process.\n")

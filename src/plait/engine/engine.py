@@ -84,7 +84,7 @@ class Engine:
         self._mesh = mesh = Mesh(layout, chosen, timeout)
         setup.check_ranks_agree(model, plan, dtype, settings, mesh)
         if chosen.type == "cuda":
-            SelfChecks(mesh, self._notify).of_engine(max(parameter.numel() for parameter in parameters.values()))
+            SelfChecks(mesh, self._notify).of_engine(max(it.numel() for it in parameters.values()), dtype)
         with ExitStack() as held, tempfile.TemporaryDirectory() as scratch:
             self._saving: Saving | None = None
             if output_dir is not None:

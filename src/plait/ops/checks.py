@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from plait.device.comparison import Comparison, normal, spread
+from plait.device.kernel import Kernel
 from plait.device.self_check import Check
 from plait.ops import fp8, matmuls
-from plait.ops.fused import Fused
 from plait.ops.kernel_calls import Calls, copy_of, kernel_calls
 from plait.ops.widths import Widths
 
@@ -40,10 +40,10 @@ def matmul_checks(widths: Widths, dtype: torch.dtype, in_fp8: bool, device: torc
 
 
 @torch.no_grad()
-def _kernel_trial(kernel: Fused, calls: Calls) -> Iterator[Comparison]:
+def _kernel_trial(kernel: Kernel, calls: Calls) -> Iterator[Comparison]:
     for arguments in calls:
         ours, plain = copy_of(arguments), copy_of(arguments)
-        results = tree_leaves((kernel.compiled(*ours), ours)), tree_leaves((kernel.plain(*plain), plain))
+        results = tree_leaves((kernel.fast(*ours), ours)), tree_leaves((kernel.plain(*plain), plain))
         yield from (Comparison(got, expected) for got, expected in zip(*results, strict=True) if torch.is_tensor(got))
 
 

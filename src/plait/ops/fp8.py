@@ -4,7 +4,6 @@ Every operand has one scale, found from its own largest element, so there is no 
 two, so an element that does not underflow rounds alike whichever others share its micro-batch or its rank.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,17 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.device import fast_paths
+from plait.device.kernel import with_triton
 from plait.layout.alignment import FP8_ALIGNMENT
-from plait.ops.fused import Fused
 from plait.ops.matmuls import Kept, Matmuls, matmul
 
 SCALED_MM = "scaled_mm"
 PRECISE, WIDE = torch.float8_e4m3fn, torch.float8_e5m2  # Gradients need the range more than the digits.
-
-# A padded matrix's elements come in whole groups of this many. Seen as rows of that width, all matrices look alike, so
-# the casts are compiled once for each format and not for each matrix.
-GROUP = FP8_ALIGNMENT**2
-_TYPICAL_GROUPS = {0: 1 << 16}
 
 
 class Cast(NamedTuple):
@@ -35,12 +29,7 @@ class Cast(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor, dtype: torch.dtype) -> "Cast":
-        rows, columns = (-size % FP8_ALIGNMENT for size in values.shape)
-        padded = F.pad(values, (0, columns, 0, rows)) if rows or columns else values.contiguous()
-        groups = padded.view(-1, GROUP)
-        unit = find_unit(groups, dtype)
-        codes = encode(groups, dtype, unit).view(padded.shape)
-        return cls(codes, transpose(as_tiles(codes)).view(dtype), unit, len(values))
+        return cls(*cast(values, dtype, FP8_ALIGNMENT), len(values))
 
     @property
     def kept(self) -> Kept:
@@ -81,28 +70,17 @@ class Fp8Matmuls(Fp8Gradients):
         return product[: len(x), : len(weight)].contiguous(), left.kept
 
 
-@partial(Fused, dynamic=_TYPICAL_GROUPS)
-def find_unit(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """It is not finite if any value is not, and then neither is the product: the step is skipped as in bf16."""
-    largest = values.abs().amax(-1).amax()  # Row by row, the loads are wide however many rows there are.
-    return (largest.float() / torch.finfo(dtype).max).log2().ceil().clamp_min(-60).exp2()
+@with_triton("fp8")
+def cast(values: Tensor, dtype: torch.dtype, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of a `Cast`, with both sizes padded to a `multiple`.
 
-
-@partial(Fused, dynamic=_TYPICAL_GROUPS, static=("unit",))
-def encode(values: Tensor, dtype: torch.dtype, unit: Tensor) -> Tensor:
-    """Apart from `transpose`: on Hopper, a kernel that stores fp8 both ways can corrupt it (Triton's issue 11111)."""
-    return (values.float() * unit.reciprocal()).to(dtype)
-
-
-@partial(Fused, dynamic={0: 512, 2: 128})
-def transpose(tiles: Tensor) -> Tensor:
-    """Both sizes are given in sixteens, which shows the compiler that it can move many bytes at a time."""
-    return tiles.flatten(2).flatten(0, 1).T.contiguous()
-
-
-def as_tiles(codes: Tensor) -> Tensor:
-    """A padded matrix of either format as `transpose` takes it: bytes, as [rows / 16, 16, columns / 16, 16]."""
-    return codes.view(torch.uint8).view(len(codes) // FP8_ALIGNMENT, FP8_ALIGNMENT, -1, FP8_ALIGNMENT)
+    The unit is not finite if any value is not, and then neither is the product: the step is skipped as in bf16.
+    """
+    rows, columns = (-size % multiple for size in values.shape)
+    wide = F.pad(values.float(), (0, columns, 0, rows))
+    unit = (wide.abs().amax() / torch.finfo(dtype).max).log2().ceil().clamp_min(-60).exp2()
+    codes = (wide * unit.reciprocal()).to(dtype).contiguous()
+    return codes, codes.view(torch.uint8).T.contiguous().view(dtype), unit
 
 
 def scaled_product(left: Tensor, right: Tensor, left_unit: Tensor, right_unit: Tensor, fast: bool = False) -> Tensor:

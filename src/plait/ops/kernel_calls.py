@@ -1,4 +1,4 @@
-"""Sample arguments for every compiled kernel, laid out as a training step lays them out.
+"""Sample arguments for every Triton kernel of the decoder, laid out as a training step lays them out.
 
 So a check that runs them compiles just the variants that the run then uses. To check a call, give each form its own
 `copy_of` the arguments, and compare both the results and the arguments, since a kernel may work in place.
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from plait.device.comparison import normal
+from plait.device.kernel import Kernel
 from plait.layout.alignment import FP8_ALIGNMENT
 from plait.ops import fp8 as casts
 from plait.ops import kernels
-from plait.ops.fused import Fused
 from plait.ops.widths import Widths
 
 Calls = Iterator[tuple[Any, ...]]
@@ -24,7 +24,7 @@ _MOST_ELEMENTS = 1 << 26  # Of one argument. The plain forms hold several copies
 _TARGET_STEP = 1_000_003  # From one row's target to the next. It is prime, so they fall all over any vocabulary.
 
 
-def kernel_calls(widths: Widths, dtype: torch.dtype, fp8: bool, device: torch.device) -> dict[Fused, Calls]:
+def kernel_calls(widths: Widths, dtype: torch.dtype, fp8: bool, device: torch.device) -> dict[Kernel, Calls]:
     """One call for each variant of each kernel that such a run uses. Tensors are made as the calls are read."""
     samples = _Samples(widths, dtype, device)
     calls = {
@@ -38,11 +38,7 @@ def kernel_calls(widths: Widths, dtype: torch.dtype, fp8: bool, device: torch.de
         kernels.logits_to_gradient: samples.logits_to_gradient(),
     }
     if fp8:
-        calls |= {
-            casts.find_unit: samples.find_unit(),
-            casts.encode: samples.encode(),
-            casts.transpose: samples.transpose(),
-        }
+        calls[casts.cast] = samples.cast()
     return calls
 
 
@@ -68,7 +64,8 @@ class _Samples:
     def norm_backward(self) -> Calls:
         for (x, _), (gradient, residual) in zip(self._norm_inputs(seed=0), self._norm_inputs(seed=3), strict=True):
             weight = self._normal(2, x.shape[-1])
-            yield gradient, residual, x, weight, kernels.add_and_norm.plain(x, None, weight, self._widths.eps)[2]
+            scale = kernels.add_and_norm.plain(x, None, weight, self._widths.eps)[2]
+            yield gradient, residual, x, weight, scale, weight.float() * len(x) ** 0.5  # As large as what is added.
 
     def swiglu(self) -> Calls:
         yield (self._rows(0, self._widths.segment, 2 * self._widths.inner),)
@@ -97,25 +94,17 @@ class _Samples:
             columns[::3] -= self._widths.vocabulary  # These targets belong to another rank.
             yield logits, log_total, columns, self._normal(1, len(logits)).float()
 
-    def find_unit(self) -> Calls:
-        groups = self._fp8_operand().view(-1, casts.GROUP)
-        for seed, dtype in enumerate((casts.PRECISE, casts.WIDE)):
-            values = groups.clone()
-            values[-seed, -seed] = -100  # The first element or the last alone settles the result.
-            yield values, dtype
-
-    def encode(self) -> Calls:
-        for values, dtype in self.find_unit():
-            yield values, dtype, casts.find_unit.plain(values, dtype)
-
-    def transpose(self) -> Calls:
-        yield (casts.as_tiles(self._fp8_operand().to(casts.PRECISE)),)
+    def cast(self) -> Calls:
+        widths = self._widths
+        for columns in (widths.hidden, widths.inner):  # A width that needs padding takes other code.
+            rows = max(1, min(widths.segment, _MOST_ELEMENTS // columns) // FP8_ALIGNMENT) * FP8_ALIGNMENT
+            for seed, dtype in enumerate((casts.PRECISE, casts.WIDE)):
+                values = self._normal(seed, rows, columns)
+                values[-seed, -seed] = -100  # The first element or the last alone settles the unit.
+                yield values, dtype, FP8_ALIGNMENT
 
     def _norm_inputs(self, seed: int) -> Iterator[tuple[Tensor, Tensor | None]]:
-        # In eighths, whose sums are exact: the compiled norm reads a sum before its rounding, and the plain one after.
-        first, second = (
-            self._rows(seed + n, self._widths.residual, self._widths.hidden).mul_(8).round_().div_(8) for n in range(2)
-        )
+        first, second = (self._rows(seed + n, self._widths.residual, self._widths.hidden) for n in range(2))
         yield first, None
         yield first, second
         if self._widths.qk_norm:
@@ -126,11 +115,6 @@ class _Samples:
 
     def _qkv(self, seed: int) -> Tensor:
         return self._rows(seed, self._widths.tokens, sum(self._heads), self._widths.head_dim)
-
-    def _fp8_operand(self) -> Tensor:
-        """One matrix stands for all, since the casts' variants do not depend on either size."""
-        rows, columns = (max(2, size // FP8_ALIGNMENT) for size in (self._widths.segment, self._widths.hidden))
-        return self._rows(0, rows, FP8_ALIGNMENT, columns * FP8_ALIGNMENT).flatten(0, 1)
 
     def _rows(self, seed: int, rows: int, *shape: int) -> Tensor:
         """An odd number of them, so that a kernel's last block is only partly full."""

@@ -1,21 +1,19 @@
-"""The arithmetic of the decoder, as plain PyTorch. On a GPU each function marked `Fused` is compiled.
+"""The arithmetic of the decoder, as plain PyTorch. On a GPU each function runs as a Triton kernel.
 
 Backward passes are written out, so that they save only their inputs, in the run's precision, on every device.
 All of them compute in fp32 and round once.
 """
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.ops.fused import Fused
+from plait.device.kernel import with_triton
 
 _LOGIT_BLOCK = 128
 
 
-@partial(Fused, static=("weight",))
+@with_triton("norm")
 def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x + update`, its RMS norm, and the reciprocal of its root mean square, for the backward pass."""
     total = x if update is None else x + update
@@ -24,35 +22,34 @@ def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -
     return total, (wide * scale).mul_(weight.float()).to(x.dtype), scale
 
 
-@partial(Fused, static=("weight",))
+@with_triton("norm")
 def norm_backward(
-    gradient: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, scale: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The gradients of the input, plus that which came by the `residual` path, and in fp32 of the weight."""
+    gradient: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, scale: Tensor, weight_gradient: Tensor
+) -> Tensor:
+    """The input's gradient, plus that which came by the `residual` path. The weight's is added to `weight_gradient`."""
     unit, wide, gain = x.float() * scale, gradient.float(), weight.float()
-    product = wide * unit  # It must be 0 where both are: the compiled sum takes in padding rows (torch's issue 195845).
+    product = wide * unit
+    weight_gradient.add_(product.flatten(0, -2).sum(0))
     along = (product * gain).mean(-1, keepdim=True)
     through = (wide * gain).addcmul_(unit, -along).mul_(scale)
-    return (through if residual is None else through.add_(residual)).to(x.dtype), product.flatten(0, -2).sum(0)
+    return (through if residual is None else through.add_(residual)).to(x.dtype)
 
 
-@Fused
+@with_triton("swiglu")
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, -1)
     return F.silu(gate).mul_(up).to(gate_up.dtype)
 
 
-@Fused
+@with_triton("swiglu")
 def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float()[:, None].chunk(2, -1)
+    gate, up = gate_up.float().chunk(2, -1)
     sigmoid = gate.sigmoid()
-    # Not a cat, which torch 2.14 writes out in fp32 and reads back.
-    is_gate = torch.arange(2, device=gate.device)[:, None] == 0
-    slopes = torch.where(is_gate, torch.addcmul(up, up, gate - gate * sigmoid), gate)
-    return slopes.mul_(sigmoid.mul_(gradient[:, None])).to(gate_up.dtype).flatten(1)
+    slopes = torch.stack((torch.addcmul(up, up, gate - gate * sigmoid), gate), 1)
+    return slopes.mul_(sigmoid.mul_(gradient)[:, None]).to(gate_up.dtype).flatten(1)
 
 
-@Fused
+@with_triton("rotary")
 def split_and_rotate(qkv: Tensor, table: Tensor, queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
     """From [tokens, fused heads, dim] and each token's row of the rotary table."""
     query, key, value = qkv.split([queries, keys, keys], 1)
@@ -60,7 +57,7 @@ def split_and_rotate(qkv: Tensor, table: Tensor, queries: int, keys: int) -> tup
     return _rotate(query, cos, sin), _rotate(key, cos, sin), value.clone(memory_format=torch.contiguous_format)
 
 
-@Fused
+@with_triton("rotary")
 def split_and_rotate_backward(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> Tensor:
     cos, sin = table[:, :1], -table[:, 1:]
     return torch.cat((_rotate(query, cos, sin), _rotate(key, cos, sin), value), 1)
@@ -72,11 +69,9 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([half.to(x.dtype) for half in halves], -1)
 
 
-@Fused
+@with_triton("cross_entropy")
 def logit_statistics(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's log-sum-exp, and its logit in the given column."""
-    # The compiler knows this spelling, unlike logsumexp, and reads each row once for it. Short blocks stay in
-    # registers, which saves it a second exponential for each logit.
     width = logits.shape[1]
     blocks = logits.float().unflatten(1, (-1, width if width % _LOGIT_BLOCK else _LOGIT_BLOCK))
     largest = blocks.amax(-1, keepdim=True)
@@ -86,7 +81,7 @@ def logit_statistics(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     return log_totals[..., 0].logsumexp(-1), logits.gather(1, columns[:, None])[:, 0].float()
 
 
-@partial(Fused, in_place=True)
+@with_triton("cross_entropy")
 def logits_to_gradient(logits: Tensor, log_total: Tensor, columns: Tensor, weights: Tensor) -> None:
     """Overwrite logits with the gradient of their weighted cross entropy. A column outside them marks no target."""
     finite_total = log_total.clamp_min(torch.finfo(log_total.dtype).min)  # Or a row that is all -inf would give NaN.

@@ -144,8 +144,8 @@ class AddAndNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, residual: Tensor | None, gradient: Tensor) -> Gradients:
         total, scale = ctx.saved_tensors
-        gradient, weight_gradient = kernels.norm_backward(gradient, residual, total, ctx.weight.value, scale)
-        ctx.weight.add_gradient(weight_gradient)
+        gradient = kernels.norm_backward(gradient, residual, total, ctx.weight.value, scale, ctx.weight.gradient)
+        ctx.weight.landed()
         return gradient, gradient if ctx.updated else None, None, None
 
 

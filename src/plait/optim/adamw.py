@@ -1,16 +1,16 @@
 """The update: global norm, clipping and AdamW, on this rank's cut of the flat buffers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from plait.device import fast_paths
+from plait.device.kernel import with_triton
 from plait.device.transfers import upload
 from plait.state.buffers import FlatBuffers, part
 
-FUSED_ADAMW = "fused_adamw"
 # The CPU's norm adds up in fp32 from left to right, which loses digits over longer runs.
 _LONGEST_CPU_RUN = 1 << 16
 
@@ -29,6 +29,7 @@ class Operands(NamedTuple):
     gradient: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
+    weight: Tensor  # The master, rounded to the run's precision.
     updates: Tensor  # How many it has had, this one included.
 
 
@@ -44,9 +45,11 @@ class AdamW:
         self._operands: dict[str, list[Operands]] = {name: [] for name in self.names}
         for span in buffers.map.spans:
             master, exp_avg, exp_avg_sq = part(buffers.state, span.state)
-            gradient = part(buffers.gradients, span.flat)
-            operands = Operands(master, gradient, exp_avg, exp_avg_sq, counters[span.parameter])
+            gradient, weight = part(buffers.gradients, span.flat), part(buffers.parameters, span.flat)
+            operands = Operands(master, gradient, exp_avg, exp_avg_sq, weight, counters[span.parameter])
             self._operands[span.parameter].append(operands)
+        edges = [range(0), *(span.flat for span in buffers.map.spans), range(buffers.map.gradient_size, 0)]
+        self._of_other_ranks = [buffers.gradients[a.stop : b.start] for a, b in pairwise(edges) if a.stop < b.start]
         self._owned = [part(buffers.gradients, span.flat) for span in buffers.map.owned_spans]
         if self._device.type == "cpu":
             self._owned = [run for gradient in self._owned for run in gradient.split(_LONGEST_CPU_RUN)]
@@ -64,15 +67,21 @@ class AdamW:
         skip: Tensor,
         unused: Collection[str] = (),
     ) -> None:
-        """Update each group's parameters with their gradients over `divisor`, unless `skip` is true."""
+        """Update each group's parameters with their gradients over `divisor`, unless `skip` is true.
+
+        Afterwards this rank's cut of the weights is that of its masters, and all gradients are zero.
+        """
         counted: Tensor = ~skip
         if unused:
             counted = counted & upload(torch.tensor([name not in unused for name in self.names]), self._device)
         self.updates += counted
-        update = update_fused if fast_paths.is_on(FUSED_ADAMW) else update_plainly
+        left = dict(self._operands)
         for settings, names in groups:
-            if operands := [found for name in names if name not in unused for found in self._operands[name]]:
-                update(operands, settings, divisor.float(), skip)
+            if operands := [found for name in names if name not in unused for found in left.pop(name)]:
+                fused_adamw(divisor.float(), skip.float(), operands, settings)
+        _round_and_clear(found for stretches in left.values() for found in stretches)
+        if self._of_other_ranks:
+            torch._foreach_zero_(self._of_other_ranks)
 
     def counts(self, downloaded: Tensor | None = None) -> dict[str, Any]:
         """The update counts as JSON: the usual one, and those of parameters that differ from it.
@@ -87,8 +96,10 @@ class AdamW:
         self.updates.copy_(torch.tensor([counts["others"].get(name, counts["usual"]) for name in self.names]))
 
 
-def update_fused(operands: Sequence[Operands], settings: Hyperparameters, divisor: Tensor, skip: Tensor) -> None:
-    masters, gradients, exp_avgs, exp_avg_sqs, updates = map(list, zip(*operands, strict=True))
+@with_triton("adamw")
+def fused_adamw(divisor: Tensor, skip: Tensor, operands: Sequence[Operands], settings: Hyperparameters) -> None:
+    """Update the masters and moments, round the masters into the weights, and clear the gradients."""
+    masters, gradients, exp_avgs, exp_avg_sqs, _, updates = map(list, zip(*operands, strict=True))
     torch._fused_adamw_(
         *(masters, gradients, exp_avgs, exp_avg_sqs, [], updates),
         lr=settings.lr,
@@ -99,16 +110,12 @@ def update_fused(operands: Sequence[Operands], settings: Hyperparameters, diviso
         amsgrad=False,
         maximize=False,
         grad_scale=divisor,
-        found_inf=skip.float(),
+        found_inf=skip,
     )
+    _round_and_clear(operands)
 
 
-def update_plainly(operands: Sequence[Operands], settings: Hyperparameters, divisor: Tensor, skip: Tensor) -> None:
-    lr, (beta1, beta2), eps, weight_decay = settings
-    for master, gradient, exp_avg, exp_avg_sq, updates in operands:
-        gradient, count = gradient / divisor, updates.double()
-        mean, square = exp_avg.lerp(gradient, 1 - beta1), exp_avg_sq.lerp(gradient.square_(), 1 - beta2)
-        change = (square / (1 - beta2**count)).sqrt_().add_(eps).reciprocal_().mul_(mean).div_(1 - beta1**count)
-        moved = change.mul_(-lr).add_(master, alpha=1 - lr * weight_decay)
-        for old, new in ((master, moved), (exp_avg, mean), (exp_avg_sq, square)):
-            torch.where(skip, old, new, out=old)
+def _round_and_clear(operands: Iterable[Operands]) -> None:
+    for stretch in operands:
+        stretch.weight.copy_(stretch.master)
+        stretch.gradient.zero_()

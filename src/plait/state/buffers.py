@@ -42,6 +42,11 @@ class FlatBuffers:
     def master(self) -> Tensor:
         return self.state[0]
 
+    def round_masters(self) -> None:
+        """Into this rank's cut of the weights."""
+        for span in self.map.spans:
+            part(self.parameters, span.flat).copy_(part(self.master, span.state))
+
     @property
     def nbytes(self) -> int:
         return self.parameters.nbytes + self.gradients.nbytes + self.state.nbytes

@@ -65,13 +65,11 @@ class Overlap:
         self._reductions, self._unstarted = [], None
         self.await_gathers()  # Those of unused weights.
 
-    def publish(self) -> None:
-        """Round the masters into this rank's cut of the parameters, and start to gather the other cuts."""
-        buffers, shard = self.buffers, self.mesh.shard
-        for number, bucket in enumerate(self._buckets):
-            weights = part(buffers.parameters, bucket.flat)
-            shard.cut(weights).copy_(buffers.master[bucket.flat.start // shard.size : bucket.flat.stop // shard.size])
-            if shard.size > 1:
+    def start_gathers(self) -> None:
+        """Of the other ranks' cuts of the weights, once this rank's own are up to date."""
+        if (shard := self.mesh.shard).size > 1:
+            for number, bucket in enumerate(self._buckets):
+                weights = part(self.buffers.parameters, bucket.flat)
                 self._gathers.append((number, self._start("gather", bucket, shard.all_gather, weights)))
         if not self.enabled:
             self.await_gathers()

@@ -89,7 +89,8 @@ class Core:
         if resumed is not None:
             self._load_optimizer(resumed.trainer["optimizer"])
         self.timeline.step = self.progress.step + 1
-        self.overlap.publish()
+        self.buffers.round_masters()
+        self.overlap.start_gathers()
         self.overlap.await_gathers()
         if self.vault:
             self.vault.start(self.progress.step)
@@ -118,9 +119,8 @@ class Core:
             norm = totals[0].sqrt() / self.loss_scale.value
             clip = ((norm + 1e-6) / max_grad_norm).clamp(min=1) if max_grad_norm else torch.ones_like(norm)
             self.adamw.step(groups, clip * self.loss_scale.value, ~(norm + totals[1]).isfinite(), unused)
-            self.buffers.gradients.zero_()
             self.timeline.step += 1  # The gathers belong to the step whose forward pass they feed.
-            self.overlap.publish()
+            self.overlap.start_gathers()
         # `end_step` reads these. Queued here, they arrive within the step's one wait for the device.
         self._downloaded = download(self.adamw.updates), self._extras() if self.vault else {}
         return self._read_outcome(totals)

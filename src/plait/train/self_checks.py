@@ -48,10 +48,10 @@ class SelfChecks:
         torch.cuda.reset_peak_memory_stats(device)
         return self
 
-    def of_engine(self, largest_parameter: int) -> None:
+    def of_engine(self, largest_parameter: int, dtype: torch.dtype) -> None:
         """The user's own module chooses its kernels itself."""
         self._check_nccl()
-        self._run([adamw_check(largest_parameter, self._mesh.device)])
+        self._run([adamw_check(largest_parameter, dtype, self._mesh.device)])
 
     def taken(self) -> dict[str, bool]:
         return {path: all(result.passed for result in ranks.values()) for path, ranks in self.results.items()}
@@ -99,15 +99,14 @@ class SelfChecks:
 def _decoder_checks(setup: Setup, model: Architecture, rank: int, device: torch.device) -> Iterator[Check]:
     dtype, fp8, (seq_len, sequences) = setup.dtype, setup.precision == "fp8", setup.size
     widths = Widths.of(model, setup.layout, rank, setup.size, device, fp8)
-    if not torch.are_deterministic_algorithms_enabled():  # Such runs compile nothing.
-        yield from kernel_checks(widths, dtype, fp8, device)
+    yield from kernel_checks(widths, dtype, fp8, device)
     yield from matmul_checks(widths, dtype, fp8, device)
     windows = tuple(dict.fromkeys(window if window and window < seq_len else None for window in model.windows))
     shape = AttentionShape.of(seq_len, sequences, *widths.attended, model.head_dim, windows)
     paths = [attention.CUDNN] * (attention.suits_cudnn(device, dtype, model.head_dim) and None in windows)
     paths += [attention.VARLEN] * attention.has_flash(device, dtype, model.head_dim)
     yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
-    yield adamw_check(2 * widths.inner * widths.hidden, device)
+    yield adamw_check(2 * widths.inner * widths.hidden, dtype, device)
 
 
 def _graph_checks(setup: Setup, model: Architecture, device: torch.device) -> Iterator[Check]:
@@ -131,4 +130,4 @@ def _other_architecture_checks(setup: Setup, device: torch.device) -> Iterator[C
         # Any model may hand attention a mask, and a window stands for it here.
         shape = AttentionShape.of(seq_len, sequences, queries, keys, size("head_dim", hidden // queries), (window,))
         yield from attention_checks([attention.FLASH, attention.EFFICIENT], shape, setup.dtype, device)
-    yield adamw_check(hidden * hidden, device)
+    yield adamw_check(hidden * hidden, setup.dtype, device)
