@@ -28,9 +28,9 @@ from safetensors.torch import load_file
 from plait.checkpoint import save
 from plait.cli.main import main as plait
 from plait.monitor.metrics import read_metrics
-from plait.snapshot.manager import Vault
+from plait.snapshot.manager import CheckpointManager
 from plait.snapshot.saver import client, copier
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from plait.train import loop
 
 RANKS = 4
@@ -81,7 +81,7 @@ def survive(folder: Path, kills: int, seed: int) -> tuple[list[Kill], int]:
     with _job(folder, run, f"{SAVING} --stop-at-step {steps}", log) as (_, last):
         assert last.result() == 0
     assert _train(folder, folder / "unbroken", f"--stop-at-step {steps}") == 0
-    assert not Area.of(run).exists(), "a clean exit left snapshots in RAM"
+    assert not ShmDirectory.of(run).exists(), "a clean exit left snapshots in RAM"
     assert _history(run) == _history(folder / "unbroken"), "the metrics differ"
     torch.testing.assert_close(_tensors(run, steps), _tensors(folder / "unbroken", steps), rtol=0, atol=0)
     return log, steps
@@ -159,9 +159,9 @@ def _train_slowly(signs: Path, job: Any) -> None:
         leave(f"pids-{rank}", json.dumps([os.getpid(), saver]))
         return saver
 
-    real_start_saver, start, copy_piece = client.start_saver, Vault.start, copier.copy_piece
+    real_start_saver, start, copy_piece = client.start_saver, CheckpointManager.start, copier.copy_piece
     client.start_saver = start_saver
-    Vault.start = lambda vault, step: (start(vault, step), leave("started", str(step)))
+    CheckpointManager.start = lambda vault, step: (start(vault, step), leave("started", str(step)))
     copier.PIECE_BYTES = 8192
     copier.copy_piece = lambda source, target: (copy_piece(source, target), time.sleep(0.001))
     copier.Copier.copy = signed("copy", copier.Copier.copy, 0.002)

@@ -81,19 +81,23 @@ def instrument(method: str, every: int, steps: int, folder: Path) -> None:
     """In each rank: time the calls by which the loop saves, and put a peer in Plait's place."""
     import torch
 
-    from plait.snapshot.manager import Vault
+    from plait.snapshot.manager import CheckpointManager
     from plait.train.logger import Journal
 
     torch.set_num_threads(1)  # So that one rank on two cores leaves one spare, as a GPU machine does.
     log: dict[str, Any] = {"ends": [], "blocked": [], "durable": {}}
-    before_update, after_step, finish = Vault.before_update, Vault.after_step, Vault.finish
+    before_update, after_step, finish = (
+        CheckpointManager.before_update,
+        CheckpointManager.after_step,
+        CheckpointManager.finish,
+    )
 
     def saved(step: int) -> None:
         log["durable"][step] = time.perf_counter()
 
     peer = None if method in (SNAPSHOT, CHECKPOINT) else Peer(method, folder, saved)
 
-    def timed_before_update(vault: Vault) -> None:
+    def timed_before_update(vault: CheckpointManager) -> None:
         began = time.perf_counter()
         before_update(vault)
         if peer:
@@ -101,7 +105,7 @@ def instrument(method: str, every: int, steps: int, folder: Path) -> None:
         if log["blocked"]:
             log["blocked"][-1] += time.perf_counter() - began
 
-    def timed_after_step(vault: Vault, progress: Any) -> None:
+    def timed_after_step(vault: CheckpointManager, progress: Any) -> None:
         log["ends"].append(began := time.perf_counter())
         if progress.step < steps:
             after_step(vault, progress)
@@ -109,7 +113,7 @@ def instrument(method: str, every: int, steps: int, folder: Path) -> None:
                 peer.save(tensors_of(vault.buffers), progress.step)
         log["blocked"].append(time.perf_counter() - began)
 
-    def report(vault: Vault, progress: Any) -> None:
+    def report(vault: CheckpointManager, progress: Any) -> None:
         if peer:
             peer.close()
         finish(vault, progress)
@@ -117,7 +121,11 @@ def instrument(method: str, every: int, steps: int, folder: Path) -> None:
         if vault.buffers.map.rank == 0:
             (folder / "log.json").write_text(json.dumps(log | {"bytes": sum(tensor.nbytes for tensor in tensors)}))
 
-    Vault.before_update, Vault.after_step, Vault.finish = timed_before_update, timed_after_step, report
+    CheckpointManager.before_update, CheckpointManager.after_step, CheckpointManager.finish = (
+        timed_before_update,
+        timed_after_step,
+        report,
+    )
     Journal.saved = lambda journal, step: saved(step)
 
 
@@ -126,7 +134,7 @@ def tensors_of(buffers: Any) -> dict[str, Any]:
     import torch
 
     tensors = {}
-    for number, span in enumerate(buffers.map.owned_spans):
+    for number, span in enumerate(buffers.map.owned_ranges):
         name = f"{buffers.map.rank}.{number}.{span.parameter}"
         for row, values in enumerate(buffers.state):
             tensors[f"{name}.{row}"] = values[span.state.start : span.state.stop]

@@ -15,7 +15,7 @@ import numpy as np
 from works import Work, llama, spread
 
 from plait.parallel.group import Group
-from plait.state.reducer import Overlap
+from plait.state.reducer import GradientReducer
 from plait.train import trainee
 from plait.train.loop import Loop
 
@@ -62,7 +62,7 @@ def take_turns(seconds_per_byte: float) -> None:
 def delay_as_paddle_does() -> None:
     """Stage s starts a chunk's buckets s backward steps after its last one, and none sooner."""
     trainee.build_schedule = partial(trainee.build_schedule, delay_reduce=True)
-    Overlap.landed = lambda *_: None
+    GradientReducer.gradient_ready = lambda *_: None
 
 
 def hidden(rounds: int, only: str) -> None:

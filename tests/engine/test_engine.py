@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import plait
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from tests.engine import own_loops
 from tests.engine.own_loops import Awkward, delay_collectives, make_optimizer, train, train_plainly, train_step
 from tests.ranks import run_on_ranks
@@ -195,7 +195,7 @@ def test_a_lone_process_that_raises_has_its_last_snapshot_on_disk_before_it_goes
     with pytest.raises(KeyError), engine:
         raise KeyError(engine.step(model(torch.ones(1))))
     assert torch.equal(saved(tmp_path, 1)["weight"], model.weight)
-    shutil.rmtree(Area.of(tmp_path).path)
+    shutil.rmtree(ShmDirectory.of(tmp_path).path)
 
 
 def build_another_model_on_rank_1():

@@ -46,7 +46,7 @@ def filled(shard_map, tensors):
                 start, stop = tensor.windows[tp_index]
                 held = held.narrow(tensor.dim, start, stop - start)
             flat[where.start : where.stop] = held.flatten()
-    for span in shard_map.spans:
+    for span in shard_map.param_ranges:
         state[span.state.start : span.state.stop] = flat[span.flat.start : span.flat.stop]
     return flat, state
 
@@ -62,8 +62,8 @@ def test_every_element_has_exactly_one_owner_who_holds_it_where_the_map_says(pla
             for extent in extents:
                 seen.append(buffer[extent.offset : extent.offset + extent.size])
                 assert torch.equal(seen[-1], tensors[extent.name].flatten()[indices(extent)])
-        assert sum(len(span.flat) for span in shard_map.owned_spans) == sum(e.size for e in shard_map.owned)
-        assert all(span.flat.start % ALIGNMENT == len(span.flat) % ALIGNMENT == 0 for span in shard_map.spans)
+        assert sum(len(span.flat) for span in shard_map.owned_ranges) == sum(e.size for e in shard_map.owned)
+        assert all(span.flat.start % ALIGNMENT == len(span.flat) % ALIGNMENT == 0 for span in shard_map.param_ranges)
     assert torch.equal(torch.cat(seen).sort().values, torch.cat([tensor.flatten() for tensor in tensors.values()]))
 
 
@@ -76,7 +76,7 @@ def test_copies_pair_up_exactly_the_elements_that_two_ranks_of_a_replica_update(
         shard_map = plan.map(rank)
         flat, state = filled(shard_map, tensors)
         kept[rank] = set(state.tolist()) - {0}
-        for peer, spans in shard_map.copies.items():
+        for peer, spans in shard_map.replicas.items():
             listed[rank, peer] = [n for span in spans for n in flat[span.flat.start : span.flat.stop].tolist()]
             assert listed[rank, peer] == [n for s in spans for n in state[s.state.start : s.state.stop].tolist()]
     for rank in ranks:

@@ -51,7 +51,7 @@ class SmallDecoder:
 def _weight(shape, dtype):
     gradient = torch.zeros(shape)
     value = (torch.randn(shape) / 10).to(dtype)
-    return SimpleNamespace(value=value, gradient=gradient, add_gradient=gradient.add_, landed=lambda: None)
+    return SimpleNamespace(value=value, gradient=gradient, add_gradient=gradient.add_, gradient_ready=lambda: None)
 
 
 def logits_with_minus_infinity(vocabulary, dtype):

@@ -4,13 +4,13 @@ from contextlib import suppress
 import pytest
 
 from plait.errors import PlaitError
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 
 
 def areas_under(top):
     """Those that its folders name, and those of folders that were moved, restored or deleted."""
-    areas = {area.path: area for area in map(Area.of, {top / "run", *top.iterdir()})}
-    for area in Area.all():
+    areas = {area.path: area for area in map(ShmDirectory.of, {top / "run", *top.iterdir()})}
+    for area in ShmDirectory.all():
         with suppress(PlaitError):
             if (origin := area.any_origin()) and origin.folder.is_relative_to(top.resolve()):
                 areas[area.path] = area

@@ -15,7 +15,7 @@ from plait.config.snapshot import FlashSettings
 from plait.errors import PlaitError
 from plait.snapshot import recovery, shm_directory
 from plait.snapshot.saver import copier, peers, server
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from tests.checkpoint.states import flip, read_part
 from tests.ranks import run_on_ranks
 from tests.snapshot.toy import Toy, assert_holds, await_savers, steps_on_disk, toy_plan, until, whole
@@ -40,7 +40,7 @@ def resume(folders, layout, further=0):
 
 
 def label_of(run, rank, step):
-    paths = Area.of(run).rank_folder(rank).glob("?.json")
+    paths = ShmDirectory.of(run).rank_folder(rank).glob("?.json")
     return next(path for path in paths if json.loads(path.read_text())["step"] == step)
 
 
@@ -233,7 +233,7 @@ def test_a_saver_that_cannot_reach_the_others_stops_the_job_before_it_trains(run
 
 @pytest.mark.parametrize("settings", [{}, {"flash_steps": 1}], ids=str)
 def test_a_snapshot_is_stale_once_the_run_has_gone_on_elsewhere(run, settings):
-    here, away = Area.of(run).path, Area.of(run.with_name("away")).path
+    here, away = ShmDirectory.of(run).path, ShmDirectory.of(run.with_name("away")).path
     Toy(run).train(1).finish()
     Toy(run, flash_steps=1).train(5).crash()
     await_savers(run)
@@ -270,7 +270,7 @@ def test_a_newer_checkpoint_wins_over_an_older_snapshot(run):
     Toy(run, flash_steps=1).train(3).crash()
     shutil.copytree(run.with_name("ahead") / "checkpoint-5", run / "checkpoint-5")
     assert Toy(run).finish().step == 5
-    assert not Area.of(run).exists()
+    assert not ShmDirectory.of(run).exists()
 
 
 def test_an_older_snapshot_wins_over_a_damaged_checkpoint(run):
@@ -297,7 +297,7 @@ def test_a_folder_made_anew_starts_a_new_run(run, settings):
     toy = Toy(run, **settings)
     assert toy.resumed is None
     toy.train(1).finish()
-    assert not Area.of(run).exists()
+    assert not ShmDirectory.of(run).exists()
 
 
 def test_a_deleted_run_whose_snapshot_was_on_disk_is_reclaimed_while_a_dead_and_a_live_one_are_left_alone(run):
@@ -309,7 +309,7 @@ def test_a_deleted_run_whose_snapshot_was_on_disk_is_reclaimed_while_a_dead_and_
     shutil.rmtree(deleted)
     live.rename(run.with_name("moved"))
     Toy(run, flash_steps=1).train(1).finish()
-    assert [Area.of(folder).exists() for folder in (dead, live, deleted)] == [True, True, False]
+    assert [ShmDirectory.of(folder).exists() for folder in (dead, live, deleted)] == [True, True, False]
     run.with_name("moved").rename(live)
     running.train(3).finish()
 
@@ -318,12 +318,12 @@ def test_a_restarted_job_takes_no_more_ram(run):
     sizes = []
     for step in (4, 8, 12):
         Toy(run, flash_steps=1, save_steps=100).train(step).crash()
-        sizes.append(Area.of(run).nbytes())
+        sizes.append(ShmDirectory.of(run).nbytes())
     assert len(set(sizes)) == 1
 
 
 def test_snapshots_are_private_and_a_planted_folder_is_refused(run):
-    path = Area.of(run).path
+    path = ShmDirectory.of(run).path
     Toy(run, flash_steps=1).train(1).crash()
     assert stat.S_IMODE(path.stat().st_mode) == 0o700
     path.chmod(0o777)
@@ -334,7 +334,7 @@ def test_snapshots_are_private_and_a_planted_folder_is_refused(run):
 
 def test_snapshots_of_a_newer_format_are_refused_and_kept(run):
     Toy(run, flash_steps=1).train(1).crash()
-    path = Area.of(run).rank_folder(0) / "origin.json"
+    path = ShmDirectory.of(run).rank_folder(0) / "origin.json"
     path.write_text('{"version": 2}')
     with pytest.raises(PlaitError, match="another version"):
         Toy(run, flash_steps=1)
@@ -363,7 +363,7 @@ def test_the_commands_list_persist_and_free_a_dead_runs_snapshot(run, capsys):
 def test_the_commands_leave_a_live_run_alone(run, capsys, monkeypatch):
     toy = Toy(run, flash_steps=1).train(2)
     with monkeypatch.context() as patch:
-        patch.setattr(Area, "wait_until_idle", lambda *_: False)
+        patch.setattr(ShmDirectory, "wait_until_idle", lambda *_: False)
         assert [main(["checkpoint", command, str(run)]) for command in ("list", "persist", "free")] == [0, 1, 1]
     printed = capsys.readouterr()
     assert "running" in printed.out

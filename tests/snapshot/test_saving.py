@@ -20,7 +20,7 @@ from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.snapshot import capacity, manager
 from plait.snapshot.saver import client, copier, server
 from plait.snapshot.saver.client import SaverFailed
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from tests.checkpoint.states import read_part
 from tests.ranks import run_on_ranks
 from tests.snapshot import toy as toys
@@ -54,7 +54,7 @@ def test_savers_write_every_due_step_and_leave_nothing_behind(run, layout):
     assert saved == [[2, 4, 5]] * size
     for step in saved[0]:
         assert_holds(run, step)
-    assert not Area.of(run).exists()
+    assert not ShmDirectory.of(run).exists()
 
 
 def train_with_slow_copy(folder, where, fallback):
@@ -145,7 +145,7 @@ def test_a_message_that_cannot_be_shown_does_not_hang_the_save(run):
 def test_a_run_that_saves_only_at_its_end_takes_no_saver_and_no_ram(run):
     toy = Toy(run).train(2)
     assert toy.vault._link is None
-    assert not Area.of(run).exists()
+    assert not ShmDirectory.of(run).exists()
     assert toy.finish().saved == [2]
     assert_holds(run, 2)
 
@@ -159,7 +159,12 @@ def test_a_step_that_is_durable_is_not_written_again(run, settings):
 def slot_bytes(folder):
     with Toy(folder, {"dp": 2, "pp": 2}, flash_steps=1) as toy:
         toy.train(1).vault.before_update()
-        size = next(Area.of(Path(folder)).rank_folder(toy.mesh.rank).glob("*.json")).with_name("1.state").stat().st_size
+        size = (
+            next(ShmDirectory.of(Path(folder)).rank_folder(toy.mesh.rank).glob("*.json"))
+            .with_name("1.state")
+            .stat()
+            .st_size
+        )
         toy.finish()
     return size, sum(spec.numel for name, spec in toy.plan.tensors.items() if name not in toy.plan.frozen)
 
@@ -278,7 +283,7 @@ def test_with_no_room_snapshots_are_refused_at_start_up(run, monkeypatch, settin
     monkeypatch.setattr(capacity, "free_bytes", lambda promised: 65536)
     with pytest.raises(PlaitError, match=rf"has 65,536 bytes .* free, and [\d,]+ bytes .* are needed.*drop {flag}"):
         Toy(run, **settings)
-    assert not Area.of(run).exists()
+    assert not ShmDirectory.of(run).exists()
 
 
 def test_with_no_room_saves_block(run, monkeypatch):
@@ -307,7 +312,7 @@ def test_memory_and_open_files_stay_flat_over_50_saves(run):
 
     def measure():
         toy.vault._link.await_write()
-        return usage(os.getpid()), usage(toy.saver), Area.of(run).nbytes()
+        return usage(os.getpid()), usage(toy.saver), ShmDirectory.of(run).nbytes()
 
     toy = Toy(run, flash_steps=1, save_steps=1, save_total_limit=1, ema_decay=0.5).train(10)
     *before, ram_before = measure()

@@ -12,8 +12,8 @@ from plait.checkpoint.trainer_state import Progress
 from plait.config.snapshot import FlashSettings
 from plait.layout.degrees import Layout
 from plait.parallel.mesh import Mesh
-from plait.snapshot.manager import Vault
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.manager import CheckpointManager
+from plait.snapshot.shm_directory import ShmDirectory
 from plait.state.owned import held
 from tests.checkpoint.states import read_part
 from tests.layout.plans import indices, make_plan
@@ -46,7 +46,7 @@ class Toy:
         self.folder.mkdir(exist_ok=True)
         config = self.folder.parent / f"config-{self.mesh.rank}.json"
         config.write_text('{"model_type": "toy"}')
-        self.vault = Vault(
+        self.vault = CheckpointManager(
             FlashSettings(**settings),
             self.folder,
             self.plan,
@@ -139,7 +139,7 @@ def steps_on_disk(folder):
 
 
 def await_savers(folder):
-    assert Area.of(Path(folder)).wait_until_idle(60)
+    assert ShmDirectory.of(Path(folder)).wait_until_idle(60)
 
 
 def until(condition):

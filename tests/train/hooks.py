@@ -11,7 +11,7 @@ import xxhash
 
 from plait.ops import matmuls
 from plait.parallel.comm_stream import Lane
-from plait.state.reducer import Overlap
+from plait.state.reducer import GradientReducer
 from plait.train import loop
 from plait.train.core import Core
 
@@ -93,14 +93,14 @@ def check_that_copies_are_bit_equal():
 
 
 def infinite_gradient(rank, steps):
-    expect = Overlap.expect
+    expect = GradientReducer.expect
 
     def poisoned(overlap, *args, **options):
         if dist.get_rank() == rank and overlap.timeline.step in steps:
             overlap.buffers.gradients[0] = float("inf")
         expect(overlap, *args, **options)
 
-    Overlap.expect = poisoned
+    GradientReducer.expect = poisoned
 
 
 def misbehave(rank, at_step, how, once=None):

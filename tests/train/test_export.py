@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 import plait
 from plait.cli.main import main
 from plait.errors import PlaitError
-from plait.snapshot.emergency import await_rescue
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.emergency import await_emergency_save
+from plait.snapshot.shm_directory import ShmDirectory
 from tests.checkpoint.states import contents, flip
 from tests.train import hooks
 from tests.train.architectures import make_tiny, sample_rows
@@ -153,9 +153,9 @@ def test_an_emergency_save_has_it_all_though_the_source_went_after_the_start(tmp
     dying = partial(hooks.misbehave, 1, 3, "SIGKILL")
     try:
         assert run.status("--sharding 2 --max-steps 4 --flash-steps 1 --ema-decay 0.5", [dying, partial(lose, gemma)])
-        assert await_rescue(run.folder, print, 120)
+        assert await_emergency_save(run.folder, print, 120)
     finally:
-        shutil.rmtree(Area.of(run.folder).path, ignore_errors=True)
+        shutil.rmtree(ShmDirectory.of(run.folder).path, ignore_errors=True)
     assert unlike_source(export(run.folder, "--ema"), kept) == []
 
 

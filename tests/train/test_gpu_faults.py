@@ -9,9 +9,9 @@ import torch.distributed as dist
 from plait.model import decoder
 from plait.parallel.mesh import Mesh
 from plait.pipeline.executor import Executor
-from plait.snapshot.manager import Vault
-from plait.snapshot.saver.client import SaverLink
-from plait.state.reducer import Overlap
+from plait.snapshot.manager import CheckpointManager
+from plait.snapshot.saver.client import SaverClient
+from plait.state.reducer import GradientReducer
 from tests.train import hooks
 from tests.train.runs import make_model, read_tensors
 
@@ -34,12 +34,12 @@ def after(owner, name, change):
 
 
 def the_reduction_starts_before_its_gradients_are_made():
-    after(Overlap, "__init__", lambda overlap: setattr(overlap.lane._stream, "wait_stream", lambda other: None))
+    after(GradientReducer, "__init__", lambda overlap: setattr(overlap.lane._stream, "wait_stream", lambda other: None))
 
 
 def weights_are_read_before_their_gather_ends():
-    await_gathers = Overlap.await_gathers
-    Overlap.await_gathers = lambda overlap, through=None: await_gathers(overlap) if through is None else None
+    await_gathers = GradientReducer.await_gathers
+    GradientReducer.await_gathers = lambda overlap, through=None: await_gathers(overlap) if through is None else None
 
 
 def a_tensor_is_freed_while_it_is_being_sent():
@@ -63,7 +63,7 @@ def one_rank_sums_before_it_reduces():
     def sum_over_world(overlap):
         overlap.mesh.world.all_reduce(torch.zeros(1, device=overlap.mesh.device))
 
-    after(Overlap, "finish_reduction" if dist.get_rank() else "expect", sum_over_world)
+    after(GradientReducer, "finish_reduction" if dist.get_rank() else "expect", sum_over_world)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_the_simulated_gpu_finds(simulated_gpu, new_run, small, fault, flags, fi
 def copy_as_late_as_the_trainer_allows():
     """A copy begins once the trainer waits for it. If the next update comes first, it begins after that."""
     may_copy = threading.Event()
-    snapshot, deliver, await_copy = SaverLink.snapshot, SaverLink._deliver, SaverLink.await_copy
+    snapshot, deliver, await_copy = SaverClient.snapshot, SaverClient._deliver, SaverClient.await_copy
 
     def order_and_hold(link, *args, **options):
         may_copy.clear()
@@ -102,14 +102,14 @@ def copy_as_late_as_the_trainer_allows():
         may_copy.set()
         await_copy(link)
 
-    SaverLink.snapshot, SaverLink._deliver, SaverLink.await_copy = order_and_hold, deliver_late, allow_and_await
+    SaverClient.snapshot, SaverClient._deliver, SaverClient.await_copy = order_and_hold, deliver_late, allow_and_await
     hooks.around_update(after=lambda core, step: allow_and_await(core.vault._link))
 
 
 def the_update_does_not_wait_for_the_copy():
     """But for the run's first snapshot, whose checksums would stop the run."""
-    before_update = Vault.before_update
-    Vault.before_update = lambda vault: before_update(vault) if vault._step < 2 else None
+    before_update = CheckpointManager.before_update
+    CheckpointManager.before_update = lambda vault: before_update(vault) if vault._step < 2 else None
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from plait.errors import PlaitError
 
 if TYPE_CHECKING:
-    from plait.snapshot.shm_directory import Area
+    from plait.snapshot.shm_directory import ShmDirectory
 
 _WHICH = "the run's folder, even one that is gone, or the snapshots' own in /dev/shm"
 
@@ -33,9 +33,11 @@ def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
 
 
 def _list(args: argparse.Namespace) -> int:
-    from plait.snapshot.shm_directory import Area
+    from plait.snapshot.shm_directory import ShmDirectory
 
-    rows = [_describe(area) for area in (_areas_of(args.folder) if args.folder else Area.all()) if area.exists()]
+    rows = [
+        _describe(area) for area in (_areas_of(args.folder) if args.folder else ShmDirectory.all()) if area.exists()
+    ]
     if args.json:
         print(json.dumps(rows, indent=2))
         return 0
@@ -48,13 +50,13 @@ def _list(args: argparse.Namespace) -> int:
     return 0
 
 
-def _areas_of(folder: Path) -> list["Area"]:
+def _areas_of(folder: Path) -> list["ShmDirectory"]:
     """First the one that the folder names, then those of other jobs that ran at its path."""
-    from plait.snapshot.shm_directory import Area
+    from plait.snapshot.shm_directory import ShmDirectory
 
-    own, path = Area.of(folder), folder.resolve()
+    own, path = ShmDirectory.of(folder), folder.resolve()
     others = []
-    for area in Area.all():
+    for area in ShmDirectory.all():
         with contextlib.suppress(PlaitError):
             if area.path.resolve() == path:
                 return [area]
@@ -63,26 +65,28 @@ def _areas_of(folder: Path) -> list["Area"]:
     return [own, *others] if own.exists() else others
 
 
-def _describe(area: "Area") -> dict[str, Any]:
+def _describe(area: "ShmDirectory") -> dict[str, Any]:
     from plait.parallel.group import Group
     from plait.snapshot.recovery import newest_snapshot
-    from plait.snapshot.shm_directory import Area
+    from plait.snapshot.shm_directory import ShmDirectory
 
     row = {"run": None, "path": str(area.path), "bytes": area.nbytes(), "ranks": area.ranks(), "step": None}
     try:
         origin, snapshot = area.any_origin(), newest_snapshot(area, Group())
     except PlaitError:
         return row | {"state": "of another version of Plait"}
-    is_stale = origin and not (origin.is_current() and Area.of(origin.locate() or origin.folder).path == area.path)
+    is_stale = origin and not (
+        origin.is_current() and ShmDirectory.of(origin.locate() or origin.folder).path == area.path
+    )
     state = "running" if area.in_use() else "stale" if is_stale else "dead"
     folder = origin and (origin.locate() or origin.folder)
     return row | {"run": folder and str(folder), "step": snapshot and snapshot.label.step, "state": state}
 
 
 def _wait(args: argparse.Namespace) -> int:
-    from plait.snapshot.emergency import await_rescue
+    from plait.snapshot.emergency import await_emergency_save
 
-    return 0 if await_rescue(args.folder, print) else 1
+    return 0 if await_emergency_save(args.folder, print) else 1
 
 
 def _persist(args: argparse.Namespace) -> int:
@@ -94,9 +98,9 @@ def _persist(args: argparse.Namespace) -> int:
     from plait.snapshot.emergency import record_failure
     from plait.snapshot.ownership import resumable_by
     from plait.snapshot.recovery import newest_snapshot
-    from plait.snapshot.shm_directory import Area
+    from plait.snapshot.shm_directory import ShmDirectory
 
-    folder, noted, alone = args.folder, Area.noted_by(args.folder), Group()
+    folder, noted, alone = args.folder, ShmDirectory.noted_by(args.folder), Group()
     with _dead_area(folder, [noted] if noted.exists() else _areas_of(folder)) as area:
         if (snapshot := newest_snapshot(area, alone)) is None:
             raise PlaitError(
@@ -135,7 +139,7 @@ def _free(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _dead_area(folder: Path, areas: list["Area"]) -> Iterator["Area"]:
+def _dead_area(folder: Path, areas: list["ShmDirectory"]) -> Iterator["ShmDirectory"]:
     """The first of `areas`, with every job kept out."""
     if (area := next(iter(areas), None)) is None:
         raise PlaitError(f"this machine's RAM holds nothing of {folder}; `plait checkpoint list` shows what it holds")

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 def _launch(config: TrainConfig) -> None:
     warm_up()
     from plait.checkpoint.destination import Destination
-    from plait.snapshot.emergency import await_rescue
+    from plait.snapshot.emergency import await_emergency_save
     from plait.train import loop, run_folder
     from plait.train.preflight import preflight
 
@@ -48,7 +48,7 @@ def _launch(config: TrainConfig) -> None:
                 if isinstance(failure, ProcessFailed) and restart < config.max_restarts:
                     _say(f"{failure}\nrestart {restart + 1} of {config.max_restarts}")
                     continue
-                await_rescue(destination.folder.path, _say, config.save_timeout)
+                await_emergency_save(destination.folder.path, _say, config.save_timeout)
                 raise
 
 

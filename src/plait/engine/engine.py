@@ -21,7 +21,7 @@ from plait.engine.user_optimizer import UserOptimizer
 from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.mesh import Mesh
-from plait.snapshot.emergency import await_rescue
+from plait.snapshot.emergency import await_emergency_save
 from plait.state.module import parameter_specs
 from plait.state.module_tensors import check_bindable, plain_parameters
 from plait.train import run_folder
@@ -173,7 +173,7 @@ class Engine:
             held.close()
             # With other ranks, the savers wait for the job's end, and the job would not end while we wait for them.
             if self._saving and self._core.vault and self.world_size == 1:
-                await_rescue(self._core.vault.folder, self._notify, self._saving.settings.save_timeout)
+                await_emergency_save(self._core.vault.folder, self._notify, self._saving.settings.save_timeout)
 
     def _take_up(self, saved: Mapping[str, Any]) -> None:
         self.state = _as_json(saved.get("user", {}))

@@ -87,7 +87,7 @@ class Bucket(NamedTuple):
     chunk: int
 
 
-class Span(NamedTuple):
+class ParamRange(NamedTuple):
     """A stretch of one parameter whose state this rank keeps."""
 
     parameter: str
@@ -103,13 +103,13 @@ class ShardMap:
     parameter_size: int  # Frozen parameters lie last, past the end of the gradient buffer.
     gradient_size: int
     state_size: int
-    spans: tuple[Span, ...]
+    param_ranges: tuple[ParamRange, ...]
     """All that this rank updates, alignment padding included."""
-    owned_spans: tuple[Span, ...]
+    owned_ranges: tuple[ParamRange, ...]
     """The part of `spans` that this rank answers for. Over all ranks, each trained element is owned exactly once."""
     owned: tuple[Extent, ...]
     """The same elements by tensor, with offsets into a row of the state buffer, which rise."""
     owned_frozen: tuple[Extent, ...]
     """Likewise for frozen parameters, with offsets into the parameter buffer."""
-    copies: dict[int, tuple[Span, ...]]
+    replicas: dict[int, tuple[ParamRange, ...]]
     """Elements that another stage or tensor-parallel rank updates too, by that rank, in an order that both agree on."""

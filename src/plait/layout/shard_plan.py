@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import groupby, product
 
 from plait.layout.degrees import SHARD_AXES, Layout, overlap, shifted, split
-from plait.layout.shard_map import Bucket, Extent, Piece, Placement, ShardMap, Span
+from plait.layout.shard_map import Bucket, Extent, ParamRange, Piece, Placement, ShardMap
 from plait.layout.specs import ParameterSpec, TensorSpec
 
 # Every parameter and every cut starts on a multiple of this. Matmuls want aligned operands, and vectorised kernels
@@ -44,7 +44,7 @@ class ShardPlan:
         my_state = split(state_size, layout.dp)[layout.index(rank, "dp")]
         frozen = split(holding.parameter_size - holding.gradient_size, layout.size("dp", *SHARD_AXES))
         my_frozen = shifted(frozen[layout.index(rank, "dp", *SHARD_AXES)], holding.gradient_size)
-        spans, owned_spans = [], []
+        spans, owned_ranges = [], []
         owned: list[Extent] = []
         owned_frozen: list[Extent] = []
         for placement in holding.placements:
@@ -57,7 +57,7 @@ class ShardPlan:
                 for span in holding.spans(name, first_held, shard):
                     if state := overlap(span.state, my_state):
                         flat = shifted(state, span.flat.start - span.state.start)
-                        owned_spans.append(Span(name, flat, state))
+                        owned_ranges.append(ParamRange(name, flat, state))
                         owned += piece.extents(flat, state.start)
         return ShardMap(
             rank=rank,
@@ -66,11 +66,11 @@ class ShardPlan:
             parameter_size=holding.parameter_size,
             gradient_size=holding.gradient_size,
             state_size=state_size,
-            spans=tuple(spans),
-            owned_spans=tuple(owned_spans),
+            param_ranges=tuple(spans),
+            owned_ranges=tuple(owned_ranges),
             owned=tuple(owned),
             owned_frozen=tuple(owned_frozen),
-            copies=self._copies(rank),
+            replicas=self._copies(rank),
         )
 
     def _first_held(self, rank: int, parameter: ParameterSpec, piece: Piece) -> range:
@@ -82,7 +82,7 @@ class ShardPlan:
         before, mine = (piece.tensor.flat_window(index) for index in (piece.tp_index - 1, piece.tp_index))
         return piece.flat[len(overlap(before, mine)) :]
 
-    def _copies(self, rank: int) -> dict[int, tuple[Span, ...]]:
+    def _copies(self, rank: int) -> dict[int, tuple[ParamRange, ...]]:
         """Tied weights, norms under tp, and KV heads that straddle a cut: all are simply held more than once."""
         holding, shard = self._holding(rank), self.layout.index(rank, *SHARD_AXES)
         copies = defaultdict(list)
@@ -95,7 +95,7 @@ class ShardPlan:
                     for their_shard, flat, _ in self._holding(holder).cuts(shifted(span.flat, to_theirs)):
                         flat = shifted(flat, -to_theirs)
                         state = shifted(flat, span.state.start - span.flat.start)
-                        copies[peers[their_shard]].append(Span(name, flat, state))
+                        copies[peers[their_shard]].append(ParamRange(name, flat, state))
         # The sort is stable, and within a parameter both sides already run in the same order.
         return {peer: tuple(sorted(copies[peer], key=lambda span: span.parameter)) for peer in sorted(copies)}
 
@@ -162,8 +162,8 @@ class _Holding:
             yield shard, part, shifted(range(len(part)), bucket.start // self.shards + within)
             flat = flat[len(part) :]
 
-    def spans(self, parameter: str, flat: range, shard: int) -> list[Span]:
-        return [Span(parameter, part, state) for keeper, part, state in self.cuts(flat) if keeper == shard]
+    def spans(self, parameter: str, flat: range, shard: int) -> list[ParamRange]:
+        return [ParamRange(parameter, part, state) for keeper, part, state in self.cuts(flat) if keeper == shard]
 
     def _place(self, spec: ParameterSpec, tp_index: int, uses: int) -> None:
         start = stop = self.parameter_size

@@ -43,6 +43,7 @@ class ParameterSpec:
     tensors: tuple[TensorSpec, ...]
     chunks: tuple[int, ...] = (0,)  # An entry for each use, so a tied embedding has two.
     frozen: bool = False
+    layer: int | None = None  # The number of its block. None for the embedding, the final norm and the head.
 
     def local_shape(self, tp_index: int) -> tuple[int, ...]:
         first, *others = (tensor.local_shape(tp_index) for tensor in self.tensors)

@@ -21,7 +21,7 @@ from plait.pipeline import cuda_graphs
 from plait.pipeline.executor import Executor
 from plait.pipeline.schedules import build_schedule
 from plait.state.buffers import FlatBuffers
-from plait.state.reducer import Overlap
+from plait.state.reducer import GradientReducer
 
 _LAYERS = 2  # In fp8 the last is unlike the others.
 _MICRO_BATCHES = 3  # The first warms up, the second is recorded, and the third shows that a replay reads new tokens.
@@ -51,7 +51,7 @@ def _trial(
     mesh, layers = Mesh(Layout(), device), [range(_LAYERS)]
     buffers = FlatBuffers(ShardPlan(shapes.parameter_specs(model, 1, layers), mesh.layout, 1 << 25), 0, dtype, device)
     buffers.parameters.copy_(normal(0, buffers.parameters.shape, dtype, device)).mul_(0.02)
-    overlap = Overlap(buffers, mesh, Timeline(device))
+    overlap = GradientReducer(buffers, mesh, Timeline(device))
     for weight in overlap.weights.values():
         if weight.name.endswith("norm.weight"):
             weight.value.add_(1)

@@ -34,7 +34,7 @@ class Pass:
     def weight_gradient(self, weight: Weight, output_gradient: Any, inputs: Kept) -> None:
         def accumulate() -> None:
             self.matmuls.add_weight_gradient(weight.gradient, output_gradient, inputs)
-            weight.landed()
+            weight.gradient_ready()
 
         if self.deferred is None:
             accumulate()
@@ -145,7 +145,7 @@ class AddAndNorm(torch.autograd.Function):
     def backward(ctx: Any, residual: Tensor | None, gradient: Tensor) -> Gradients:
         total, scale = ctx.saved_tensors
         gradient = kernels.norm_backward(gradient, residual, total, ctx.weight.value, scale, ctx.weight.gradient)
-        ctx.weight.landed()
+        ctx.weight.gradient_ready()
         return gradient, gradient if ctx.updated else None, None, None
 
 

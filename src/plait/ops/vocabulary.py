@@ -50,7 +50,7 @@ class _LookUp(torch.autograd.Function):
         table = ctx.table
         gradient = table.tp.concatenate(gradient).float().masked_fill(~ctx.trained[:, None], 0)
         table.weight.gradient.index_add_(0, ctx.rows, gradient)
-        table.weight.landed()
+        table.weight.gradient_ready()
         return None, None, None
 
 
@@ -80,7 +80,7 @@ class Head:
             loss += self._sweep(matrix, inputs[rows], targets[rows], scale, gradient[rows])
         if scale is None:
             return loss, None
-        self.weight.landed()
+        self.weight.gradient_ready()
         if picked is not None:
             gradient = torch.zeros_like(everything).index_copy_(0, picked, gradient)
         return loss, self.tp.reduce_scatter(gradient)

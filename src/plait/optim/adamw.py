@@ -43,14 +43,14 @@ class AdamW:
         self.updates = torch.zeros(len(self.names), device=self._device)
         counters = dict(zip(self.names, self.updates, strict=True))
         self._operands: dict[str, list[Operands]] = {name: [] for name in self.names}
-        for span in buffers.map.spans:
+        for span in buffers.map.param_ranges:
             master, exp_avg, exp_avg_sq = part(buffers.state, span.state)
             gradient, weight = part(buffers.gradients, span.flat), part(buffers.parameters, span.flat)
             operands = Operands(master, gradient, exp_avg, exp_avg_sq, weight, counters[span.parameter])
             self._operands[span.parameter].append(operands)
-        edges = [range(0), *(span.flat for span in buffers.map.spans), range(buffers.map.gradient_size, 0)]
+        edges = [range(0), *(span.flat for span in buffers.map.param_ranges), range(buffers.map.gradient_size, 0)]
         self._of_other_ranks = [buffers.gradients[a.stop : b.start] for a, b in pairwise(edges) if a.stop < b.start]
-        self._owned = [part(buffers.gradients, span.flat) for span in buffers.map.owned_spans]
+        self._owned = [part(buffers.gradients, span.flat) for span in buffers.map.owned_ranges]
         if self._device.type == "cpu":
             self._owned = [run for gradient in self._owned for run in gradient.split(_LONGEST_CPU_RUN)]
 

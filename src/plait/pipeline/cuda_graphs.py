@@ -19,7 +19,7 @@ from plait.model import shapes
 from plait.model.decoder import Decoder
 from plait.model.families import Architecture
 from plait.ops.attention import VARLEN, has_flash
-from plait.state.reducer import Overlap
+from plait.state.reducer import GradientReducer
 
 GRAPHS = "cuda_graphs"
 Replay = Callable[[], None]
@@ -72,7 +72,7 @@ class Recorder:
 class Replayer:
     """Takes the executor's place in training steps."""
 
-    def __init__(self, decoder: Decoder, overlap: Overlap, seq_len: int, sequences: int) -> None:
+    def __init__(self, decoder: Decoder, overlap: GradientReducer, seq_len: int, sequences: int) -> None:
         self._decoder, self._overlap, self._seq_len, self._sequences = decoder, overlap, seq_len, sequences
         self._device = overlap.mesh.device
         self._recorder = Recorder(self._device)

@@ -11,7 +11,7 @@ from plait.data.batch import MicroBatch
 from plait.model.decoder import Decoder
 from plait.parallel.group import Transfer
 from plait.pipeline.actions import Action, Op
-from plait.state.reducer import Overlap
+from plait.state.reducer import GradientReducer
 
 # A schedule is safe even if every transfer blocks, so waiting for an old send never deadlocks; it frees its tensor.
 _SENDS_IN_FLIGHT = 4
@@ -32,7 +32,9 @@ class _Flight:
 class Executor:
     """One step of one stage. With no `scale` it only evaluates; otherwise it adds the gradient of `scale * loss`."""
 
-    def __init__(self, decoder: Decoder, overlap: Overlap, batches: Sequence[MicroBatch], scale: float | None) -> None:
+    def __init__(
+        self, decoder: Decoder, overlap: GradientReducer, batches: Sequence[MicroBatch], scale: float | None
+    ) -> None:
         self._decoder, self._overlap, self._batches, self._scale = decoder, overlap, batches, scale
         self._mesh, self._timeline = overlap.mesh, overlap.timeline
         self._sends: deque[tuple[Transfer, Tensor]] = deque()

@@ -38,7 +38,7 @@ def memory(work: Workload, rank: int) -> Memory:
     if work.device == "cpu":  # A reduction lands the other ranks' cuts beside the bucket; NCCL's is in place.
         peak += 4 * max(len(bucket.flat) for bucket in shard_map.buckets) * (shards - 1) // shards
     # Weights that are held more than once are summed, from a packed copy of ours and theirs, when all else is gone.
-    summing = 8 * sum(len(span.flat) for spans in shard_map.copies.values() for span in spans)
+    summing = 8 * sum(len(span.flat) for spans in shard_map.replicas.values() for span in spans)
     streaming = min(_STREAMING, 16 * shard_map.parameter_size) if work.device == "cpu" else 0
     sizes = work.itemsize * shard_map.parameter_size, 4 * shard_map.gradient_size, 12 * shard_map.state_size
     return Memory(*sizes, activations=held, temporaries=max(peak, summing, streaming) - held)

@@ -32,7 +32,7 @@ def traffic(work: Workload, rank: int) -> Traffic:
     # The embedding and the head each scatter once and gather once; the head also shares each token's log-sum-exp.
     ends = (layout.tp - 1) * (2 * (first + last) * work.residual_bytes + last * 4 * work.segment)
     unreplayed = work.recompute * layers * (layout.tp - 1) * work.residual_bytes  # A replay skips the last scatter.
-    copied = sum(len(span.flat) for spans in shard_map.copies.values() for span in spans)
+    copied = sum(len(span.flat) for spans in shard_map.replicas.values() for span in spans)
     return Traffic(
         tp=work.micro_batches * (in_layers(tp_bytes(work)) + ends - unreplayed),
         sep=work.micro_batches * in_layers(sep_bytes(work, rank)),

@@ -14,7 +14,7 @@ from plait.host.limits import available_memory, usable_cores
 from plait.layout.shard_map import ShardMap
 from plait.parallel.group import Group
 from plait.snapshot import emergency
-from plait.snapshot.shm_directory import RAM, Area, sweep
+from plait.snapshot.shm_directory import RAM, ShmDirectory, sweep
 from plait.state.buffers import STATE_ROWS
 
 _MARGIN = 1 << 20  # For a rank's small files.
@@ -24,7 +24,7 @@ _WORTH_A_WORD = 1 << 30  # Unclaimed snapshots of this size are named to every j
 class Machines:
     """Building one, and each method, is a collective."""
 
-    def __init__(self, area: Area, peers: Group) -> None:
+    def __init__(self, area: ShmDirectory, peers: Group) -> None:
         self._area, self._peers = area, peers
         places = peers.gather_json([_machine(), area.path.name])
         self._names = [machine for machine, _ in places]

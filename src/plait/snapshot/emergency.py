@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from plait.errors import Notify
-from plait.snapshot.shm_directory import Area, read_run_id
+from plait.snapshot.shm_directory import ShmDirectory, read_run_id
 
 LOCK_FILE = ".savers.lock"  # In the run's folder, which machines may share as they cannot share an area.
 _FAILURE_FILE = "rescue-failed"  # In the area, since the disk may be what failed.
@@ -29,7 +29,7 @@ def has_savers(run_folder: Path) -> bool:
     return False
 
 
-def record_failure(area: Area, cause: str | None) -> None:
+def record_failure(area: ShmDirectory, cause: str | None) -> None:
     """None withdraws it."""
     with contextlib.suppress(OSError):
         if cause is None:
@@ -38,7 +38,7 @@ def record_failure(area: Area, cause: str | None) -> None:
             (area.path / _FAILURE_FILE).write_text(cause, errors="replace")
 
 
-def failure(area: Area) -> str | None:
+def failure(area: ShmDirectory) -> str | None:
     """Ask once the area is idle: a rescue counts as failed until it has ended well."""
     try:
         cause = (area.path / _FAILURE_FILE).read_text(errors="replace") if area.exists() else None
@@ -47,9 +47,9 @@ def failure(area: Area) -> str | None:
     return cause and f"the savers could not put the job's last snapshot on disk: {cause.rstrip('.')}"
 
 
-def await_rescue(run_folder: Path, notify: Notify, seconds: float = math.inf) -> bool:
+def await_emergency_save(run_folder: Path, notify: Notify, seconds: float = math.inf) -> bool:
     """Outlast this machine's savers, which a container would end with its first process. False if they failed."""
-    area = Area.of(run_folder)
+    area = ShmDirectory.of(run_folder)
     origin = area.any_origin() if run_folder.exists() and area.exists() else None
     if origin and origin.run_id != read_run_id(run_folder):  # It is of another run, which was once at this path.
         return True

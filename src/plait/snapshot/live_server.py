@@ -139,7 +139,7 @@ class Publisher:
 def table(buffers: FlatBuffers) -> Iterator[Entry]:
     """Weights go by their Hugging Face names. The flat stretch of one whose state a rank keeps is `name/row`."""
     spans = defaultdict(list)
-    for span in buffers.map.spans:
+    for span in buffers.map.param_ranges:
         spans[span.parameter].append(span)
     for placement in buffers.map.placements:
         for tensor, tp_index, flat in placement.pieces:

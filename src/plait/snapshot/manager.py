@@ -30,10 +30,10 @@ from plait.snapshot.ipc import Exporter
 from plait.snapshot.live_server import Publisher
 from plait.snapshot.ownership import Areas, choose_areas
 from plait.snapshot.ring import Ring
-from plait.snapshot.saver.client import SaverLink
+from plait.snapshot.saver.client import SaverClient
 from plait.snapshot.saver.peers import Meeting, open_meeting
 from plait.snapshot.saver.server import Duty
-from plait.snapshot.shm_directory import Area, Origin, mark_run, read_run_id
+from plait.snapshot.shm_directory import Origin, ShmDirectory, mark_run, read_run_id
 from plait.snapshot.slots import EMA_ROW, Label, Slots
 from plait.snapshot.start import Start, resume
 from plait.state.buffers import FlatBuffers
@@ -43,7 +43,7 @@ from plait.state.owned import Owned
 SLOW_WRITE_SECONDS = 10.0
 
 
-class Vault:
+class CheckpointManager:
     """Call `resume`, `start`, then `before_update` and `after_step` in each step, and `finish`, on every rank."""
 
     def __init__(
@@ -62,8 +62,8 @@ class Vault:
         self._notify, self._on_saved, self._identity = notify, on_saved, identity
         self._job: str = self._peers.gather_json(secrets.token_hex(8))[0]
         self._history = JobHistory(settings, run_folder, self._peers, notify)
-        self._area, self._exporter = Area.named_after(run_folder), Exporter()
-        self._link: SaverLink | None = None
+        self._area, self._exporter = ShmDirectory.named_after(run_folder), Exporter()
+        self._link: SaverClient | None = None
         self._publisher: Publisher | None = None
         self._store: torch.distributed.TCPStore | None = None
         self._start: Start | None = None  # From `resume` until `start`.
@@ -216,7 +216,7 @@ class Vault:
         together(self._peers, lambda: self._area.hold() if wanted or self._area.exists() else None)
         if wanted:
             assert self._area.lock is not None
-            self._link = SaverLink(self._mesh, self._area.lock, settings.save_timeout, self._notify, self._on_saved)
+            self._link = SaverClient(self._mesh, self._area.lock, settings.save_timeout, self._notify, self._on_saved)
 
     def _open_meeting(self) -> Meeting | None:
         mine = None
@@ -228,7 +228,7 @@ class Vault:
         first = self._peers.gather_json(mine)[0]
         return Meeting.model_validate(first) if first else None
 
-    def _brief_saver(self, link: SaverLink, meeting: Meeting | None, stored_ema: torch.Tensor | None) -> None:
+    def _brief_saver(self, link: SaverClient, meeting: Meeting | None, stored_ema: torch.Tensor | None) -> None:
         settings, rank, ring = self._settings, self._mesh.rank, self._ring
         origin = self._origin(read_run_id(self.folder) if ring.newest else self._job)
         files = {} if rank else self._checkpointer.model_files
@@ -260,7 +260,7 @@ class Vault:
         settings = self._settings.model_copy(update={"checkpoint_dir": self._history.destination.checkpoint_dir})
         return Origin.of(self._history.history, run_id, self._identity, self.buffers, settings.for_any_process())
 
-    def _rebuild_slots(self, link: SaverLink, duty: Duty) -> None:
+    def _rebuild_slots(self, link: SaverClient, duty: Duty) -> None:
         """Each rank does this by itself. Until now it has worked on in the removed files."""
         ring, outcome = self._ring, "they are made again, and saving goes on"
         try:
@@ -286,7 +286,7 @@ class Vault:
         if self._history.expect_save(step) and self._duty and self._duty.origin.run_id:
             mark_run(self.folder, self._duty.origin.run_id)
 
-    def _spares_snapshots(self, link: SaverLink, write: bool) -> bool:
+    def _spares_snapshots(self, link: SaverClient, write: bool) -> bool:
         """Whether to take none of this step. When steps begin to fail, the last good state may be in RAM alone.
 
         One failed step proves nothing, and changes no weight, so it merely takes no slot. At the second, the good
@@ -311,7 +311,7 @@ class Vault:
         for values, average in slots.trained.pairs(source, row):
             average.copy_(values)
 
-    def _disk_is_free(self, link: SaverLink, step: int) -> bool:
+    def _disk_is_free(self, link: SaverClient, step: int) -> bool:
         """At most one write is in flight, and none is queued. A slow one must not hold up the snapshots."""
         if not self._settings.flash_steps:
             link.await_write()
@@ -323,12 +323,12 @@ class Vault:
         self._notify(f"skipping checkpoint-{step}, because checkpoint-{self._saved_step} is still being written")
         return False
 
-    def _snapshot(self, link: SaverLink, progress: Progress, ema_weight: float, write: bool) -> None:
+    def _snapshot(self, link: SaverClient, progress: Progress, ema_weight: float, write: bool) -> None:
         label = Label.of(self._history.stamp(progress), self._job, self._settings.has_ema)
         self._saved_step = progress.step if write else self._saved_step
         link.snapshot(self._ring.take(label, write), label, ema_weight, write)
 
-    def _write_last(self, link: SaverLink, progress: Progress) -> None:
+    def _write_last(self, link: SaverClient, progress: Progress) -> None:
         if (label := self._ring.newest) and (label.job, label.step) == (self._job, progress.step):
             link.write(self._ring.order[0], label)
         else:

@@ -13,13 +13,13 @@ from plait.checkpoint.history import History, read_record
 from plait.errors import Notify
 from plait.parallel.group import Group
 from plait.snapshot.recovery import Accepts, whole_slots
-from plait.snapshot.shm_directory import Area, Origin, read_run_id
+from plait.snapshot.shm_directory import Origin, ShmDirectory, read_run_id
 from plait.snapshot.slots import Label
 
 
 class Areas(NamedTuple):
-    working: Area
-    source: Area  # To resume from. If it is another than `working`, it is only read.
+    working: ShmDirectory
+    source: ShmDirectory  # To resume from. If it is another than `working`, it is only read.
 
 
 def resumable_by(history: History) -> Accepts:
@@ -33,7 +33,7 @@ def resumable_by(history: History) -> Accepts:
 
 def choose_areas(history: History, job: str, peers: Group, notify: Notify) -> Areas:
     """A collective. Machines that share the run's folder must agree on a name, since its record has room for one."""
-    noted, default = Area.noted_by(history.folder), Area.named_after(history.folder)
+    noted, default = ShmDirectory.noted_by(history.folder), ShmDirectory.named_after(history.folder)
     views = together(peers, lambda: [noted.exists(), *(_is_taken(area, history) for area in (noted, default))])
     has_noted, noted_is_taken, default_is_taken = map(any, zip(*views, strict=True))
     if has_noted and not noted_is_taken and not history.is_copy:
@@ -41,11 +41,11 @@ def choose_areas(history: History, job: str, peers: Group, notify: Notify) -> Ar
     notices = together(peers, lambda: list(_name_others(history, {noted.path, default.path})))
     for notice in dict.fromkeys(notice for its in notices for notice in its):
         notify(notice)
-    working = Area(default.path.with_name(f"{default.path.name}-{job}")) if default_is_taken else default
+    working = ShmDirectory(default.path.with_name(f"{default.path.name}-{job}")) if default_is_taken else default
     return Areas(working, noted if has_noted else working)
 
 
-def _is_taken(area: Area, history: History) -> bool:
+def _is_taken(area: ShmDirectory, history: History) -> bool:
     """Whether it holds what a job of this folder must not overwrite."""
     if not area.exists() or (origin := area.any_origin()) is None:
         return False
@@ -59,7 +59,7 @@ def _is_taken(area: Area, history: History) -> bool:
 
 def _name_others(history: History, paths: set[Path]) -> Iterator[str]:
     accepts = resumable_by(history)
-    for area in map(Area, sorted(paths)):
+    for area in map(ShmDirectory, sorted(paths)):
         if not _is_taken(area, history) or area.in_use():
             continue
         if others := [it for it in whole_slots(area).values() if not accepts(it[0], it[1])]:

@@ -18,7 +18,7 @@ from plait.checkpoint.save import save_checkpoint
 from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify
 from plait.parallel.group import Group
-from plait.snapshot.shm_directory import Area, Origin
+from plait.snapshot.shm_directory import Origin, ShmDirectory
 from plait.snapshot.slots import Label, Slots
 from plait.state.buffers import FlatBuffers
 from plait.storage.store import Store
@@ -91,7 +91,7 @@ class Snapshot:
         destination.save(write, peers, notify)
 
 
-def newest_snapshot(area: Area, peers: Group, accepts: Accepts | None = None) -> Snapshot | None:
+def newest_snapshot(area: ShmDirectory, peers: Group, accepts: Accepts | None = None) -> Snapshot | None:
     """A collective, which pools what the peers see on their machines. All get the same step."""
     local = whole_slots(area, accepts)
     holders: dict[tuple[int, str, int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -114,7 +114,7 @@ def newest_snapshot(area: Area, peers: Group, accepts: Accepts | None = None) ->
     )
 
 
-def newest_fragment(area: Area, peers: Group, accepts: Accepts) -> tuple[int, list[int]]:
+def newest_fragment(area: ShmDirectory, peers: Group, accepts: Accepts) -> tuple[int, list[int]]:
     """The newest step that any rank holds, or 0, and the ranks of its job that left nothing on these machines."""
     mine = max(((step, world_size) for step, _, world_size, _ in whole_slots(area, accepts)), default=(0, 0))
     newest, ranks = zip(*peers.gather_json([mine, area.ranks()]), strict=True)
@@ -123,7 +123,7 @@ def newest_fragment(area: Area, peers: Group, accepts: Accepts) -> tuple[int, li
 
 
 def whole_slots(
-    area: Area, accepts: Accepts | None = None
+    area: ShmDirectory, accepts: Accepts | None = None
 ) -> dict[tuple[int, str, int, int], tuple[Origin, Label, Slots, int]]:
     """By step, job, world size and rank."""
     found = {}

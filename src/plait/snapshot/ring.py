@@ -4,14 +4,14 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from plait.snapshot.shm_directory import Area, Origin
+from plait.snapshot.shm_directory import Origin, ShmDirectory
 from plait.snapshot.slots import MOST_SLOTS, Label, Slots
 
 _REMOVAL_SECONDS = 0.5  # For whatever is clearing /dev/shm to finish.
 
 
 class Ring:
-    def __init__(self, area: Area, slots: Slots) -> None:
+    def __init__(self, area: ShmDirectory, slots: Slots) -> None:
         self._area, self.slots = area, slots
         self.order: list[int] = []  # From the newest snapshot's slot to the oldest's.
         self.writing: int | None = None  # The slot of the last write, which may still be in flight.

@@ -81,14 +81,14 @@ class Origin(BaseModel):
         """Whether `run_folder` is a mere copy of the run's, judged by the snapshots alone."""
         return self.run is None and (folder := self.locate()) is not None and not folder.samefile(run_folder)
 
-    def is_superseded(self, area: "Area", record: Record | None) -> bool:
+    def is_superseded(self, area: "ShmDirectory", record: Record | None) -> bool:
         """Whether a later job of the run has used this area on other machines, and not these snapshots."""
         if record is None or record.area != area.path.name or self.run not in (None, record.lineage.run):
             return False
         return record.recency[0] > self.began
 
 
-class Area:
+class ShmDirectory:
     def __init__(self, path: Path, lock: int | None = None) -> None:
         self.path = path
         self.lock = lock
@@ -181,7 +181,7 @@ class Area:
             self.release()
 
     def in_use(self) -> bool:
-        with Area(self.path).claimed() as idle:
+        with ShmDirectory(self.path).claimed() as idle:
             return not idle and self.exists()
 
     def wait_until_idle(self, seconds: float) -> bool:
@@ -243,10 +243,10 @@ def name_of(run_folder: Path) -> str:
     return f"plait-{os.getuid()}-{hashlib.sha256(os.fsencode(run_folder.resolve())).hexdigest()[:16]}"
 
 
-def sweep() -> list[Area]:
+def sweep() -> list[ShmDirectory]:
     """Free the areas of dead jobs that no run can need. Returns those that are kept, though no folder claims them."""
     unclaimed = []
-    for area in Area.all():
+    for area in ShmDirectory.all():
         # What cannot be judged stays.
         with contextlib.suppress(PlaitError, OSError), area.claimed() as idle:
             if idle and area.is_spent():

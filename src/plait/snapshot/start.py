@@ -20,7 +20,7 @@ from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
 from plait.snapshot.ownership import Areas, resumable_by
 from plait.snapshot.recovery import Snapshot, newest_fragment, newest_snapshot, whole_slots
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from plait.snapshot.slots import Label
 
 _BORROW_SECONDS = 1.0
@@ -85,7 +85,7 @@ def peek(survey: Survey) -> Peeked | None:
     on_disk, history = peek_at(survey), survey.history
     if survey.rollback:
         return on_disk
-    in_ram = whole_slots(Area.noted_by(history.folder), resumable_by(history))
+    in_ram = whole_slots(ShmDirectory.noted_by(history.folder), resumable_by(history))
     for (step, _, _, rank), (_, label, slots, _) in sorted(in_ram.items(), key=lambda it: it[0], reverse=True):
         if rank == 0 and step > survey.newest_step:  # The model's files lie beside the first rank's slots.
             with suppress(OSError):  # The savers of the last job may be freeing them, having written the step.
@@ -94,7 +94,7 @@ def peek(survey: Survey) -> Peeked | None:
     return on_disk
 
 
-def _borrow(area: Area, peers: Group, held: ExitStack) -> bool:
+def _borrow(area: ShmDirectory, peers: Group, held: ExitStack) -> bool:
     """Keep the jobs of the folder that owns these snapshots from starting while they are read."""
     # Ranks that look at once would see each other's looking as use, but only for an instant.
     if not all(peers.gather_json(area.wait_until_idle(_BORROW_SECONDS))):
@@ -110,7 +110,7 @@ def _is_overtaken(snapshot: Snapshot, survey: Survey, peers: Group) -> bool:
 
 
 def _why_not_loaded(
-    snapshot: Snapshot, survey: Survey, checkpointer: Checkpointer, borrowed: Area | None
+    snapshot: Snapshot, survey: Survey, checkpointer: Checkpointer, borrowed: ShmDirectory | None
 ) -> str | None:
     if survey.rollback:
         return "is not where the run goes on from"
@@ -121,7 +121,7 @@ def _why_not_loaded(
     return None if snapshot.fits(checkpointer.buffers) else "has another layout"
 
 
-def _mind_later_steps(history: History, area: Area, resumed_step: int, peers: Group, notify: Notify) -> None:
+def _mind_later_steps(history: History, area: ShmDirectory, resumed_step: int, peers: Group, notify: Notify) -> None:
     step, absent = newest_fragment(area, peers, resumable_by(history))
     folder = history.folder
     if step and absent and not resumed_step:

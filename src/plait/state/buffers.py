@@ -44,7 +44,7 @@ class FlatBuffers:
 
     def round_masters(self) -> None:
         """Into this rank's cut of the weights."""
-        for span in self.map.spans:
+        for span in self.map.param_ranges:
             part(self.parameters, span.flat).copy_(part(self.master, span.state))
 
     @property

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from plait import compat
 from plait.errors import PlaitError
-from plait.state.reducer import Overlap, Weight
+from plait.state.reducer import GradientReducer, Weight
 
 # Calls that read no values. Were they to wait, a `zero_grad()` after the step would undo all overlap.
 _DESCRIBING = {
@@ -26,7 +26,7 @@ class Arrivals:
     that uses its child's weight, and a reference that the user keeps.
     """
 
-    def __init__(self, module: nn.Module, weights: Mapping[nn.Parameter, Weight], overlap: Overlap) -> None:
+    def __init__(self, module: nn.Module, weights: Mapping[nn.Parameter, Weight], overlap: GradientReducer) -> None:
         self._weights, self._overlap = weights, overlap
         self._awaited_class = _awaited_class(self._await)
         self._own_views = self._count_views()

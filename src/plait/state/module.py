@@ -15,7 +15,7 @@ from plait.state.buffers import FlatBuffers, part
 from plait.state.guards import Arrivals, HeldGradient
 from plait.state.module_tensors import buffer_places, fill_empty_buffers, plain_parameters, saved_buffers
 from plait.state.owned import held, within
-from plait.state.reducer import Overlap
+from plait.state.reducer import GradientReducer
 
 # A change through `.data` leaves no trace but the values. To compare those makes the host wait, so it is done only
 # for long enough to catch the code before a loop, and that in it.
@@ -47,7 +47,7 @@ def take_first_ranks_weights(weights: Mapping[str, Tensor], mesh: Mesh, buffers:
 class BoundModule:
     """Made once the buffers hold the weights. A step is `backward`s, `before_update`, the update, `after_update`."""
 
-    def __init__(self, module: nn.Module, overlap: Overlap, buffer_values: Mapping[str, Tensor]) -> None:
+    def __init__(self, module: nn.Module, overlap: GradientReducer, buffer_values: Mapping[str, Tensor]) -> None:
         """The module's buffers take rank 0's `buffer_values`, or else the values that they have there."""
         self.module, self.overlap = module, overlap
         self.parameters = plain_parameters(module)
@@ -193,7 +193,7 @@ class BoundModule:
         buffers = self.overlap.buffers
         return [
             span.parameter
-            for span in buffers.map.spans
+            for span in buffers.map.param_ranges
             if not _same_bits(part(buffers.parameters, span.flat), part(buffers.master, span.state))
         ]
 

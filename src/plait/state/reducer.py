@@ -14,7 +14,7 @@ from plait.parallel.timeline import Timeline
 from plait.state.buffers import FlatBuffers, part
 
 
-class Overlap:
+class GradientReducer:
     """Starts each bucket's collectives as early as it can. Disabled, it runs the same ones and waits at once."""
 
     def __init__(self, buffers: FlatBuffers, mesh: Mesh, timeline: Timeline, *, enabled: bool = True) -> None:
@@ -37,7 +37,7 @@ class Overlap:
         for number, bucket in enumerate(self._buckets):
             self._unstarted.setdefault(bucket.chunk, []).append(number)
 
-    def landed(self, weight: "Weight") -> None:
+    def gradient_ready(self, weight: "Weight") -> None:
         if self._unstarted is None:
             return
         for number in weight.buckets:
@@ -104,7 +104,7 @@ class Overlap:
 class Weight:
     """A parameter's views into the flat buffers. Its value cannot be had before the last update has arrived."""
 
-    def __init__(self, overlap: Overlap, place: Placement) -> None:
+    def __init__(self, overlap: GradientReducer, place: Placement) -> None:
         buffers, flat = overlap.buffers, place.flat
         self.name, self.uses, self._overlap = place.spec.name, place.uses, overlap
         self._value = part(buffers.parameters, flat).view(place.shape)
@@ -124,8 +124,8 @@ class Weight:
 
     def add_gradient(self, gradient: Tensor) -> None:
         self.gradient.add_(gradient)
-        self.landed()
+        self.gradient_ready()
 
-    def landed(self) -> None:
+    def gradient_ready(self) -> None:
         """Report that one backward pass has added one use's gradient."""
-        self._overlap.landed(self)
+        self._overlap.gradient_ready(self)

@@ -10,18 +10,18 @@ from plait.state.buffers import FlatBuffers, part
 _SPREAD_AT_ONCE = 1 << 24
 
 
-def sum_copied_gradients(buffers: FlatBuffers, mesh: Mesh) -> None:
+def sum_replica_gradients(buffers: FlatBuffers, mesh: Mesh) -> None:
     """This comes after the reduction over the data ranks, so that the copies end equal to the last bit."""
-    copies = buffers.map.copies
+    copies = buffers.map.replicas
     _sum_copies({peer: [part(buffers.gradients, span.flat) for span in copies[peer]] for peer in copies}, mesh.world)
 
 
-def spread_owned(buffers: FlatBuffers, mesh: Mesh) -> None:
+def broadcast_owned(buffers: FlatBuffers, mesh: Mesh) -> None:
     """Hand what each rank loaded, its owned elements, to all who keep them too. All else must still be zero.
 
     Adding zeros to the bits as integers changes none of them, not even the sign of a zero.
     """
-    copies = buffers.map.copies
+    copies = buffers.map.replicas
     for row in buffers.state.view(torch.int32):
         for piece in row.split(_SPREAD_AT_ONCE):
             mesh.dp.all_reduce(piece)

@@ -21,10 +21,10 @@ from plait.optim.adamw import AdamW, Hyperparameters
 from plait.optim.loss_scale import LossScale
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
-from plait.snapshot.manager import Vault
+from plait.snapshot.manager import CheckpointManager
 from plait.state.buffers import FlatBuffers
-from plait.state.reducer import Overlap
-from plait.state.replicas import spread_owned, sum_copied_gradients
+from plait.state.reducer import GradientReducer
+from plait.state.replicas import broadcast_owned, sum_replica_gradients
 
 
 class Saving(NamedTuple):
@@ -65,11 +65,11 @@ class Core:
         self.vault = None
         if saving:
             settings, folder, identity, model_files, on_saved = saving
-            self.vault = Vault(settings, folder, plan, dtype, mesh, model_files, notify, on_saved, identity)
+            self.vault = CheckpointManager(settings, folder, plan, dtype, mesh, model_files, notify, on_saved, identity)
         self.buffers = self.vault.buffers if self.vault else FlatBuffers(plan, mesh.rank, dtype, mesh.device)
         try:
             self.timeline = Timeline(mesh.device)
-            self.overlap = Overlap(self.buffers, mesh, self.timeline, enabled=overlap)
+            self.overlap = GradientReducer(self.buffers, mesh, self.timeline, enabled=overlap)
             self.adamw = AdamW(self.buffers)
         except BaseException:
             self.abandon()
@@ -85,7 +85,7 @@ class Core:
         else:
             self.progress = resumed
             self.notify(f"resumed from step {resumed.step}")
-        spread_owned(self.buffers, self.mesh)
+        broadcast_owned(self.buffers, self.mesh)
         if resumed is not None:
             self._load_optimizer(resumed.trainer["optimizer"])
         self.timeline.step = self.progress.step + 1
@@ -108,7 +108,7 @@ class Core:
         used = self._end_backward()
         with self.timeline.span("reduce_wait"):
             self.overlap.finish_reduction()
-            sum_copied_gradients(self.buffers, self.mesh)
+            sum_replica_gradients(self.buffers, self.mesh)
             unused = self._unused_on_all_ranks(used)
         if self.vault:
             # No rank gets past the sum below, and changes its state, while any rank still copies the old one.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from tests.train.runs import Run, make_model, random_rows, write_rows
 
 
@@ -26,7 +26,7 @@ def run_in(tmp_path, inputs):
 def _no_syncs_and_no_ram_left(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # No power is cut here.
     yield
-    for area in Area.all():
+    for area in ShmDirectory.all():
         for origin in list(area.path.glob("rank-*/origin.json"))[:1]:
             with suppress(FileNotFoundError):
                 if Path(json.loads(origin.read_bytes()).get("folder", "/")).is_relative_to(tmp_path.resolve()):

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from plait.monitor.metrics import read_events
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from plait.train.core import Core
 
 
@@ -56,7 +56,7 @@ def kill_at(run, step, flags=""):
 
 
 def await_savers(folder):
-    assert Area.of(folder).wait_until_idle(60)
+    assert ShmDirectory.of(folder).wait_until_idle(60)
 
 
 def steps_in(folder, prefix="checkpoint-"):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from plait.errors import PlaitError
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from tests.checkpoint.history.mishaps import await_savers, kill_at, manifests, resumed_from, steps_in
 from tests.checkpoint.test_integrity import edit_manifest
 
@@ -18,7 +18,7 @@ def strip(fields):
 
 def as_released(run, store=None):
     """Take out all that has since been added to the run's folder, checkpoints and snapshots."""
-    for path in Area.of(run.folder).path.glob("rank-*/*.json"):
+    for path in ShmDirectory.of(run.folder).path.glob("rank-*/*.json"):
         fields = json.loads(path.read_bytes())
         if path.name != "origin.json":
             strip(fields)

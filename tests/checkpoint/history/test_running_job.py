@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from plait.errors import PlaitError
-from plait.snapshot.manager import Vault
+from plait.snapshot.manager import CheckpointManager
 from plait.snapshot.saver import server
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from plait.train import run_folder
 from tests.checkpoint.history.mishaps import (
     Killed,
@@ -65,9 +65,11 @@ def test_so_do_the_emergency_save_and_the_restart(run_in, tmp_path):
 
 
 def test_a_folder_that_is_moved_while_its_job_starts_loses_nothing(run_in):
-    run, moved, resume = kill_at(run_in("run", "--flash-steps 1"), 2), run_in("moved"), Vault.resume
+    run, moved, resume = kill_at(run_in("run", "--flash-steps 1"), 2), run_in("moved"), CheckpointManager.resume
     with (
-        mock.patch.object(Vault, "resume", lambda vault: (run.folder.rename(moved.folder), resume(vault))[1]),
+        mock.patch.object(
+            CheckpointManager, "resume", lambda vault: (run.folder.rename(moved.folder), resume(vault))[1]
+        ),
         pytest.raises(PlaitError, match="moved while the job was starting"),
     ):
         run.train_here("--stop-at-step 3")
@@ -85,7 +87,7 @@ def test_a_job_whose_folder_is_deleted_says_so_and_saves(run_in, capsys):
 @pytest.fixture
 def log_out(monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: sleep(min(seconds, 0.05)))
-    return lambda run: lambda _: shutil.rmtree(Area.of(run.folder).path, ignore_errors=True)
+    return lambda run: lambda _: shutil.rmtree(ShmDirectory.of(run.folder).path, ignore_errors=True)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,7 @@ def test_saving_goes_on_when_dev_shm_is_cleared(run_in, log_out, flags, copier, 
     for step in steps_in(run.folder):
         found, expected = (read_tensors(it.folder / f"checkpoint-{step}", "") for it in (run, unbroken))
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert not Area.of(run.folder).exists()
+    assert not ShmDirectory.of(run.folder).exists()
 
 
 def test_and_the_newest_snapshot_is_back_a_step_later(run_in, log_out):

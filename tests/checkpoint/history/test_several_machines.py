@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from tests.checkpoint.history.mishaps import steps_in
 from tests.ranks import run_on_ranks
 from tests.snapshot.toy import Toy, await_savers
@@ -29,7 +29,7 @@ def live_through_it_all(top):
 
     toy = job(folder, compress="int4").train(3)
     if rank == 1:
-        shutil.rmtree(Area.of(folder).path, ignore_errors=True)
+        shutil.rmtree(ShmDirectory.of(folder).path, ignore_errors=True)
     folder.rename(moved)
     crash(toy.train(4), moved)
     shutil.copytree(moved, copy)

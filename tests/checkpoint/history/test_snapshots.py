@@ -9,7 +9,7 @@ import pytest
 from plait.checkpoint.format.faults import StoreError
 from plait.cli.main import main
 from plait.snapshot import recovery
-from plait.snapshot.shm_directory import Area
+from plait.snapshot.shm_directory import ShmDirectory
 from tests.checkpoint.history.mishaps import (
     Killed,
     after_step,
@@ -71,7 +71,7 @@ def test_a_copy_says_so_when_the_snapshot_is_in_use(killed, run_in, monkeypatch,
     monkeypatch.setattr("plait.snapshot.start._BORROW_SECONDS", 0.0)
     copy = run_in("copy")
     shutil.copytree(killed.folder, copy.folder)
-    with Area.of(killed.folder).claimed():
+    with ShmDirectory.of(killed.folder).claimed():
         assert resumed_from(copy.train_here("--stop-at-step 3")) == 2
     assert "as far as step 3, but another folder's job or its savers still use" in capsys.readouterr().out
 
@@ -119,7 +119,7 @@ def test_the_lossy_checkpoint_comes_back_if_the_exact_one_is_not_written(run_in,
     run = kill_at(run_in("run", f"{SAVING} --compress int4"), 2)
     with mock.patch.object(recovery, "save_checkpoint", side_effect=error), pytest.raises(type(error)):
         run.train_here("--bucket-size 512")
-    shutil.rmtree(Area.of(run.folder).path)
+    shutil.rmtree(ShmDirectory.of(run.folder).path)
     assert resumed_from(run.train_here("--stop-at-step 3")) == 2
 
 

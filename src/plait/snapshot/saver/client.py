@@ -36,7 +36,7 @@ class SaverFailed(ProcessFailed):
         super().__init__(f"the saver of rank {rank} {what}; the same command resumes from the newest whole step")
 
 
-class SaverLink:
+class SaverClient:
     def __init__(
         self,
         mesh: Mesh,

@@ -34,7 +34,7 @@ from plait.snapshot.ipc import Handle, open_handle, sample
 from plait.snapshot.recovery import newest_snapshot
 from plait.snapshot.saver.copier import Copier
 from plait.snapshot.saver.peers import Meeting, SaverGroup
-from plait.snapshot.shm_directory import Area, Origin, read_run_id
+from plait.snapshot.shm_directory import Origin, ShmDirectory, read_run_id
 from plait.snapshot.slots import EMA_ROW, Label, Slots
 from plait.state.owned import Owned
 from plait.storage.store import Store
@@ -93,7 +93,7 @@ class Saver:
     def __init__(self, duty: Duty, channel: Channel, lock: int, trainer: int) -> None:
         torch.set_num_threads(duty.threads)
         self._duty, self._channel, self._trainer = duty, channel, trainer
-        self._area, self._dtype = Area(duty.area, lock), getattr(torch, duty.origin.dtype)
+        self._area, self._dtype = ShmDirectory(duty.area, lock), getattr(torch, duty.origin.dtype)
         self._slots = Slots(self._area.rank_folder(duty.rank), duty.origin.plan.map(duty.rank), self._dtype)
         self._rows: dict[int, Tensor] = {}
         self._newest = duty.slots[0]
