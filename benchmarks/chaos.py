@@ -25,7 +25,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
-from plait.checkpoint import save
+from plait.checkpoint.saving import save
 from plait.cli.main import main as plait
 from plait.monitor.metrics import read_metrics
 from plait.snapshot.manager import CheckpointManager

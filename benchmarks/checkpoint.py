@@ -21,9 +21,9 @@ import torch.distributed as dist
 from torch import Tensor
 from works import llama
 
-from plait.checkpoint.resume import restore
-from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.loading.resume import restore
+from plait.checkpoint.saving.save import save_checkpoint
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.launch.launcher import run_ranks
 from plait.layout.degrees import Layout
@@ -130,7 +130,7 @@ def measure_storage(options: dict[str, Any]) -> dict[str, list[tuple[float, int]
     rank, settings = Rank(Path(options["folder"]), options["copies"]), SaveSettings()
     ours, theirs, peers = rank.folder / "plait", rank.folder / "dcp", rank.peers
     source, target = {peers.index: rank.owned(rank.saved)}, rank.owned(rank.loaded)
-    saving = (open_store(ours), settings, rank.saved, torch.bfloat16, Progress(1, {}), {}, peers, source, len)
+    saving = (open_store(ours), settings, rank.saved, torch.bfloat16, TrainerState(1, {}), {}, peers, source, len)
     for _ in range(options["saves"] or options["repeats"]):
         rank.renew("plait")
         rank.renew("plain")

@@ -13,6 +13,14 @@ class ProcessFailed(PlaitError):
     """One of the job's processes crashed, died or froze. That may not happen again, so a restart is worth trying."""
 
 
+class Damage(PlaitError):
+    """A checkpoint's stored bytes are wrong or gone. A resume may fall back to an older checkpoint."""
+
+
+class StoreError(PlaitError):
+    """A disk or an object store failed a request. The checkpoint may well be whole, so a resume does not fall back."""
+
+
 def first_line(error: BaseException) -> str:
     """As much of an error as a message tells."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

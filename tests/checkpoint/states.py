@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file
 
-from plait.checkpoint.resume import restore
-from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.loading.resume import restore
+from plait.checkpoint.saving.save import save_checkpoint
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.layout.degrees import Layout
 from plait.parallel.group import Group
@@ -79,7 +79,7 @@ def save(location, step, plan=None, *, dtype=torch.bfloat16, ema=False, owned=No
     if owned is None:
         values, ranks = truth(plan, step, dtype), [peers.index] if peers else range(plan.layout.world_size)
         owned = {rank: put(blank(plan, rank, dtype, ema), values) for rank in ranks}
-    progress, settings = Progress(step, {"record": {"step": step}}, extras or {}), SaveSettings(**flags)
+    progress, settings = TrainerState(step, {"record": {"step": step}}, extras or {}), SaveSettings(**flags)
     store = location if hasattr(location, "put") else open_store(location)
     save_checkpoint(store, settings, plan, dtype, progress, MODEL_FILES, peers or Group(), owned, messages.append)
     return messages

@@ -8,10 +8,10 @@ import torch
 
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.export import export
 from plait.checkpoint.format.contents import list_items, plan_files
 from plait.checkpoint.format.manifest import BLOCK_BYTES
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.hf.export import export
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
@@ -71,7 +71,7 @@ def _stream(folder, numel):
     checkpointer = Checkpointer(
         SaveSettings(save_model_weights=False), Path(folder), buffers, peers, {}, lambda _: None
     )
-    growths = [_growth(lambda: checkpointer.save(Progress(1, {}))), _growth(checkpointer.resume)]
+    growths = [_growth(lambda: checkpointer.save(TrainerState(1, {}))), _growth(checkpointer.resume)]
     if peers.index == 0:
         growths.append(_growth(lambda: export(Folder(LocalStore(Path(folder)), "checkpoint-1"), Path(folder, "out"))))
     return growths

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from plait.checkpoint import save as saving
-from plait.checkpoint import survey, tools
-from plait.checkpoint.format.faults import StoreError
+from plait.checkpoint import tools
+from plait.checkpoint.history import search
+from plait.checkpoint.saving import save as saving
+from plait.errors import StoreError
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
@@ -131,7 +132,7 @@ def test_a_fallback_that_fails_anywhere_loses_nothing(tmp_path, fault, monkeypat
 
     def attempt(store):
         with monkeypatch.context() as patch, suppress(PowerCut, StoreError):
-            patch.setattr(survey, "open_store", lambda *_: store)
+            patch.setattr(search, "open_store", lambda *_: store)
             assert resumed_step(folder, PLAN) == 1
         return store
 

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.description import describe_as
 from plait.checkpoint.format import tensor_file
-from plait.checkpoint.peek import peek
-from plait.checkpoint.pretrained import check_model, load_model
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.format.description import describe_as
+from plait.checkpoint.hf.pretrained import check_model, load_model
+from plait.checkpoint.loading.preview import peek
+from plait.checkpoint.trainer_state import TrainerState
 from plait.cli.main import main
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
@@ -69,7 +69,7 @@ def test_a_checkpoint_and_its_export_open_with_no_key_missing_or_extra(tmp_path,
     checkpointer = Checkpointer(SaveSettings(), run, buffers, Group(), description_files(source), print)
     assert checkpointer.resume() is None
     shutil.rmtree(source)
-    checkpointer.save(Progress(1, {}))
+    checkpointer.save(TrainerState(1, {}))
     assert_same(open_model(run / "checkpoint-1"), weights, torch.bfloat16)
     assert main(["checkpoint", "export", str(run), str(tmp_path / "half"), "--dtype", "fp16"]) == 0
     assert_same(open_model(tmp_path / "half"), weights, torch.float16)

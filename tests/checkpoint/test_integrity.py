@@ -10,9 +10,9 @@ import torch
 from plait.checkpoint import tools
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format.manifest import seal
-from plait.checkpoint.peek import peek
-from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.loading.preview import peek
+from plait.checkpoint.saving.save import save_checkpoint
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
@@ -220,7 +220,7 @@ def test_saving_a_step_again_keeps_it_if_whole_and_redoes_it_if_not(run):
 
 
 def test_another_runs_step_is_never_overwritten(run):
-    plan, progress = small_plan(), Progress(2, {"record": {"step": 2, "loss": 9.0}})
+    plan, progress = small_plan(), TrainerState(2, {"record": {"step": 2, "loss": 9.0}})
     owned = {0: put(blank(plan, 0), truth(plan, 5))}
     with pytest.raises(PlaitError, match="another run's"):
         save_checkpoint(LocalStore(run), SaveSettings(), plan, torch.bfloat16, progress, {}, Group(), owned, print)

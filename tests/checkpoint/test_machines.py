@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from plait.checkpoint.catalog import UNFINISHED
-from plait.checkpoint.resume import newest_step
+from plait.checkpoint.loading.resume import newest_step
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from tests.checkpoint.states import assert_holds, contents, flip, names, resume, save, small_plan, truth, world

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.checkpoint import read, write
+from plait.checkpoint.loading import read
+from plait.checkpoint.saving import write
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.layout.shard_map import Extent
@@ -160,7 +161,7 @@ def test_a_missing_share_is_never_saved(tmp_path):
 
 @pytest.mark.gpu
 def test_state_on_a_gpu_is_saved_and_loaded(tmp_path):
-    from plait.checkpoint.resume import restore
+    from plait.checkpoint.loading.resume import restore
     from plait.config.checkpoint import SaveSettings
     from plait.parallel.group import Group
 

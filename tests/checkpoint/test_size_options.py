@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plait.checkpoint.dither import dither
 from plait.checkpoint.format import compress
 from plait.checkpoint.format.contents import list_items
 from plait.checkpoint.format.manifest import GROUP
+from plait.checkpoint.loading.dither import dither
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout

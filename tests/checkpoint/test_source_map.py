@@ -10,12 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from plait.checkpoint import read, shared, write
-from plait.checkpoint.export import export
 from plait.checkpoint.format.regions import find_regions
 from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
-from plait.checkpoint.pretrained import stored_tensors
-from plait.checkpoint.source_tensors import Traced, map_weights, untrained_file
+from plait.checkpoint.hf.export import export
+from plait.checkpoint.hf.pretrained import stored_tensors
+from plait.checkpoint.hf.source_tensors import Traced, map_weights, untrained_file
+from plait.checkpoint.loading import read
+from plait.checkpoint.saving import shared, write
 from plait.checkpoint.tools import find_checkpoints, verify
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout

@@ -93,7 +93,7 @@ def train(steps, options, wrap=lambda model: model, delayed=False):
     return results
 
 
-class LateLane:
+class LateCommStream:
     """Its collectives act only when awaited, so whatever fails to wait reads stale values."""
 
     def __init__(self):
@@ -110,5 +110,5 @@ class LateLane:
 
 
 def delay_collectives(engine):
-    engine._core.overlap.lane = LateLane()
-    return engine._core.overlap.lane
+    engine._core.overlap.comm_stream = LateCommStream()
+    return engine._core.overlap.comm_stream

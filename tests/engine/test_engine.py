@@ -112,12 +112,12 @@ def read_after_a_step(way):
     """Whether the gathers were left running, and whether this way of reading saw the new weights."""
     model = Awkward()
     with plait.Engine(model, make_optimizer(model)[0], bucket_size=200) as engine:
-        lane, weight = delay_collectives(engine), model.borrowed.weight
+        comm_stream, weight = delay_collectives(engine), model.borrowed.weight
         view = weight.detach() if way == "kept view" else None
         train_step(engine, model)
         model.zero_grad()
         assert (weight.dtype, weight.shape, weight.device.type) == (torch.float32, (19, 19), "cpu")
-        was_pending = bool(lane.jobs)
+        was_pending = bool(comm_stream.jobs)
         seen = {
             "reference": lambda: weight + 0,
             "data": lambda: weight.data,
@@ -139,10 +139,10 @@ def test_every_read_of_a_parameter_waits_for_its_gather(two_ranks):
 def count_reductions_started_in_backward():
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
     with plait.Engine(model, torch.optim.AdamW(model.parameters()), bucket_size=256) as engine:
-        lane, counts = delay_collectives(engine), []
+        comm_stream, counts = delay_collectives(engine), []
         for accumulate in (True, False):
             engine.backward(model(torch.ones(16)).sum(), accumulate=accumulate)
-            counts.append(len(lane.jobs))
+            counts.append(len(comm_stream.jobs))
         engine.step()
         return counts, len(engine._core.buffers.map.buckets)
 

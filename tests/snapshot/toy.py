@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.snapshot import FlashSettings
 from plait.layout.degrees import Layout
 from plait.parallel.mesh import Mesh
@@ -82,7 +82,7 @@ class Toy:
 
     def progress(self, loss=1.0, skipped=False):
         record = {"step": self.step, "loss": loss, "skipped": skipped}
-        return Progress(self.step, {"record": record}, {"count": torch.tensor([self.step])})
+        return TrainerState(self.step, {"record": record}, {"count": torch.tensor([self.step])})
 
     def train(self, until, **record):
         while self.step < until:

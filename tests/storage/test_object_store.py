@@ -6,12 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from plait.checkpoint import save as saving
-from plait.checkpoint.format.faults import StoreError
-from plait.checkpoint.peek import peek
+from plait.checkpoint.loading.preview import peek
+from plait.checkpoint.saving import save as saving
 from plait.cli.main import main
 from plait.config.checkpoint import SaveSettings
-from plait.errors import PlaitError
+from plait.errors import PlaitError, StoreError
 from plait.layout.degrees import Layout
 from plait.storage import object_store
 from plait.storage.opening import open_store

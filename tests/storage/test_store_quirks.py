@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import boto3
 import pytest
 
-from plait.checkpoint import save as saving
 from plait.checkpoint.catalog import UNFINISHED
-from plait.checkpoint.owner import OWNER_FILE
-from plait.checkpoint.peek import peek
+from plait.checkpoint.history.locations import OWNER_FILE
+from plait.checkpoint.loading.preview import peek
+from plait.checkpoint.saving import save as saving
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.host.waiting import asked_to_stop

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import xxhash
 
 from plait.ops import matmuls
-from plait.parallel.comm_stream import Lane
+from plait.parallel.comm_stream import CommStream
 from plait.state.reducer import GradientReducer
 from plait.train import loop
 from plait.train.core import Core
@@ -39,8 +39,8 @@ def around_update(before=None, after=None):
 def lazy_collectives():
     """A collective acts only when it is awaited, so whoever forgets to wait reads stale values."""
 
-    def submit(lane, job):
-        queue = lane.__dict__.setdefault("queue", deque())
+    def submit(comm_stream, job):
+        queue = comm_stream.__dict__.setdefault("queue", deque())
         queue.append(job)
 
         def wait():
@@ -49,12 +49,12 @@ def lazy_collectives():
 
         return wait
 
-    Lane.submit = submit
+    CommStream.submit = submit
 
 
 def instant_collectives():
     """A collective acts as it is started, so one that starts too early misses gradients."""
-    Lane.submit = lambda lane, job: (job(), lambda: None)[1]
+    CommStream.submit = lambda comm_stream, job: (job(), lambda: None)[1]
 
 
 def onednn_alone():

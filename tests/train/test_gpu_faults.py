@@ -34,7 +34,11 @@ def after(owner, name, change):
 
 
 def the_reduction_starts_before_its_gradients_are_made():
-    after(GradientReducer, "__init__", lambda overlap: setattr(overlap.lane._stream, "wait_stream", lambda other: None))
+    after(
+        GradientReducer,
+        "__init__",
+        lambda overlap: setattr(overlap.comm_stream._stream, "wait_stream", lambda other: None),
+    )
 
 
 def weights_are_read_before_their_gather_ends():

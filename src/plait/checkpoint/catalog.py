@@ -13,9 +13,8 @@ from functools import cached_property
 from itertools import count
 
 from plait.checkpoint.format.blocks import CheckedReader
-from plait.checkpoint.format.faults import Damage
 from plait.checkpoint.format.manifest import LARGEST_MANIFEST, MANIFEST, MARK_PATTERN, Manifest, is_inside
-from plait.errors import PlaitError
+from plait.errors import Damage, PlaitError
 from plait.storage.store import Store
 
 UNFINISHED = ".plait-unfinished.json"
@@ -80,6 +79,10 @@ class Folder:
 
     def reader(self, manifest: Manifest) -> CheckedReader:
         return CheckedReader(self.store, self.name, manifest.files, manifest.block_bytes)
+
+    def read_description(self) -> dict[str, bytes]:
+        """The model's config and tokenizer, with which a run can resume even if its --model is gone."""
+        return {name: self.reader(self.manifest).read_file(name) for name in self.manifest.description}
 
     def begin(self, files: Collection[str]) -> None:
         self.store.make_folder(self.name)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from plait.checkpoint.description import read_description
-from plait.checkpoint.resume import restore
-from plait.checkpoint.save import save_checkpoint
-from plait.checkpoint.survey import Survey
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.format.description import read_description
+from plait.checkpoint.history.search import CheckpointSearch
+from plait.checkpoint.loading.resume import restore
+from plait.checkpoint.saving.save import save_checkpoint
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify
 from plait.parallel.group import Group
@@ -40,17 +40,17 @@ class Checkpointer:
         self.notify = notify
         self.store = open_store(settings.location(run_folder), settings.save_timeout)
 
-    def resume(self, ema: Tensor | None = None, survey: Survey | None = None) -> Progress | None:
+    def resume(self, ema: Tensor | None = None, survey: CheckpointSearch | None = None) -> TrainerState | None:
         """Fill the extents that this rank owns, and those of `ema` if it is given. None means a new run."""
         owned = Owned.of(self.buffers)
         if ema is not None:
             owned = replace(owned, rows={**owned.rows, "ema": ema})
         return restore(self.settings, self.run_folder, self.buffers.plan, owned, self.peers, self.notify, survey)
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: TrainerState) -> None:
         self.save_in(self.store, self.settings, progress)
 
-    def save_in(self, store: Store, settings: SaveSettings, progress: Progress) -> None:
+    def save_in(self, store: Store, settings: SaveSettings, progress: TrainerState) -> None:
         buffers = self.buffers
         plan, dtype, owned = buffers.plan, buffers.parameters.dtype, {buffers.map.rank: Owned.of(buffers)}
         save_checkpoint(store, settings, plan, dtype, progress, self.model_files, self.peers, owned, self.notify)

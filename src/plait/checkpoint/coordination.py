@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from plait.checkpoint.format.faults import Damage, StoreError
-from plait.errors import PlaitError
+from plait.errors import Damage, PlaitError, StoreError
 from plait.parallel.group import Group
 from plait.storage.store import Store
 
@@ -16,7 +15,7 @@ CLAIM = ".plait-claim-"
 _KINDS = (PlaitError, StoreError, Damage)
 
 
-def together(peers: Group, act: Callable[[], Any]) -> list[Any]:
+def all_or_fail(peers: Group, act: Callable[[], Any]) -> list[Any]:
     """Run `act` on every rank, and return all their JSON results, or raise the same error on all."""
     try:
         outcome = [None, act()]
@@ -30,7 +29,7 @@ def together(peers: Group, act: Callable[[], Any]) -> list[Any]:
     return [result for _, result in outcomes]
 
 
-def elect_keeper(store: Store, peers: Group) -> bool:
+def elect_leader(store: Store, peers: Group) -> bool:
     """Choose one rank on each disk to make, rename and remove its folders, and say whether this is one.
 
     Host names cannot tell who shares a disk, but a race to make one new folder can.
@@ -38,8 +37,8 @@ def elect_keeper(store: Store, peers: Group) -> bool:
     if store.is_remote or peers.size == 1:
         return peers.index == 0
     claim = CLAIM + peers.gather_json(secrets.token_hex(8))[0]
-    won: bool = together(peers, lambda: store.make_folder(claim))[peers.index]
-    together(peers, lambda: store.remove_folder(claim) if won else None)
+    won: bool = all_or_fail(peers, lambda: store.make_folder(claim))[peers.index]
+    all_or_fail(peers, lambda: store.remove_folder(claim) if won else None)
     return won
 
 

@@ -6,15 +6,14 @@ from functools import partial
 from typing import Any
 
 from plait.checkpoint.catalog import REPLACED, SET_ASIDE, UNFINISHED, Catalog, Folder, final_name
-from plait.checkpoint.coordination import CLAIM, together
-from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.coordination import CLAIM, all_or_fail
 from plait.checkpoint.format.manifest import MANIFEST
-from plait.checkpoint.health import Health, spared
-from plait.checkpoint.lineage import Lineage, written_for
-from plait.checkpoint.owner import check_claim
-from plait.checkpoint.pool import Pooled, check_files, pool
-from plait.checkpoint.trainer_state import Progress
-from plait.errors import Notify, PlaitError
+from plait.checkpoint.global_view import Pooled, check_files, pool
+from plait.checkpoint.history.health import Health, spared
+from plait.checkpoint.history.lineage import Lineage, written_for
+from plait.checkpoint.history.locations import check_claim
+from plait.checkpoint.trainer_state import TrainerState
+from plait.errors import Damage, Notify, PlaitError
 from plait.parallel.group import Group
 from plait.storage.store import Store
 
@@ -22,63 +21,63 @@ from plait.storage.store import Store
 def find(store: Store, step: int, peers: Group) -> Folder | None:
     """This rank's folder of a step, if it has one."""
     found: list[Folder | None] = []
-    together(peers, lambda: found.append(Catalog(store).at(step)))
+    all_or_fail(peers, lambda: found.append(Catalog(store).at(step)))
     return found[0]
 
 
-def finish_commit(folder: Folder | None, pooled: Pooled, keeper: bool, peers: Group) -> None:
+def finish_commit(folder: Folder | None, pooled: Pooled, is_leader: bool, peers: Group) -> None:
     """A crash may have come when the manifest was on some machines only, or before a folder had its name."""
 
     def finish() -> None:
-        if keeper and folder and pooled.reader and (folder.is_partial or UNFINISHED in folder.sizes):
+        if is_leader and folder and pooled.reader and (folder.is_partial or UNFINISHED in folder.sizes):
             folder.commit(pooled.manifest_bytes if folder.problem else None, pooled.manifest.step)
 
-    together(peers, finish)
+    all_or_fail(peers, finish)
 
 
-def set_aside(store: Store, step: int, keeper: bool, peers: Group, prefix: str = SET_ASIDE) -> str:
+def set_aside(store: Store, step: int, is_leader: bool, peers: Group, prefix: str = SET_ASIDE) -> str:
     def move() -> str | None:
-        folder = Catalog(store).at(step) if keeper else None
+        folder = Catalog(store).at(step) if is_leader else None
         return folder.set_aside(step, prefix) if folder else None
 
-    return next(filter(None, together(peers, move)), store.location)
+    return next(filter(None, all_or_fail(peers, move)), store.location)
 
 
-def is_saved(store: Store, progress: Progress, keeper: bool, peers: Group, notify: Notify) -> bool:
+def is_saved(store: Store, progress: TrainerState, is_leader: bool, peers: Group, notify: Notify) -> bool:
     """Whether this very step is stored and whole. Replacing it could only put it at risk."""
     lineage = Lineage.of(progress.trainer)
-    together(peers, lambda: check_claim(store, lineage) if lineage and not peers.index else None)
+    all_or_fail(peers, lambda: check_claim(store, lineage) if lineage and not peers.index else None)
     folder = find(store, progress.step, peers)
-    if any(together(peers, lambda: folder is not None and not folder.is_ours)):
+    if any(all_or_fail(peers, lambda: folder is not None and not folder.is_ours)):
         raise PlaitError(f"cannot save step {progress.step}: its folder in {store.location} was not written by Plait")
     try:
         if (pooled := pool(folder, peers)) is None:
             return False
         check_files(pooled, list(pooled.manifest.files), peers)
     except Damage as damage:
-        notify(f"{damage}; that damaged checkpoint is set aside as {set_aside(store, progress.step, keeper, peers)}")
+        notify(f"{damage}; that damaged checkpoint is set aside as {set_aside(store, progress.step, is_leader, peers)}")
         return False
     stored, given = pooled.manifest.trainer.get("record"), peers.gather_json(progress.trainer.get("record"))[0]
     if stored and given and stored != given:
         raise PlaitError(
             f"{pooled.name} is another run's, and is left untouched; give each run its own --checkpoint-dir"
         )
-    finish_commit(folder, pooled, keeper, peers)
+    finish_commit(folder, pooled, is_leader, peers)
     return True
 
 
-def begin_replacement(store: Store, progress: Progress, keeper: bool, peers: Group) -> None:
+def begin_replacement(store: Store, progress: TrainerState, is_leader: bool, peers: Group) -> None:
     """If this very step is stored in a lossy form, make way for the exact one."""
     with suppress(Damage):
         pooled = pool(find(store, progress.step, peers), peers)
         record = peers.gather_json(progress.trainer.get("record"))[0]
         if pooled and pooled.manifest.losses and pooled.manifest.trainer.get("record") == record:
-            set_aside(store, progress.step, keeper, peers, REPLACED)
+            set_aside(store, progress.step, is_leader, peers, REPLACED)
 
 
-def end_replacement(store: Store, keeper: bool, peers: Group) -> bool:
+def end_replacement(store: Store, is_leader: bool, peers: Group) -> bool:
     """Remove a lossy checkpoint whose exact form was committed, or else put it back. Says whether there was one."""
-    names = together(peers, lambda: [name for name in store.folders() if name.startswith(REPLACED)])
+    names = all_or_fail(peers, lambda: [name for name in store.folders() if name.startswith(REPLACED)])
     steps = {int(step) for its in names for name in its if (step := name.removeprefix(REPLACED)).isdecimal()}
 
     def is_committed(step: int) -> bool:
@@ -97,17 +96,17 @@ def end_replacement(store: Store, keeper: bool, peers: Group) -> bool:
             lossy.move(final_name(step))
 
     for step in sorted(steps):
-        is_replaced = any(together(peers, partial(is_committed, step)))
-        together(peers, partial(end, step, is_replaced) if keeper else lambda: None)
+        is_replaced = any(all_or_fail(peers, partial(is_committed, step)))
+        all_or_fail(peers, partial(end, step, is_replaced) if is_leader else lambda: None)
     return bool(steps)
 
 
-def clear_unfinished(store: Store, up_to: int, keeper: bool, peers: Group) -> None:
+def clear_unfinished(store: Store, up_to: int, is_leader: bool, peers: Group) -> None:
     """Remove what crashes left of this step and earlier ones."""
     unfinished: dict[Folder, int] = {}
 
     def survey() -> list[int]:
-        if not keeper:
+        if not is_leader:
             return []
         catalog = Catalog(store)
         for claim in (name for name in catalog.names if name.startswith(CLAIM)):
@@ -116,15 +115,15 @@ def clear_unfinished(store: Store, up_to: int, keeper: bool, peers: Group) -> No
         return list(unfinished.values())
 
     def committed() -> list[int]:
-        folders = _removable(Catalog(store), up_to) if keeper and doubtful else []
+        folders = _removable(Catalog(store), up_to) if is_leader and doubtful else []
         return [step for step, folder in folders if step in doubtful and _is_committed(folder)]
 
-    doubtful = {step for steps in together(peers, survey) for step in steps}
-    elsewhere = {step for steps in together(peers, committed) for step in steps}
-    together(peers, lambda: _each(Folder.clear, unfinished, but=elsewhere))
+    doubtful = {step for steps in all_or_fail(peers, survey) for step in steps}
+    elsewhere = {step for steps in all_or_fail(peers, committed) for step in steps}
+    all_or_fail(peers, lambda: _each(Folder.clear, unfinished, but=elsewhere))
 
 
-def rotate(store: Store, newest: int, limit: int, keeper: bool, peers: Group, notify: Notify) -> None:
+def rotate(store: Store, newest: int, limit: int, is_leader: bool, peers: Group, notify: Notify) -> None:
     """Keep `limit` of the run's own checkpoints, counting back from the one just committed.
 
     Beyond those stay the steps that the run was rolled back to, the last from before a divergence, and any with a
@@ -133,7 +132,7 @@ def rotate(store: Store, newest: int, limit: int, keeper: bool, peers: Group, no
     mine: dict[Folder, int] = {}
 
     def survey() -> tuple[list[dict[str, Any]], list[int]]:
-        if not keeper or (last := (catalog := Catalog(store)).at(newest)) is None or not _is_committed(last):
+        if not is_leader or (last := (catalog := Catalog(store)).at(newest)) is None or not _is_committed(last):
             return [], []
         lineage = Lineage.of(last.manifest.trainer)
         folders = ((step, folder) for step, folder in _removable(catalog, newest) if _is_committed(folder))
@@ -142,7 +141,7 @@ def rotate(store: Store, newest: int, limit: int, keeper: bool, peers: Group, no
         named = [lineage.resume_from.step] if lineage and lineage.resume_from else []
         return healths, [*lineage.kept, *named] if lineage else []
 
-    surveys = together(peers, survey)
+    surveys = all_or_fail(peers, survey)
     by_step = {health["step"]: Health(**health) for healths, _ in surveys for health in healths}
     steps = sorted(by_step)
     kept = {*steps[-limit:], *(step for _, rolled_back_to in surveys for step in rolled_back_to)}
@@ -150,7 +149,7 @@ def rotate(store: Store, newest: int, limit: int, keeper: bool, peers: Group, no
     if sound:
         names = ", ".join(map(final_name, sorted(sound)))
         notify(f"warning: the run may have diverged, so {names} is kept beyond --save-total-limit")
-    together(peers, lambda: _each(Folder.retire, mine, but=kept | sound))
+    all_or_fail(peers, lambda: _each(Folder.retire, mine, but=kept | sound))
 
 
 def _is_own(folder: Folder, step: int, lineage: Lineage | None, newest: int) -> bool:

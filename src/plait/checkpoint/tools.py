@@ -9,12 +9,11 @@ import torch
 
 from plait.checkpoint.catalog import Catalog, Folder
 from plait.checkpoint.format.blocks import CheckedReader
-from plait.checkpoint.format.faults import Damage
 from plait.checkpoint.format.manifest import MANIFEST, StoredTensor
 from plait.checkpoint.format.source_map import SOURCE_MAP
 from plait.checkpoint.format.tensor_file import bytes_of
-from plait.checkpoint.read import read_segments
-from plait.errors import PlaitError
+from plait.checkpoint.loading.read import read_segments
+from plait.errors import Damage, PlaitError
 from plait.storage.opening import open_store
 
 

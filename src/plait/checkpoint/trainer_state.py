@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainerState:
     """Equal on every rank; rank 0's is the one that is stored."""
 
     step: int

@@ -86,8 +86,8 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> int:
-    from plait.checkpoint.export import export
-    from plait.checkpoint.health import Health
+    from plait.checkpoint.hf.export import export
+    from plait.checkpoint.history.health import Health
     from plait.checkpoint.tools import find_checkpoints
     from plait.state.buffers import DTYPES
 

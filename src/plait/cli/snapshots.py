@@ -90,10 +90,10 @@ def _wait(args: argparse.Namespace) -> int:
 
 
 def _persist(args: argparse.Namespace) -> int:
-    from plait.checkpoint.destination import Destination
-    from plait.checkpoint.history import History
-    from plait.checkpoint.lineage import canonical
-    from plait.checkpoint.resume import open_run
+    from plait.checkpoint.history.destination import Destination
+    from plait.checkpoint.history.lineage import canonical
+    from plait.checkpoint.history.record import History
+    from plait.checkpoint.loading.resume import open_run
     from plait.parallel.group import Group
     from plait.snapshot.emergency import record_failure
     from plait.snapshot.ownership import resumable_by

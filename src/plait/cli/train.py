@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _launch(config: TrainConfig) -> None:
     warm_up()
-    from plait.checkpoint.destination import Destination
+    from plait.checkpoint.history.destination import Destination
     from plait.snapshot.emergency import await_emergency_save
     from plait.train import loop, run_folder
     from plait.train.preflight import preflight
@@ -53,7 +53,7 @@ def _launch(config: TrainConfig) -> None:
 
 
 def _join(config: TrainConfig, world_size: int) -> int:
-    from plait.checkpoint.coordination import together
+    from plait.checkpoint.coordination import all_or_fail
     from plait.launch import rendezvous
     from plait.train import loop, run_folder
     from plait.train.preflight import preflight
@@ -64,8 +64,8 @@ def _join(config: TrainConfig, world_size: int) -> int:
     with ExitStack() as held:
         try:
             lock = run_folder.locked(config.output_dir, _say)
-            together(everyone, lambda: held.enter_context(lock) if first else None)
-            together(everyone, lambda: jobs.append(preflight(config, world_size, _say if first else lambda _: None)))
+            all_or_fail(everyone, lambda: held.enter_context(lock) if first else None)
+            all_or_fail(everyone, lambda: jobs.append(preflight(config, world_size, _say if first else lambda _: None)))
         except PlaitError as error:
             if os.environ.get("LOCAL_RANK", "0") == "0":
                 print(f"plait: {error}", file=sys.stderr, flush=True)

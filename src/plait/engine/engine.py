@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from plait.checkpoint.coordination import together
+from plait.checkpoint.coordination import all_or_fail
 from plait.config.train import default_bucket_size
 from plait.engine import arguments as setup
 from plait.engine.user_optimizer import UserOptimizer
@@ -90,7 +90,7 @@ class Engine:
             if output_dir is not None:
                 folder = Path(output_dir).expanduser().absolute()
                 lock = run_folder.locked(folder, self._notify)
-                together(mesh.control, lambda: None if mesh.rank else held.enter_context(lock))
+                all_or_fail(mesh.control, lambda: None if mesh.rank else held.enter_context(lock))
                 files = setup.model_files(model, Path(scratch))
                 self._saving = Saving(settings, folder, setup.identity(plan), files, lambda step: None)
             self._core = ModuleCore(plan, dtype, mesh, self._saving, self._notify, overlap=overlap)

@@ -29,7 +29,7 @@ from plait.ops.layers import (
 )
 from plait.ops.matmuls import Matmuls
 from plait.ops.vocabulary import Embedding, Head, Scale
-from plait.parallel.comm_stream import Lane
+from plait.parallel.comm_stream import CommStream
 from plait.parallel.mesh import Mesh
 from plait.parallel.ulysses import HeadExchange
 from plait.state.reducer import Weight
@@ -61,7 +61,7 @@ class Decoder:
         self._kv_of_query = None if self.heads.regular else torch.tensor(self.heads.kv_of_query, device=device)
         self.multiple = token_multiple(mesh.layout, device.type, fp8)
         self._rotary = rotary_table(model.rope, model.head_dim, max(seq_len, self.multiple)).to(device)
-        self._lane = Lane(device)
+        self._comm_stream = CommStream(device)
 
     @contextmanager
     def fixed_weights(self) -> Iterator[None]:
@@ -86,7 +86,7 @@ class Decoder:
             hidden = embedding(batch.input_ids[batch.segment])
         rotary, update = self._rotary[batch.positions], None
         for layer in self.chunk_layers[chunk]:
-            this = Pass(tp, self._lane, self._matmuls[layer], deferred, training=torch.is_grad_enabled())
+            this = Pass(tp, self._comm_stream, self._matmuls[layer], deferred, training=torch.is_grad_enabled())
             if self.recompute:
                 hidden = Recomputed.apply(hidden, partial(self._whole_block, layer, rotary, batch), this)
             else:

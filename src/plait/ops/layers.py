@@ -13,7 +13,7 @@ from torch import Tensor
 
 from plait.ops import kernels
 from plait.ops.matmuls import Kept, Matmuls
-from plait.parallel.comm_stream import Lane, Wait
+from plait.parallel.comm_stream import CommStream, Wait
 from plait.parallel.group import Group
 from plait.state.reducer import Weight
 
@@ -25,7 +25,7 @@ class Pass:
     """What a block's layers share while one micro-batch goes through it and back."""
 
     tp: Group
-    lane: Lane
+    comm_stream: CommStream
     matmuls: Matmuls
     deferred: list[Callable[[], None]] | None  # Collects the weight-gradient matmuls if the schedule runs them later.
     training: bool
@@ -43,7 +43,7 @@ class Pass:
 
     def beside(self, collective: Callable[[Tensor], object], tensor: Tensor) -> Wait:
         """Start an in-place tensor-parallel collective, to run beside the next matmul."""
-        return self.lane.submit(lambda: collective(tensor)) if self.tp.size > 1 else lambda: None
+        return self.comm_stream.submit(lambda: collective(tensor)) if self.tp.size > 1 else lambda: None
 
 
 class ColumnLinear(torch.autograd.Function):

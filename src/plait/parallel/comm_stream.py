@@ -8,7 +8,7 @@ import torch
 Wait = Callable[[], object]
 
 
-class Lane:
+class CommStream:
     """Does its jobs in order, each after all that was computed before it was submitted.
 
     That is a side stream on a GPU and a thread on the CPU. A job's tensors must stay alive until it is awaited.
@@ -16,7 +16,7 @@ class Lane:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1, "plait-lane")
+        self._thread = ThreadPoolExecutor(1, "plait-comm")
 
     def submit(self, job: Callable[[], object]) -> Wait:
         """Start `job`. Calling the result makes later computation wait for it; on a GPU the host does not wait."""

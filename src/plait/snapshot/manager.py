@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.coordination import together
-from plait.checkpoint.health import magnitude, measured
-from plait.checkpoint.job_history import JobHistory
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.history.health import magnitude, measured
+from plait.checkpoint.history.job import JobHistory
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.snapshot import FlashSettings
 from plait.errors import Notify, PlaitError
 from plait.host.waiting import asked_to_stop, to_stderr
@@ -91,7 +91,7 @@ class CheckpointManager:
         """The run's, wherever it has been moved to."""
         return self._history.destination.folder.path
 
-    def resume(self) -> Progress | None:
+    def resume(self) -> TrainerState | None:
         """Fill the owned extents from the state that the run goes on from, in RAM or on disk. None means a new run."""
         self._history.refuse_if_moved()
         areas = Areas(self._area, self._source)
@@ -109,7 +109,7 @@ class CheckpointManager:
         self._history.refuse_if_moved()
         self._history.start(self._job, start.survey, start.progress, self._area.path.name, weights)
         # What a dead job left of later steps goes before any rank can make them anew.
-        together(self._peers, self._drop_old_snapshots)
+        all_or_fail(self._peers, self._drop_old_snapshots)
         meeting = self._open_meeting()
         if self._link:
             self._brief_saver(self._link, meeting, start.ema)
@@ -127,7 +127,7 @@ class CheckpointManager:
         if self._publisher:
             self._publisher.arrive(self._step)
 
-    def after_step(self, progress: Progress) -> None:
+    def after_step(self, progress: TrainerState) -> None:
         settings, self._step = self._settings, progress.step
         self._history.observe(progress)
         write = settings.saves_at(progress.step)
@@ -152,7 +152,7 @@ class CheckpointManager:
                 self._link.await_write()  # Its rotation decides what is left.
         return self._history.way_back()
 
-    def finish(self, progress: Progress) -> None:
+    def finish(self, progress: TrainerState) -> None:
         """Make this step durable, then end the saver and free the RAM."""
         try:
             if link := self._link:
@@ -160,7 +160,7 @@ class CheckpointManager:
                 link.await_write()
             self._follow_folder()
             if progress.step != self._saved_step:
-                together(self._peers, lambda: self._expect_save(progress.step))
+                all_or_fail(self._peers, lambda: self._expect_save(progress.step))
             if link:
                 if progress.step != self._saved_step:
                     self._write_last(link, progress)
@@ -213,7 +213,7 @@ class CheckpointManager:
                 raise PlaitError(f"no room for snapshots: {shortage}. {remedy}, or drop {flag}.")
             self._notify(f"no room to save in the background, so each save will block: {shortage}. {remedy}.")
             wanted = False
-        together(self._peers, lambda: self._area.hold() if wanted or self._area.exists() else None)
+        all_or_fail(self._peers, lambda: self._area.hold() if wanted or self._area.exists() else None)
         if wanted:
             assert self._area.lock is not None
             self._link = SaverClient(self._mesh, self._area.lock, settings.save_timeout, self._notify, self._on_saved)
@@ -232,7 +232,7 @@ class CheckpointManager:
         settings, rank, ring = self._settings, self._mesh.rank, self._ring
         origin = self._origin(read_run_id(self.folder) if ring.newest else self._job)
         files = {} if rank else self._checkpointer.model_files
-        together(self._peers, lambda: ring.set_up(settings.slot_count, origin, files))
+        all_or_fail(self._peers, lambda: ring.set_up(settings.slot_count, origin, files))
         if settings.has_ema and not (ring.newest and ring.newest.has_ema):
             self._start_ema(stored_ema)
         self._duty = duty = Duty(
@@ -303,7 +303,7 @@ class CheckpointManager:
     def _start_ema(self, stored: torch.Tensor | None) -> None:
         """The average lives in the newest slot, from which each snapshot carries it on to the next."""
         slot, slots = self._ring.order[0], self._ring.slots
-        together(self._peers, lambda: len(slots.reserve(slot, has_ema=True)))
+        all_or_fail(self._peers, lambda: len(slots.reserve(slot, has_ema=True)))
         row = slots.rows(slot, has_ema=True)[EMA_ROW]
         if self._ring.newest:
             self._notify(f"step {self._step} has no EMA, which therefore starts from its weights")
@@ -323,12 +323,12 @@ class CheckpointManager:
         self._notify(f"skipping checkpoint-{step}, because checkpoint-{self._saved_step} is still being written")
         return False
 
-    def _snapshot(self, link: SaverClient, progress: Progress, ema_weight: float, write: bool) -> None:
+    def _snapshot(self, link: SaverClient, progress: TrainerState, ema_weight: float, write: bool) -> None:
         label = Label.of(self._history.stamp(progress), self._job, self._settings.has_ema)
         self._saved_step = progress.step if write else self._saved_step
         link.snapshot(self._ring.take(label, write), label, ema_weight, write)
 
-    def _write_last(self, link: SaverClient, progress: Progress) -> None:
+    def _write_last(self, link: SaverClient, progress: TrainerState) -> None:
         if (label := self._ring.newest) and (label.job, label.step) == (self._job, progress.step):
             link.write(self._ring.order[0], label)
         else:
@@ -336,7 +336,7 @@ class CheckpointManager:
             link.await_copy()
         link.await_write()
 
-    def _save_blocking(self, progress: Progress) -> None:
+    def _save_blocking(self, progress: TrainerState) -> None:
         stamped = measured(self._history.stamp(progress), [Owned.of(self.buffers)], self._peers)
         self._history.destination.save(partial(self._checkpointer.save_in, progress=stamped), self._peers, self._notify)
         self._saved_step = progress.step

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from plait.checkpoint.coordination import together
-from plait.checkpoint.history import History, read_record
+from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.history.record import History, read_record
 from plait.errors import Notify
 from plait.parallel.group import Group
 from plait.snapshot.recovery import Accepts, whole_slots
@@ -34,11 +34,11 @@ def resumable_by(history: History) -> Accepts:
 def choose_areas(history: History, job: str, peers: Group, notify: Notify) -> Areas:
     """A collective. Machines that share the run's folder must agree on a name, since its record has room for one."""
     noted, default = ShmDirectory.noted_by(history.folder), ShmDirectory.named_after(history.folder)
-    views = together(peers, lambda: [noted.exists(), *(_is_taken(area, history) for area in (noted, default))])
+    views = all_or_fail(peers, lambda: [noted.exists(), *(_is_taken(area, history) for area in (noted, default))])
     has_noted, noted_is_taken, default_is_taken = map(any, zip(*views, strict=True))
     if has_noted and not noted_is_taken and not history.is_copy:
         return Areas(noted, noted)
-    notices = together(peers, lambda: list(_name_others(history, {noted.path, default.path})))
+    notices = all_or_fail(peers, lambda: list(_name_others(history, {noted.path, default.path})))
     for notice in dict.fromkeys(notice for its in notices for notice in its):
         notify(notice)
     working = ShmDirectory(default.path.with_name(f"{default.path.name}-{job}")) if default_is_taken else default

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from plait.checkpoint import retention
-from plait.checkpoint.coordination import elect_keeper
-from plait.checkpoint.destination import Destination
-from plait.checkpoint.format.faults import StoreError
+from plait.checkpoint.coordination import elect_leader
 from plait.checkpoint.format.tensor_file import torch_name
-from plait.checkpoint.health import measured
-from plait.checkpoint.history import History
-from plait.checkpoint.save import save_checkpoint
+from plait.checkpoint.history.destination import Destination
+from plait.checkpoint.history.health import measured
+from plait.checkpoint.history.record import History
+from plait.checkpoint.saving.save import save_checkpoint
 from plait.config.checkpoint import SaveSettings
-from plait.errors import Notify
+from plait.errors import Notify, StoreError
 from plait.parallel.group import Group
 from plait.snapshot.shm_directory import Origin, ShmDirectory
 from plait.snapshot.slots import Label, Slots
@@ -77,16 +76,16 @@ class Snapshot:
         progress = history.take_over(progress) if history else progress
 
         def write(store: Store, settings: SaveSettings) -> None:
-            exact, keeper = settings.model_copy(update=_LOSSLESS), elect_keeper(store, peers)
+            exact, is_leader = settings.model_copy(update=_LOSSLESS), elect_leader(store, peers)
             exact = exact if rotate else exact.model_copy(update={"save_total_limit": None})
-            retention.begin_replacement(store, progress, keeper, peers)
+            retention.begin_replacement(store, progress, is_leader, peers)
             try:
                 save_checkpoint(store, exact, plan, dtype, progress, model_files, peers, owned, notify)
             except StoreError:
                 with suppress(StoreError):  # The next job will.
-                    retention.end_replacement(store, keeper, peers)
+                    retention.end_replacement(store, is_leader, peers)
                 raise
-            retention.end_replacement(store, keeper, peers)
+            retention.end_replacement(store, is_leader, peers)
 
         destination.save(write, peers, notify)
 

@@ -21,8 +21,8 @@ from typing import Self
 from pydantic import BaseModel
 
 from plait.checkpoint.format.tensor_file import torch_name
-from plait.checkpoint.history import History, Record, is_copy, locate, read_record
-from plait.checkpoint.lineage import FolderIdentity, inode_of
+from plait.checkpoint.history.lineage import FolderIdentity, inode_of
+from plait.checkpoint.history.record import History, Record, is_copy, locate, read_record
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan

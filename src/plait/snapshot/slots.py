@@ -24,7 +24,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.trainer_state import TrainerState
 from plait.layout.shard_map import Extent, ShardMap
 from plait.snapshot.ipc import map_file
 from plait.snapshot.shm_directory import Origin
@@ -44,13 +44,13 @@ class Label(BaseModel):
     extras: str  # A safetensors file, in base64.
 
     @classmethod
-    def of(cls, progress: Progress, job: str, has_ema: bool) -> Self:
+    def of(cls, progress: TrainerState, job: str, has_ema: bool) -> Self:
         extras = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in progress.extras.items()}
         encoded = base64.b64encode(safetensors.torch.save(extras)).decode()
         return cls(job=job, step=progress.step, has_ema=has_ema, trainer=progress.trainer, extras=encoded)
 
-    def progress(self) -> Progress:
-        return Progress(self.step, self.trainer, safetensors.torch.load(base64.b64decode(self.extras)))
+    def progress(self) -> TrainerState:
+        return TrainerState(self.step, self.trainer, safetensors.torch.load(base64.b64decode(self.extras)))
 
 
 class Packing:

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.coordination import together
-from plait.checkpoint.health import Health
-from plait.checkpoint.history import History
-from plait.checkpoint.job_history import JobHistory
-from plait.checkpoint.lineage import state_digest
-from plait.checkpoint.peek import Peeked, peek_at
-from plait.checkpoint.resume import newest_step, open_run
-from plait.checkpoint.survey import ROLLED_BACK_BEFORE, Survey
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.history.health import Health
+from plait.checkpoint.history.job import JobHistory
+from plait.checkpoint.history.lineage import state_digest
+from plait.checkpoint.history.record import History
+from plait.checkpoint.history.search import ROLLED_BACK_BEFORE, CheckpointSearch
+from plait.checkpoint.loading.preview import ResumePreview, preview_resume
+from plait.checkpoint.loading.resume import newest_step, open_run
+from plait.checkpoint.trainer_state import TrainerState
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
 from plait.snapshot.ownership import Areas, resumable_by
@@ -27,8 +27,8 @@ _BORROW_SECONDS = 1.0
 
 
 class Start(NamedTuple):
-    survey: Survey
-    progress: Progress | None  # None means a new run.
+    survey: CheckpointSearch
+    progress: TrainerState | None  # None means a new run.
     slot: tuple[int, Label] | None = None  # If the state came from this rank's own slot.
     ema: Tensor | None = None  # If it came from a checkpoint.
     saved_step: int | None = None  # If that checkpoint lies where the run saves.
@@ -60,7 +60,7 @@ def resume(job: JobHistory, areas: Areas, checkpointer: Checkpointer, identity: 
             notify(f"the snapshot of step {label.step} {cause}, so it goes to disk first")
             files, rotate = checkpointer.model_files, survey.rollback is None
             snapshot.persist(job.destination, peers, notify, files, history, rotate=rotate)
-            survey = Survey(checkpointer.settings, history, peers, lambda _: None)
+            survey = CheckpointSearch(checkpointer.settings, history, peers, lambda _: None)
     ema = torch.empty_like(checkpointer.buffers.master, device="cpu") if has_ema else None
     progress = checkpointer.resume(ema, survey)
     step = progress.step if progress else 0
@@ -80,9 +80,9 @@ def resume(job: JobHistory, areas: Areas, checkpointer: Checkpointer, identity: 
     return Start(survey, progress, ema=ema, saved_step=step if is_saved else None)
 
 
-def peek(survey: Survey) -> Peeked | None:
+def peek(survey: CheckpointSearch) -> ResumePreview | None:
     """What `resume` would take, as far as one machine can tell before the job has ranks."""
-    on_disk, history = peek_at(survey), survey.history
+    on_disk, history = preview_resume(survey), survey.history
     if survey.rollback:
         return on_disk
     in_ram = whole_slots(ShmDirectory.noted_by(history.folder), resumable_by(history))
@@ -90,7 +90,7 @@ def peek(survey: Survey) -> Peeked | None:
         if rank == 0 and step > survey.newest_step:  # The model's files lie beside the first rank's slots.
             with suppress(OSError):  # The savers of the last job may be freeing them, having written the step.
                 if files := slots.model_files():
-                    return Peeked(step, label.trainer, files)
+                    return ResumePreview(step, label.trainer, files)
     return on_disk
 
 
@@ -100,17 +100,17 @@ def _borrow(area: ShmDirectory, peers: Group, held: ExitStack) -> bool:
     if not all(peers.gather_json(area.wait_until_idle(_BORROW_SECONDS))):
         return False
     held.callback(area.release)
-    together(peers, lambda: area.hold() if area.exists() else None)
+    all_or_fail(peers, lambda: area.hold() if area.exists() else None)
     return True
 
 
-def _is_overtaken(snapshot: Snapshot, survey: Survey, peers: Group) -> bool:
+def _is_overtaken(snapshot: Snapshot, survey: CheckpointSearch, peers: Group) -> bool:
     later = [step for step in survey.usable(survey.present) if step > snapshot.label.step]
     return newest_step(survey.settings, survey.history.folder, peers, later) is not None
 
 
 def _why_not_loaded(
-    snapshot: Snapshot, survey: Survey, checkpointer: Checkpointer, borrowed: ShmDirectory | None
+    snapshot: Snapshot, survey: CheckpointSearch, checkpointer: Checkpointer, borrowed: ShmDirectory | None
 ) -> str | None:
     if survey.rollback:
         return "is not where the run goes on from"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait.errors import PlaitError
 from plait.layout.shard_map import Bucket, Placement
-from plait.parallel.comm_stream import Lane, Wait
+from plait.parallel.comm_stream import CommStream, Wait
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
 from plait.state.buffers import FlatBuffers, part
@@ -19,7 +19,7 @@ class GradientReducer:
 
     def __init__(self, buffers: FlatBuffers, mesh: Mesh, timeline: Timeline, *, enabled: bool = True) -> None:
         self.buffers, self.mesh, self.timeline, self.enabled = buffers, mesh, timeline, enabled
-        self.lane = Lane(mesh.device)
+        self.comm_stream = CommStream(mesh.device)
         self._buckets = buffers.map.buckets
         self.weights = {place.spec.name: Weight(self, place) for place in buffers.map.placements}
         self._missing = [0] * len(self._buckets)  # Gradients that have yet to land in each bucket.
@@ -98,7 +98,7 @@ class GradientReducer:
             with self.timeline.span(name, launched, step=step, chunk=bucket.chunk):
                 collective(tensor)
 
-        return self.lane.submit(job)
+        return self.comm_stream.submit(job)
 
 
 class Weight:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.snapshot import FlashSettings
 from plait.device.transfers import download, upload
 from plait.errors import Notify
@@ -75,9 +75,9 @@ class Core:
             self.abandon()
             raise
         self.loss_scale = LossScale.initial(dynamic=dtype == torch.float16)
-        self.progress = Progress(0, {})
+        self.progress = TrainerState(0, {})
 
-    def restore(self, initialise: Callable[[FlatBuffers], None]) -> Progress | None:
+    def restore(self, initialise: Callable[[FlatBuffers], None]) -> TrainerState | None:
         """Resume the newest whole state, or else have `initialise` fill the owned masters and frozen weights."""
         resumed = self.vault.resume() if self.vault else None
         if resumed is None:
@@ -134,7 +134,7 @@ class Core:
             "moments_always_saved": self._saves_moments,
         }
         trainer = {**state, "optimizer": optimizer, "record": strict(record)}
-        self.progress = Progress(self.progress.step + 1, trainer, extras)
+        self.progress = TrainerState(self.progress.step + 1, trainer, extras)
         if self.vault:
             self.vault.after_step(self.progress)
 
@@ -156,7 +156,7 @@ class Core:
         return None
 
     def _extras(self) -> dict[str, Tensor]:
-        """Start to download `Progress.extras`."""
+        """Start to download `TrainerState.extras`."""
         return {}
 
     def _unused_on_all_ranks(self, used: Collection[str] | None) -> set[str]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from plait.checkpoint.destination import OpenFolder
+from plait.checkpoint.history.destination import OpenFolder
 
 _LEASE_FILE = ".heartbeat"
 BEAT_SECONDS = 1.0

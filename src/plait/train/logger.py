@@ -4,8 +4,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from plait.checkpoint.destination import OpenFolder
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.history.destination import OpenFolder
+from plait.checkpoint.trainer_state import TrainerState
 from plait.errors import PlaitError
 from plait.monitor.display import Display
 from plait.monitor.metrics import MetricsLog, Record, log_event, read_events, roll_back
@@ -32,7 +32,7 @@ class Journal(ExitStack):
         """The run's, wherever it has been moved to."""
         return self._open_folder.path if self._open_folder else self._job.config.output_dir
 
-    def begin(self, resumed: Progress | None, total_steps: int, *, rolled_back: bool = False) -> None:
+    def begin(self, resumed: TrainerState | None, total_steps: int, *, rolled_back: bool = False) -> None:
         if not self._active:
             return
         job, step = self._job, resumed.step if resumed else 0

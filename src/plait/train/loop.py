@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.trainer_state import TrainerState
 from plait.data.resume import resume_position
 from plait.device.datasheets import find_gpu
 from plait.errors import PlaitError
@@ -59,7 +59,7 @@ def train(job_json: Any) -> None:
 
 
 class Loop:
-    def __init__(self, job: Job, trainee: Trainee, journal: Journal, resumed: Progress | None) -> None:
+    def __init__(self, job: Job, trainee: Trainee, journal: Journal, resumed: TrainerState | None) -> None:
         self.job, self.config, self.trainee, self.core, self.journal = job, job.config, trainee, trainee.core, journal
         config, mesh = self.config, self.core.mesh
         self.feed = Feed(job.data.train(), job.layout, mesh.rank, job.micro_batch_size)

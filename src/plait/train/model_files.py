@@ -10,19 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from plait.checkpoint import shared
-from plait.checkpoint.coordination import broadcast, elect_keeper, together
-from plait.checkpoint.description import read_description
+from plait.checkpoint.coordination import all_or_fail, broadcast, elect_leader
 from plait.checkpoint.format.blocks import FileReader, record_of_pieces
-from plait.checkpoint.format.faults import StoreError
+from plait.checkpoint.format.description import read_description
 from plait.checkpoint.format.manifest import MANIFEST, Part
 from plait.checkpoint.format.source_map import SOURCE_MAP, Shapes, SourceMap
 from plait.checkpoint.format.tensor_file import index_name
-from plait.checkpoint.locations import earlier_locations
-from plait.checkpoint.pretrained import as_checkpoint, has_weights, repeats_weights, stored_tensors
-from plait.checkpoint.source_tensors import map_names, map_weights, untrained_file
+from plait.checkpoint.hf.pretrained import as_checkpoint, has_weights, repeats_weights, stored_tensors
+from plait.checkpoint.hf.source_tensors import map_names, map_weights, untrained_file
+from plait.checkpoint.history.locations import earlier_locations
+from plait.checkpoint.saving import shared
 from plait.data.cache import cache_root
-from plait.errors import Notify, PlaitError
+from plait.errors import Notify, PlaitError, StoreError
 from plait.hub.download import description_files
 from plait.hub.source_files import list_files
 from plait.parallel.group import Group
@@ -50,7 +49,7 @@ def model_files(job: Job, peers: Group, notify: Notify) -> Iterator[dict[str, Pa
         files.update(small_files)
 
     with _explaining(f"cannot read the model in {job.model_folder}"):
-        together(peers, lambda: None if peers.index else describe())
+        all_or_fail(peers, lambda: None if peers.index else describe())
     encoded = broadcast(peers, made[-1], 0)
     _keep_untrained(job, SourceMap.among({SOURCE_MAP: encoded}), peers, notify)
     with tempfile.TemporaryDirectory(prefix="plait-model-") as scratch:
@@ -139,8 +138,8 @@ def _keep_untrained(job: Job, source: SourceMap, peers: Group, notify: Notify) -
         return shared.keep_untrained(store, source.shared, partial(_from_source, job, source), [*_other_places(job)])
 
     with _explaining(f"cannot keep the model's untrained part in {store.location}"):
-        keeper = elect_keeper(store, peers)
-        kept = {name for names in together(peers, lambda: keep() if keeper else []) for name in names}
+        is_leader = elect_leader(store, peers)
+        kept = {name for names in all_or_fail(peers, lambda: keep() if is_leader else []) for name in names}
     if lost := [name for name in source.shared if name not in kept]:
         notify(
             f"warning: no whole copy is left of {', '.join(lost)}, a part of the model that does not train; "

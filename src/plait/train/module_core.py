@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.trainer_state import TrainerState
 from plait.optim.adamw import Hyperparameters
 from plait.state.buffers import FlatBuffers
 from plait.state.module import BoundModule, take_first_ranks_weights
@@ -16,7 +16,7 @@ class ModuleCore(Core):
 
     bound: BoundModule
 
-    def bind(self, module: nn.Module, read_initial: Callable[[], Mapping[str, Tensor]]) -> Progress | None:
+    def bind(self, module: nn.Module, read_initial: Callable[[], Mapping[str, Tensor]]) -> TrainerState | None:
         """Resume, or else start from the tensors that `read_initial` gives on rank 0. Then take the module over."""
         initial: dict[str, Tensor] = {}
 

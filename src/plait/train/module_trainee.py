@@ -7,11 +7,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-from plait.checkpoint.coordination import together
+from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.format.source_map import Shapes
-from plait.checkpoint.pretrained import check_model
-from plait.checkpoint.source_tensors import Traced
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.hf.pretrained import check_model
+from plait.checkpoint.hf.source_tensors import Traced
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.train import TrainConfig
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
@@ -68,7 +68,7 @@ class ModuleTrainee:
             stored = names.saved_shapes(causal_lm.build_meta(folder, with_towers=True))
         return names.trace(model, stored, frozen, notify)
 
-    def restore(self) -> Progress | None:
+    def restore(self) -> TrainerState | None:
         resumed = self.core.bind(self.model, self._initial_weights)
         self._loss = CausalLoss(self.model, self.core.mesh.device, self.core.timeline, self.job.config.seq_len)
         return resumed
@@ -95,7 +95,7 @@ class ModuleTrainee:
             elif mesh.rank == 0:
                 weights.update(causal_lm.stored_weights(folder) | names.stored_buffers(self.model, folder))
 
-        together(mesh.control, read)
+        all_or_fail(mesh.control, read)
         return weights
 
     def _forward_passes(self, micro_batches: MicroBatches) -> list[list[Document]]:

@@ -6,10 +6,10 @@ from typing import Literal
 
 import torch
 
-from plait.checkpoint.history import History
-from plait.checkpoint.peek import Peeked
-from plait.checkpoint.pretrained import has_weights
-from plait.checkpoint.survey import Survey
+from plait.checkpoint.hf.pretrained import has_weights
+from plait.checkpoint.history.record import History
+from plait.checkpoint.history.search import CheckpointSearch
+from plait.checkpoint.loading.preview import ResumePreview
 from plait.config.base import flag_of
 from plait.config.train import OptimizerSettings, TrainConfig
 from plait.data.prepare import prepare
@@ -110,9 +110,9 @@ def _choose_layout(config: TrainConfig, device: str, world_size: int | None, not
     return layout
 
 
-def _find_state(config: TrainConfig, sees_all_machines: bool) -> Peeked | None:
+def _find_state(config: TrainConfig, sees_all_machines: bool) -> ResumePreview | None:
     """What the run would resume from. The ranks look again, and speak for themselves."""
-    survey = Survey(config, History(config, config.output_dir, Group()), Group(), lambda _: None)
+    survey = CheckpointSearch(config, History(config, config.output_dir, Group()), Group(), lambda _: None)
     if sees_all_machines:
         survey.refuse_sharing()
     peeked = peek(survey)

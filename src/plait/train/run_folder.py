@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from plait.checkpoint.owner import LOCK_FILE
+from plait.checkpoint.history.locations import LOCK_FILE
 from plait.errors import Notify, PlaitError
 from plait.host.waiting import to_stderr
 from plait.monitor.metrics import METRICS_FILE

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from plait.checkpoint.format.regions import Region
 from plait.checkpoint.format.source_map import Shapes
-from plait.checkpoint.pretrained import are_different, check_model, load_model
-from plait.checkpoint.source_tensors import Traced
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.hf.pretrained import are_different, check_model, load_model
+from plait.checkpoint.hf.source_tensors import Traced
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.train import TrainConfig
 from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
@@ -51,7 +51,7 @@ class Trainee(Protocol):
     def trace(folder: Path, stored: Shapes | None, notify: Notify) -> Traced:
         """How the model takes its weights from the `stored` tensors, or else from those that it would be saved as."""
 
-    def restore(self) -> Progress | None:
+    def restore(self) -> TrainerState | None:
         """Resume, or else load the initial weights."""
 
     def run(self, micro_batches: MicroBatches, scale: float | None) -> Tensor:
@@ -118,7 +118,7 @@ class DecoderTrainee:
         regions = {key: (Region.whole(taken[key].name, taken[key].numel),) if key in taken else () for key in stored}
         return Traced(stored, regions, {name: tensor.shape for name, tensor in own.items()})
 
-    def restore(self) -> Progress | None:
+    def restore(self) -> TrainerState | None:
         config = self.job.config
         if config.from_scratch:
             return self.core.restore(partial(scratch.initialise, self.decoder.model, seed=config.seed))

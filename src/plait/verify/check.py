@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.load import read_row
+from plait.checkpoint.loading.load import read_row
 from plait.config.train import TrainConfig, default_micro_batch_size
 from plait.config.verify import VerifySettings
 from plait.data.documents import IGNORED

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import plait
-from plait.checkpoint.health import Health, spared
+from plait.checkpoint.history.health import Health, spared
 from plait.cli.main import main
 from plait.errors import PlaitError
 from tests.checkpoint.history.mishaps import await_savers, kill_at, losses, resumed_from, steps_in

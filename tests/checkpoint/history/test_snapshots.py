@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from plait.checkpoint.format.faults import StoreError
 from plait.cli.main import main
+from plait.errors import StoreError
 from plait.snapshot import recovery
 from plait.snapshot.shm_directory import ShmDirectory
 from tests.checkpoint.history.mishaps import (

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import xxhash
 
-from plait.checkpoint.format.faults import Damage
 from plait.checkpoint.format.manifest import BLOCK_BYTES, CHECKSUM_DIGITS, StoredFile, checksum
+from plait.errors import Damage
 from plait.storage.store import Store
 
 

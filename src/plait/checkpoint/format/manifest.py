@@ -8,8 +8,7 @@ from typing import Any, Literal, Self
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
-from plait.checkpoint.format.faults import Damage
-from plait.errors import PlaitError
+from plait.errors import Damage, PlaitError
 
 MANIFEST = "manifest.json"
 VERSION = 2

@@ -13,9 +13,9 @@ import safetensors.torch
 from pydantic import BaseModel, ValidationError, model_validator
 from torch import Tensor
 
-from plait.checkpoint.format.faults import Damage
 from plait.checkpoint.format.manifest import ITEM_SIZES, StoredFile, StoredTensor, is_inside
 from plait.checkpoint.format.regions import Region
+from plait.errors import Damage
 
 SOURCE_MAP = "plait-source.json"
 Shapes = Mapping[str, tuple[int, ...]]

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.format.blocks import FileReader
-from plait.checkpoint.format.faults import Damage
 from plait.checkpoint.format.manifest import GROUP, ITEM_SIZES, Encoding, StoredTensor, row_bytes, stored_bytes
-from plait.errors import PlaitError
+from plait.errors import Damage, PlaitError
 
 DTYPES = {
     "BOOL": torch.bool,

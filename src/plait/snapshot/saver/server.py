@@ -20,9 +20,9 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from plait.checkpoint.destination import Destination
-from plait.checkpoint.health import measured
-from plait.checkpoint.save import save_checkpoint
+from plait.checkpoint.history.destination import Destination
+from plait.checkpoint.history.health import measured
+from plait.checkpoint.saving.save import save_checkpoint
 from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError, first_line
 from plait.host.waiting import asked_to_stop

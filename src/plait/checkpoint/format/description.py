@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from plait.checkpoint.catalog import Folder
 from plait.errors import PlaitError
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # The second is the spelling before transformers 5.
@@ -17,12 +16,6 @@ def read_description(files: Mapping[str, Path]) -> dict[str, bytes]:
         return {name: path.read_bytes() for name, path in files.items()}
     except OSError as error:
         raise PlaitError(f"cannot read the model's file {error.filename}: {error.strerror}") from None
-
-
-def stored_description(folder: Folder) -> dict[str, bytes]:
-    """The files from which a run can go on without its source."""
-    manifest = folder.manifest
-    return {name: folder.reader(manifest).read_file(name) for name in manifest.description}
 
 
 def describe_as(files: Mapping[str, bytes], dtype: str) -> dict[str, bytes]:

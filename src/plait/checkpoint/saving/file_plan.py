@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 
 import xxhash
 
-from plait.checkpoint import shared
-from plait.checkpoint.coordination import together
+from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.format.contents import Holdings, Item, PlannedFile, plan_files
 from plait.checkpoint.format.manifest import Part, StoredFile, StoredTensor, checksum
 from plait.checkpoint.format.source_map import SourceMap
 from plait.checkpoint.format.tensor_file import bytes_of
-from plait.checkpoint.read import SEGMENT
+from plait.checkpoint.loading.read import SEGMENT
+from plait.checkpoint.saving import shared
 from plait.errors import Notify
 from plait.parallel.group import Group
 from plait.state.owned import Owned, held
@@ -21,10 +21,10 @@ _LEAST_SHARED_BYTES = 1 << 20  # Fewer frozen weights than this are not worth fi
 
 
 class FilePlan:
-    """Each `add` is a collective. Only a keeper looks into the store, and links what it finds on its own disk."""
+    """Each `add` is a collective. Only a leader looks into the store, and links what it finds on its own disk."""
 
-    def __init__(self, store: Store, keeper: bool, holdings: Holdings, peers: Group) -> None:
-        self._store, self._keeper, self._holdings, self._peers = store, keeper, holdings, peers
+    def __init__(self, store: Store, is_leader: bool, holdings: Holdings, peers: Group) -> None:
+        self._store, self._is_leader, self._holdings, self._peers = store, is_leader, holdings, peers
         self.tensors: dict[Part, dict[str, StoredTensor]] = defaultdict(dict)
         self.written: list[PlannedFile] = []
         self.linked: dict[str, StoredFile] = {}  # On any disk.
@@ -68,11 +68,11 @@ class FilePlan:
 
     def _link(self, keys: Mapping[str, str], find: Callable[[], Mapping[str, shared.Copy]]) -> None:
         def look() -> dict[str, object]:
-            found = find() if self._keeper else {}
+            found = find() if self._is_leader else {}
             self.copies |= {name: found[key] for name, key in keys.items() if key in found}
             return {name: copy.record.model_dump() for name, copy in self.copies.items()}
 
-        for records in together(self._peers, look) if keys else ():
+        for records in all_or_fail(self._peers, look) if keys else ():
             self.linked |= {name: StoredFile(**record) for name, record in records.items()}
 
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from plait.checkpoint.catalog import Catalog, Folder
-from plait.checkpoint.format.faults import Damage, StoreError
 from plait.checkpoint.format.manifest import MANIFEST
-from plait.checkpoint.history import History
-from plait.checkpoint.survey import Survey
+from plait.checkpoint.history.record import History
+from plait.checkpoint.history.search import CheckpointSearch
 from plait.config.checkpoint import SaveSettings
+from plait.errors import Damage, StoreError
 from plait.parallel.group import Group
 
 
 @dataclass(frozen=True)
-class Peeked:
+class ResumePreview:
     step: int
     trainer: dict[str, Any]
     description: dict[str, bytes]
@@ -32,11 +32,11 @@ class Peeked:
         return copy
 
 
-def peek(settings: SaveSettings, run_folder: Path) -> Peeked | None:
-    return peek_at(Survey(settings, History(settings, run_folder, Group()), Group(), lambda _: None))
+def peek(settings: SaveSettings, run_folder: Path) -> ResumePreview | None:
+    return preview_resume(CheckpointSearch(settings, History(settings, run_folder, Group()), Group(), lambda _: None))
 
 
-def peek_at(survey: Survey) -> Peeked | None:
+def preview_resume(survey: CheckpointSearch) -> ResumePreview | None:
     """What `restore` would take, as far as this machine's manifests and descriptions tell. Tensors are not looked at.
 
     None does not mean that the run starts afresh: another machine may hold the checkpoint.
@@ -70,7 +70,7 @@ def none_whole(location: str, problems: list[str]) -> Damage:
     )
 
 
-def _newest(catalog: Catalog, steps: list[int]) -> Peeked | None:
+def _newest(catalog: Catalog, steps: list[int]) -> ResumePreview | None:
     problems = []
     for step in steps:
         if (folder := catalog.at(step)) and MANIFEST in folder.sizes and not folder.is_unfinished:
@@ -83,7 +83,7 @@ def _newest(catalog: Catalog, steps: list[int]) -> Peeked | None:
     return None
 
 
-def _peek_into(folder: Folder) -> Peeked:
+def _peek_into(folder: Folder) -> ResumePreview:
     manifest = folder.manifest
     files = {name: folder.reader(manifest).read_file(name) for name in manifest.description}
-    return Peeked(manifest.step, manifest.trainer, files)
+    return ResumePreview(manifest.step, manifest.trainer, files)

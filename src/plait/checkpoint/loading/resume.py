@@ -4,21 +4,20 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from plait.checkpoint import owner, retention
+from plait.checkpoint import retention
 from plait.checkpoint.catalog import ABANDONED, Catalog, Folder
-from plait.checkpoint.coordination import elect_keeper, together
-from plait.checkpoint.format.faults import Damage
+from plait.checkpoint.coordination import all_or_fail, elect_leader
 from plait.checkpoint.format.manifest import MANIFEST
-from plait.checkpoint.history import History
-from plait.checkpoint.inventory import Place
-from plait.checkpoint.load import load_state
-from plait.checkpoint.locations import note_location
-from plait.checkpoint.peek import none_whole
-from plait.checkpoint.pool import Pooled, pool
-from plait.checkpoint.survey import Kin, Rollback, Survey, using
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.global_view import Pooled, pool
+from plait.checkpoint.history.inventory import Place
+from plait.checkpoint.history.locations import claim, note_location
+from plait.checkpoint.history.record import History
+from plait.checkpoint.history.search import CheckpointSearch, Kin, Rollback, using
+from plait.checkpoint.loading.load import load_state
+from plait.checkpoint.loading.preview import none_whole
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
-from plait.errors import Notify, PlaitError
+from plait.errors import Damage, Notify, PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.group import Group
 from plait.state.owned import Owned
@@ -27,27 +26,27 @@ from plait.storage.store import Store
 
 _PROBE = ".plait-probe"
 
-Load = Callable[[Pooled], Progress]
+Load = Callable[[Pooled], TrainerState]
 
 
-def open_run(settings: SaveSettings, history: History, peers: Group, notify: Notify) -> Survey:
+def open_run(settings: SaveSettings, history: History, peers: Group, notify: Notify) -> CheckpointSearch:
     """Take the run's checkpoint location, or refuse it now rather than at the first save. A collective."""
-    survey = Survey(settings, history, peers, notify)
+    survey = CheckpointSearch(settings, history, peers, notify)
     survey.refuse_sharing()
     store = survey.present.store
     with using(store):
-        keeper = elect_keeper(store, peers)
-        together(peers, lambda: _try_writing(store) if keeper else None)
+        is_leader = elect_leader(store, peers)
+        all_or_fail(peers, lambda: _try_writing(store) if is_leader else None)
         if (newest := survey.present.newest) is None or newest.health:  # Or there is no telling whose it is.
-            together(peers, lambda: None if peers.index else owner.claim(store, history.lineage))
-        together(peers, lambda: None if peers.index else note_location(settings, history.folder))
-        changed = retention.end_replacement(store, keeper, peers)
+            all_or_fail(peers, lambda: None if peers.index else claim(store, history.lineage))
+        all_or_fail(peers, lambda: None if peers.index else note_location(settings, history.folder))
+        changed = retention.end_replacement(store, is_leader, peers)
     for place in survey.places:
         for step in [step for step, found in place.found.items() if survey.kin(place, found) == Kin.ABANDONED]:
             path = _abandon(place, step, peers)
             notify(f"the run has since gone on from before its step {step}, so that is set aside as {path}")
             del place.found[step]
-    return Survey(settings, history, peers, lambda _: None) if changed else survey
+    return CheckpointSearch(settings, history, peers, lambda _: None) if changed else survey
 
 
 def restore(
@@ -57,11 +56,11 @@ def restore(
     owned: Owned,
     peers: Group,
     notify: Notify,
-    survey: Survey | None = None,
-) -> Progress | None:
+    survey: CheckpointSearch | None = None,
+) -> TrainerState | None:
     """Fill `owned` from the checkpoint to roll back to, or the run's newest, or else `resume_from`. A collective."""
 
-    def load(pooled: Pooled) -> Progress:
+    def load(pooled: Pooled) -> TrainerState:
         return load_state(pooled, plan, owned, peers, notify)
 
     survey = survey or open_run(settings, History(settings, run_folder, peers), peers, notify)
@@ -107,10 +106,10 @@ def _try_writing(store: Store) -> None:
 
 def _abandon(place: Place, step: int, peers: Group) -> str:
     with using(place.store):
-        return retention.set_aside(place.store, step, elect_keeper(place.store, peers), peers, ABANDONED)
+        return retention.set_aside(place.store, step, elect_leader(place.store, peers), peers, ABANDONED)
 
 
-def _roll_back(survey: Survey, rollback: Rollback, load: Load, peers: Group, notify: Notify) -> Progress:
+def _roll_back(survey: CheckpointSearch, rollback: Rollback, load: Load, peers: Group, notify: Notify) -> TrainerState:
     """Nothing is moved until the state is loaded, and so known to be whole. After a crash it is simply done again."""
     with using(source := survey.open(rollback.location)):
         if (pooled := _as_checkpoint(source, peers)) is None:
@@ -123,11 +122,11 @@ def _roll_back(survey: Survey, rollback: Rollback, load: Load, peers: Group, not
     return progress
 
 
-def _load_own(survey: Survey, load: Load, peers: Group, notify: Notify) -> Progress | None:
+def _load_own(survey: CheckpointSearch, load: Load, peers: Group, notify: Notify) -> TrainerState | None:
     for place in survey.newest_first():
         with using(place.store):
-            keeper = elect_keeper(place.store, peers) if place is survey.present else None
-            progress = _load_newest(place.store, survey.usable(place), load, peers, notify, keeper)
+            is_leader = elect_leader(place.store, peers) if place is survey.present else None
+            progress = _load_newest(place.store, survey.usable(place), load, peers, notify, is_leader)
         if progress:
             if place is not survey.present:
                 notify(f"the run's newest checkpoint is in {place.store.location}, where it saved before")
@@ -138,19 +137,19 @@ def _load_own(survey: Survey, load: Load, peers: Group, notify: Notify) -> Progr
 
 
 def _steps(store: Store, peers: Group) -> list[int]:
-    return sorted({step for steps in together(peers, lambda: Catalog(store).steps) for step in steps}, reverse=True)
+    return sorted({step for steps in all_or_fail(peers, lambda: Catalog(store).steps) for step in steps}, reverse=True)
 
 
 def _as_checkpoint(store: Store, peers: Group) -> Pooled | None:
     """The location itself, if it is a checkpoint and not a folder of them."""
     folder = Folder(store, "")
-    return pool(folder, peers) if any(together(peers, lambda: MANIFEST in folder.sizes)) else None
+    return pool(folder, peers) if any(all_or_fail(peers, lambda: MANIFEST in folder.sizes)) else None
 
 
 def _load_newest(
-    store: Store, steps: list[int], load: Load, peers: Group, notify: Notify, keeper: bool | None = None
-) -> Progress | None:
-    """With no `keeper` elected, nothing in the store is changed."""
+    store: Store, steps: list[int], load: Load, peers: Group, notify: Notify, is_leader: bool | None = None
+) -> TrainerState | None:
+    """With no leader elected, nothing in the store is changed."""
     damaged: dict[int, str] = {}
     for step in steps:
         folder = retention.find(store, step, peers)
@@ -165,13 +164,13 @@ def _load_newest(
             continue
         # Only now: had none been whole, the cause might be an absent machine, and all should stay as it is.
         for bad_step, problem in damaged.items():
-            moved = (
-                "" if keeper is None else f", and is set aside as {retention.set_aside(store, bad_step, keeper, peers)}"
-            )
+            moved = ""
+            if is_leader is not None:
+                moved = f", and is set aside as {retention.set_aside(store, bad_step, is_leader, peers)}"
             notify(f"{problem}: the checkpoint of step {bad_step} is damaged{moved}; falling back to step {step}")
-        retention.finish_commit(folder, pooled, bool(keeper), peers)
+        retention.finish_commit(folder, pooled, bool(is_leader), peers)
         return progress
-    earlier = sorted({path for paths in together(peers, lambda: Catalog(store).set_aside) for path in paths})
+    earlier = sorted({path for paths in all_or_fail(peers, lambda: Catalog(store).set_aside) for path in paths})
     if problems := [*damaged.values(), *(f"{path} was found damaged earlier" for path in earlier)]:
         raise none_whole(store.location, problems)
     return None

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from plait.checkpoint import owner
-from plait.checkpoint.coordination import elect_keeper, together
-from plait.checkpoint.destination import Destination
-from plait.checkpoint.health import Health
-from plait.checkpoint.history import History, read_record
-from plait.checkpoint.lineage import FolderIdentity, Lineage, Named, state_digest
-from plait.checkpoint.survey import Survey, using
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.coordination import all_or_fail, elect_leader
+from plait.checkpoint.history import locations
+from plait.checkpoint.history.destination import Destination
+from plait.checkpoint.history.health import Health
+from plait.checkpoint.history.lineage import FolderIdentity, Lineage, Named, state_digest
+from plait.checkpoint.history.record import History, read_record
+from plait.checkpoint.history.search import CheckpointSearch, using
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
@@ -23,8 +23,8 @@ class JobHistory:
         """A collective."""
         self._settings, self._peers, self._notify = settings, peers, notify
         with using(folder := LocalStore(run_folder)):
-            together(peers, lambda: folder.make_folder(""))
-            self._keeps_record = elect_keeper(folder, peers)
+            all_or_fail(peers, lambda: folder.make_folder(""))
+            self._keeps_record = elect_leader(folder, peers)
             self.history = History(settings, run_folder, peers)
         self.destination = Destination(settings, run_folder)
         self.health = Health()
@@ -37,7 +37,12 @@ class JobHistory:
         return self._settings.model_copy(update={"checkpoint_dir": self.destination.checkpoint_dir})
 
     def start(
-        self, job: str, survey: Survey, resumed: Progress | None, area: str, magnitude: Callable[[], float]
+        self,
+        job: str,
+        survey: CheckpointSearch,
+        resumed: TrainerState | None,
+        area: str,
+        magnitude: Callable[[], float],
     ) -> None:
         """A collective. A job that changes nothing else is recorded only once it has a step to save."""
         history, rollback, step = self.history, survey.rollback, resumed.step if resumed else 0
@@ -56,9 +61,13 @@ class JobHistory:
         falls_short = step < (history.reached or 0) and (history.is_recorded or not resumed)
         history.begin_job(job, resumed, source=source, resume_from=survey.request, kept=tuple(sorted(kept)))
         self._area = area
-        together(self._peers, lambda: self._write() if rollback or (self._is_outdated() and not falls_short) else None)
+        all_or_fail(
+            self._peers, lambda: self._write() if rollback or (self._is_outdated() and not falls_short) else None
+        )
         with using(store := survey.present.store):
-            together(self._peers, lambda: None if self._peers.index else owner.check_claim(store, history.lineage))
+            all_or_fail(
+                self._peers, lambda: None if self._peers.index else locations.check_claim(store, history.lineage)
+            )
 
     def refuse_if_moved(self) -> None:
         """A collective. Until a job has started it goes by the path, and would take a moved run for a new one."""
@@ -81,10 +90,10 @@ class JobHistory:
             self._write()
         return was_gone
 
-    def observe(self, progress: Progress) -> None:
+    def observe(self, progress: TrainerState) -> None:
         self.health = self.health.after(progress.trainer, progress.step)
 
-    def stamp(self, progress: Progress) -> Progress:
+    def stamp(self, progress: TrainerState) -> TrainerState:
         return self.health.stamp(self.history.stamp(progress))
 
     def follow_folder(self) -> bool:
@@ -100,7 +109,9 @@ class JobHistory:
     def way_back(self) -> str:
         """Advice for a run that has diverged. Not a collective."""
         try:
-            before = Survey(self.settings, self.history, Group(), lambda _: None).before(self.health.sound_step)
+            before = CheckpointSearch(self.settings, self.history, Group(), lambda _: None).before(
+                self.health.sound_step
+            )
         except PlaitError as error:
             return f"No checkpoint from before the divergence can be named: {error}"
         if before is None:

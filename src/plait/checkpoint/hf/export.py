@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.description import describe_as, is_same_config, stored_description
 from plait.checkpoint.format.blocks import CheckedReader
+from plait.checkpoint.format.description import describe_as, is_same_config
 from plait.checkpoint.format.manifest import Manifest, StoredTensor
 from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap, SourceTensor, unrounded_name
 from plait.checkpoint.format.tensor_file import (
@@ -28,7 +28,7 @@ from plait.checkpoint.format.tensor_file import (
     staged,
     torch_name,
 )
-from plait.checkpoint.read import SEGMENT, read_segments
+from plait.checkpoint.loading.read import SEGMENT, read_segments
 from plait.errors import Notify, PlaitError
 from plait.storage.store import LocalStore, Sink, Store
 
@@ -60,7 +60,7 @@ class _Exported(NamedTuple):
 
 
 def _write_model(folder: Folder, store: Store, dtype: Dtype, ema: bool, notify: Notify) -> None:
-    manifest, files = folder.manifest, stored_description(folder)
+    manifest, files = folder.manifest, folder.read_description()
     reader, source = folder.reader(manifest), SourceMap.among(files)
     if lost := [name for name in source.shared if name not in manifest.files]:
         notify(f"warning: {folder} was saved without {', '.join(lost)} of the source model, so the export lacks that")

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.trainer_state import TrainerState
 from plait.parallel.group import Group
 from plait.state.owned import Owned, held
 
@@ -69,7 +69,7 @@ class Health(BaseModel, frozen=True):
         before = older.magnitude or self.first_magnitude
         return bool(before and self.magnitude and self.magnitude > _BLOW_UP * before)
 
-    def stamp(self, progress: Progress) -> Progress:
+    def stamp(self, progress: TrainerState) -> TrainerState:
         return replace(progress, trainer=progress.trainer | {KEY: self.model_dump()})
 
 
@@ -113,7 +113,7 @@ def magnitude(shares: Iterable[Owned], peers: Group) -> float:
     return mean if math.isfinite(mean) else _NOT_FINITE
 
 
-def measured(progress: Progress, shares: Iterable[Owned], peers: Group) -> Progress:
+def measured(progress: TrainerState, shares: Iterable[Owned], peers: Group) -> TrainerState:
     """With the magnitude of the weights that are about to be written. A collective."""
     health = Health.of(progress.trainer, progress.step)
     return health.model_copy(update={"magnitude": magnitude(shares, peers)}).stamp(progress)

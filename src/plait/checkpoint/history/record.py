@@ -14,10 +14,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from plait.checkpoint import lineage as lineages
-from plait.checkpoint.coordination import together
-from plait.checkpoint.lineage import FolderIdentity, JobRecord, Lineage, Named, canonical, digest, inode_of
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.history import lineage as lineages
+from plait.checkpoint.history.lineage import FolderIdentity, JobRecord, Lineage, Named, canonical, digest, inode_of
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.parallel.group import Group
@@ -71,7 +71,7 @@ class History:
     def __init__(self, settings: SaveSettings, folder: Path, peers: Group) -> None:
         """A collective, which changes nothing. Where machines have a record each, the newest counts."""
         self.folder = folder
-        views = together(peers, lambda: self._view(settings))
+        views = all_or_fail(peers, lambda: self._view(settings))
         records = [Record.model_validate(view["record"]) for view in views if view["record"]]
         record = max(records, key=lambda record: record.recency, default=None)
         fresh = Lineage.model_validate(views[0]["fresh"])
@@ -104,7 +104,7 @@ class History:
         """Go on, as `run`, with a run whose folder was lost."""
         self.lineage, self.reached = self._as_here(other, run), step
 
-    def begin_job(self, job: str, resumed: Progress | None, **changes: Named | tuple[int, ...] | None) -> None:
+    def begin_job(self, job: str, resumed: TrainerState | None, **changes: Named | tuple[int, ...] | None) -> None:
         """Add a job that goes on from `resumed`. Every rank must give the same."""
         step = resumed.step if resumed else 0
         before = Lineage.of(resumed.trainer) if resumed else None
@@ -112,10 +112,10 @@ class History:
         jobs.append(JobRecord(id=job, start=step, began=self.began))
         self.lineage, self.reached = self.lineage.model_copy(update={"jobs": tuple(jobs), **changes}), step
 
-    def stamp(self, progress: Progress) -> Progress:
+    def stamp(self, progress: TrainerState) -> TrainerState:
         return replace(progress, trainer=progress.trainer | {lineages.KEY: self.lineage.model_dump(mode="json")})
 
-    def take_over(self, progress: Progress) -> Progress:
+    def take_over(self, progress: TrainerState) -> TrainerState:
         """The same state with the same jobs, as this run's."""
         if (other := Lineage.of(progress.trainer)) is None:
             return progress

@@ -1,16 +1,49 @@
-"""A checkpoint dir outside a run's folder names its run, so that two runs never write there side by side."""
+"""Which checkpoint dirs a run has used, and which run a checkpoint dir belongs to.
+
+A run's folder lists its checkpoint dirs, so that changing or forgetting --checkpoint-dir does not restart it from step
+0. A checkpoint dir outside a run's folder names its owner, so that two runs never save there side by side.
+"""
 
 import fcntl
+import os
 from pathlib import Path
 
-from plait.checkpoint.history import locate
-from plait.checkpoint.lineage import Lineage
+from plait.checkpoint.history.lineage import Lineage, canonical
+from plait.checkpoint.history.record import locate
+from plait.config.checkpoint import SaveSettings, absolute
 from plait.errors import PlaitError
 from plait.storage.store import Store
 
 OWNER_FILE = ".plait-owner.json"
 LOCK_FILE = ".lock"  # In a run's folder. The job that runs there holds it.
 _LARGEST = 1 << 16
+_NOTE = ".checkpoint-dirs"  # A line for each, oldest first.
+
+
+def earlier_locations(settings: SaveSettings, run_folder: Path) -> list[str]:
+    """Newest first, without the present one."""
+    places = [*reversed(_noted(run_folder)), absolute(str(run_folder))]
+    return [place for place in dict.fromkeys(places) if place != absolute(settings.location(run_folder))]
+
+
+def note_location(settings: SaveSettings, run_folder: Path) -> None:
+    place, noted = absolute(settings.location(run_folder)), _noted(run_folder)
+    if (noted or settings.checkpoint_dir) and noted[-1:] != [place]:
+        run_folder.mkdir(parents=True, exist_ok=True)
+        with open(run_folder / _NOTE, "a", encoding="utf-8") as note:
+            print(place, file=note, flush=True)
+            os.fsync(note.fileno())
+
+
+def has_used(run_folder: Path, location: str) -> bool:
+    return os.access(run_folder / _NOTE, os.R_OK) and location in map(canonical, _noted(run_folder))
+
+
+def _noted(run_folder: Path) -> list[str]:
+    try:
+        return list(filter(None, (run_folder / _NOTE).read_text("utf-8", errors="replace").splitlines()))
+    except FileNotFoundError:
+        return []
 
 
 def claim(store: Store, lineage: Lineage) -> None:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from plait.checkpoint.catalog import Catalog, Folder
-from plait.checkpoint.coordination import together
+from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.format.manifest import MANIFEST
-from plait.checkpoint.health import Health
-from plait.checkpoint.history import History
-from plait.checkpoint.lineage import Lineage, inode_of, state_digest, written_for
+from plait.checkpoint.history.health import Health
+from plait.checkpoint.history.lineage import Lineage, inode_of, state_digest, written_for
+from plait.checkpoint.history.record import History
 from plait.errors import PlaitError
 from plait.parallel.group import Group
 from plait.storage.store import Store
@@ -56,7 +56,7 @@ def checkpoints_in(store: Store, history: History, peers: Group) -> dict[int, Fo
 
     view = "" if store.is_remote else f"{socket.gethostname()} {store.location} {inode_of(Path(store.location))}"
     reads = peers.gather_json(view).index(view) == peers.index
-    seen = [Found.model_validate(it) for its in together(peers, look if reads else list) for it in its]
+    seen = [Found.model_validate(it) for its in all_or_fail(peers, look if reads else list) for it in its]
     # Where machines differ about a step, the last to be saved is the one that would be loaded.
     return {found.step: found for found in sorted(seen, key=lambda found: (found.saved_at, found.is_logged))}
 
@@ -70,7 +70,7 @@ def checkpoint_at(open_location: Callable[[], Store], history: History, peers: G
             return _read(folder, history).model_dump(mode="json") if MANIFEST in folder.sizes else None
         return None
 
-    seen = next(filter(None, together(peers, read)), None)
+    seen = next(filter(None, all_or_fail(peers, read)), None)
     return Found.model_validate(seen) if seen else None
 
 

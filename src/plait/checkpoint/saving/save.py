@@ -10,19 +10,18 @@ import torch
 
 from plait.checkpoint import retention
 from plait.checkpoint.catalog import Folder, final_name, working_name
-from plait.checkpoint.coordination import broadcast, elect_keeper, together
-from plait.checkpoint.description import describe_as
-from plait.checkpoint.file_plan import FilePlan
+from plait.checkpoint.coordination import all_or_fail, broadcast, elect_leader
 from plait.checkpoint.format.blocks import record_of
 from plait.checkpoint.format.contents import Holdings, Item, PlannedFile, list_items, model_dtype
-from plait.checkpoint.format.faults import StoreError
+from plait.checkpoint.format.description import describe_as
 from plait.checkpoint.format.manifest import BLOCK_BYTES, MARK, Manifest, StoredFile
 from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
 from plait.checkpoint.format.tensor_file import DTYPES, Entry, index_name, make_index, safetensors_name, torch_name
-from plait.checkpoint.trainer_state import Progress
-from plait.checkpoint.write import Sources, write_files
+from plait.checkpoint.saving.file_plan import FilePlan
+from plait.checkpoint.saving.write import Sources, write_files
+from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
-from plait.errors import Notify, PlaitError
+from plait.errors import Notify, PlaitError, StoreError
 from plait.host.waiting import asked_to_stop
 from plait.layout.shard_map import Extent
 from plait.layout.shard_plan import ShardPlan
@@ -36,7 +35,7 @@ def save_checkpoint(
     settings: SaveSettings,
     plan: ShardPlan,
     dtype: torch.dtype,
-    progress: Progress,
+    progress: TrainerState,
     model_files: Mapping[str, bytes],
     peers: Group,
     owned: Mapping[int, Owned],
@@ -47,11 +46,11 @@ def save_checkpoint(
     draft = _Draft(settings, plan, safetensors_name(dtype), progress, model_files, peers, owned, notify)
     for wait in (*store.retry_waits, None):
         try:
-            keeper = elect_keeper(store, peers)
-            if is_new := not retention.is_saved(store, progress, keeper, peers, notify):
-                retention.clear_unfinished(store, step, keeper, peers)
-                name = together(peers, lambda: working_name(store, step))[peers.index]
-                draft.store_in(Folder(store, name), keeper)
+            is_leader = elect_leader(store, peers)
+            if is_new := not retention.is_saved(store, progress, is_leader, peers, notify):
+                retention.clear_unfinished(store, step, is_leader, peers)
+                name = all_or_fail(peers, lambda: working_name(store, step))[peers.index]
+                draft.store_in(Folder(store, name), is_leader)
             break
         except StoreError as error:
             failure = f"could not save step {step} in {store.location} ({error})"
@@ -65,7 +64,7 @@ def save_checkpoint(
             time.sleep(wait)
     if settings.save_total_limit:
         try:
-            retention.rotate(store, step, settings.save_total_limit, keeper, peers, notify)
+            retention.rotate(store, step, settings.save_total_limit, is_leader, peers, notify)
         except StoreError as error:
             notify(f"could not remove an old checkpoint ({error}); the next save will try again")
     path = store.describe(final_name(step))
@@ -80,7 +79,7 @@ class _Draft:
         settings: SaveSettings,
         plan: ShardPlan,
         precision: str,
-        progress: Progress,
+        progress: TrainerState,
         model_files: Mapping[str, bytes],
         peers: Group,
         owned: Mapping[int, Owned],
@@ -104,24 +103,24 @@ class _Draft:
         ]
         self.items = [*list_items(settings, plan, precision, _agree_on_ema(owned, peers), tensors), *self.extras]
 
-    def store_in(self, folder: Folder, keeper: bool) -> None:
-        files = FilePlan(folder.store, keeper, self.holdings, self.peers)
+    def store_in(self, folder: Folder, is_leader: bool) -> None:
+        files = FilePlan(folder.store, is_leader, self.holdings, self.peers)
         files.add_untrained(self.source, self.notify)
         files.add_frozen([it for it in self.items if all(r.name in self.plan.frozen for r in it.regions)], self.owned)
         files.add_rest(self.items)
         names = [*self._small_files(files), *files.linked, *(file.name for file in files.written)]
         try:
-            together(self.peers, lambda: self._begin(folder, names, files) if keeper else None)
-            written = together(self.peers, lambda: self._write(folder, files.written))
-            together(self.peers, lambda: folder.sync(names) if keeper else None)
+            all_or_fail(self.peers, lambda: self._begin(folder, names, files) if is_leader else None)
+            written = all_or_fail(self.peers, lambda: self._write(folder, files.written))
+            all_or_fail(self.peers, lambda: folder.sync(names) if is_leader else None)
         except StoreError:
-            if keeper:
+            if is_leader:
                 with suppress(OSError):  # Give a full disk its space back.
                     Folder(folder.store, folder.name).clear()
             raise
         stored = {name: StoredFile(**record) for records in written for name, record in records.items()}
         manifest = broadcast(self.peers, self._manifest(files, stored).encode() if self.peers.index == 0 else b"", 0)
-        together(self.peers, lambda: folder.commit(manifest, self.progress.step) if keeper else None)
+        all_or_fail(self.peers, lambda: folder.commit(manifest, self.progress.step) if is_leader else None)
 
     def _fitting_source(self, shapes: Mapping[str, tuple[int, ...]]) -> SourceMap:
         """Another version of transformers may have built the model of a snapshot."""
@@ -171,12 +170,12 @@ class _Draft:
         )
 
 
-def _agree_on_extras(progress: Progress, peers: Group) -> dict[str, Entry]:
+def _agree_on_extras(progress: TrainerState, peers: Group) -> dict[str, Entry]:
     def describe() -> tuple[int, list[object]]:
         extras = progress.extras if peers.index == 0 else {}
         return progress.step, [(name, safetensors_name(it.dtype), tuple(it.shape)) for name, it in extras.items()]
 
-    steps, extras = zip(*together(peers, describe), strict=True)
+    steps, extras = zip(*all_or_fail(peers, describe), strict=True)
     if len(set(steps)) > 1:
         raise PlaitError(f"nothing was saved, because the ranks stand at different steps: {sorted(set(steps))}")
     return {name: Entry(name, dtype, tuple(shape)) for name, dtype, shape in extras[0]}

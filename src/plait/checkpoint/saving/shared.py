@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 from plait.checkpoint.catalog import Catalog, Folder
 from plait.checkpoint.format.blocks import BlockWriter, CheckedReader, FileReader, record_of_pieces
-from plait.checkpoint.format.faults import Damage
 from plait.checkpoint.format.manifest import BLOCK_BYTES, MANIFEST, StoredFile, checksum
-from plait.errors import PlaitError
+from plait.errors import Damage, PlaitError
 from plait.storage.store import Store
 
 # Beside the checkpoints. It has the source's part from the start of a run, since the source may be gone by a save.

@@ -20,7 +20,7 @@ from plait.checkpoint.format.contents import MOMENTS, Holdings, Item, PlannedFil
 from plait.checkpoint.format.manifest import ITEM_SIZES, StoredFile
 from plait.checkpoint.format.regions import Region, joint_span
 from plait.checkpoint.format.tensor_file import DTYPES, bytes_of, scratch, staged
-from plait.checkpoint.read import SEGMENT
+from plait.checkpoint.loading.read import SEGMENT
 from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
 from plait.state.owned import Owned, held, whole, within

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from plait.checkpoint.format.faults import StoreError
-from plait.checkpoint.lineage import canonical
+from plait.checkpoint.history.lineage import canonical
 from plait.config.checkpoint import SaveSettings
-from plait.errors import Notify
+from plait.errors import Notify, StoreError
 from plait.host.waiting import asked_to_stop
 from plait.parallel.group import Group
 from plait.storage.opening import open_store

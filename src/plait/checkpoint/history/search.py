@@ -9,17 +9,15 @@ from enum import Enum, auto
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from plait.checkpoint import owner
 from plait.checkpoint.catalog import ABANDONED, final_name
-from plait.checkpoint.coordination import together
-from plait.checkpoint.format.faults import StoreError
-from plait.checkpoint.health import last_before
-from plait.checkpoint.history import History, locate, read_record
-from plait.checkpoint.inventory import Found, Place, checkpoint_at, checkpoints_in
-from plait.checkpoint.lineage import Named, canonical
-from plait.checkpoint.locations import earlier_locations, has_used
+from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.history.health import last_before
+from plait.checkpoint.history.inventory import Found, Place, checkpoint_at, checkpoints_in
+from plait.checkpoint.history.lineage import Named, canonical
+from plait.checkpoint.history.locations import earlier_locations, has_used, rival
+from plait.checkpoint.history.record import History, locate, read_record
 from plait.config.checkpoint import SaveSettings
-from plait.errors import Notify, PlaitError
+from plait.errors import Notify, PlaitError, StoreError
 from plait.parallel.group import Group
 from plait.storage.opening import open_store
 from plait.storage.store import Store
@@ -43,7 +41,7 @@ class Rollback(NamedTuple):
     is_asked_for: bool  # If not, the newest checkpoint has diverged.
 
 
-class Survey:
+class CheckpointSearch:
     def __init__(self, settings: SaveSettings, history: History, peers: Group, notify: Notify) -> None:
         """A collective."""
         self.settings, self.history, self._peers, self._notify = settings, history, peers, notify
@@ -108,7 +106,7 @@ class Survey:
         """A collective. Stop a run that would save among another run's checkpoints."""
         place = self.present
         with using(place.store):
-            folder = together(self._peers, lambda: None if self._peers.index else self._rival())[0]
+            folder = all_or_fail(self._peers, lambda: None if self._peers.index else self._rival())[0]
         newest = place.newest
         kin = self.kin(place, newest) if newest else None
         in_the_way = kin == Kin.INHERITED and self.rollback and newest and newest.step > self.rollback.to.step
@@ -189,7 +187,7 @@ class Survey:
         place, lineage = self.present, self.history.lineage
         if lineage.saves_in_its_folder:
             return None
-        if folder := owner.rival(place.store, lineage, bool(place.found)):
+        if folder := rival(place.store, lineage, bool(place.found)):
             return str(folder)
         # A run that saves within its own folder leaves no claim, so its record has to speak for it.
         for folder in () if place.store.is_remote else (Path(place.name), *Path(place.name).parents):
@@ -233,7 +231,7 @@ class Survey:
 
     def _earlier_places(self) -> Iterator[Place]:
         peers, folder = self._peers, self.history.folder
-        lists = together(peers, lambda: [(it, canonical(it)) for it in earlier_locations(self.settings, folder)])
+        lists = all_or_fail(peers, lambda: [(it, canonical(it)) for it in earlier_locations(self.settings, folder)])
         # The first rank's list counts. A machine whose own is as long keeps that, since its paths may differ.
         mine = lists[peers.index] if len(lists[peers.index]) == len(lists[0]) else lists[0]
         for (location, _), (_, name) in zip(mine, lists[0], strict=True):

@@ -9,12 +9,11 @@ import torch
 
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format.blocks import FileReader
-from plait.checkpoint.format.faults import Damage
 from plait.checkpoint.format.manifest import MANIFEST, MARK_PATTERN, StoredTensor, is_inside
 from plait.checkpoint.format.tensor_file import DTYPES, index_name, read_header
-from plait.checkpoint.load import tensor_differences
-from plait.checkpoint.read import Want, fill, read_segments
-from plait.errors import PlaitError
+from plait.checkpoint.loading.load import tensor_differences
+from plait.checkpoint.loading.read import Want, fill, read_segments
+from plait.errors import Damage, PlaitError
 from plait.layout.specs import TensorSpec
 from plait.state.buffers import FlatBuffers
 from plait.storage.store import LocalStore

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.coordination import broadcast, together
-from plait.checkpoint.dither import dither
+from plait.checkpoint.coordination import all_or_fail, broadcast
 from plait.checkpoint.format.contents import MOMENTS
 from plait.checkpoint.format.manifest import Manifest, StoredTensor
 from plait.checkpoint.format.regions import Region, joint_span
 from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
 from plait.checkpoint.format.tensor_file import DTYPES, scratch
-from plait.checkpoint.pool import Pooled, check_files, pool
-from plait.checkpoint.read import Want, fill_together
-from plait.checkpoint.trainer_state import Progress
+from plait.checkpoint.global_view import Pooled, check_files, pool
+from plait.checkpoint.loading.dither import dither
+from plait.checkpoint.loading.read import Want, fill_together
+from plait.checkpoint.trainer_state import TrainerState
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_map import Extent
 from plait.layout.shard_plan import ShardPlan
@@ -34,7 +34,7 @@ class _Share(NamedTuple):
     buffer: Tensor
 
 
-def load_state(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify) -> Progress:
+def load_state(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify) -> TrainerState:
     manifest = pooled.manifest
     tensor_files = {tensor.file for part in manifest.tensors.values() for tensor in part.values()}
     check_files(pooled, sorted(manifest.files.keys() - tensor_files - manifest.shared.keys()), peers)
@@ -51,7 +51,7 @@ def load_state(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, noti
         notify(f"{pooled.name} is lossy, so this resume is not exact: {'; '.join(losses)}")
     if "ema" in owned.rows and "ema" not in manifest.tensors:
         notify(f"step {manifest.step} has no EMA, which therefore starts from its weights")
-    return Progress(manifest.step, manifest.trainer, extras)
+    return TrainerState(manifest.step, manifest.trainer, extras)
 
 
 def read_row(folder: Folder, row: str) -> dict[str, Tensor]:
@@ -141,9 +141,9 @@ def _source_map(pooled: Pooled, peers: Group) -> SourceMap:
         return SourceMap()
     holder, read = pooled.holders[SOURCE_MAP][0], [b""]
     if peers.index == holder and (reader := pooled.reader):
-        together(peers, lambda: read.append(reader.read_file(SOURCE_MAP)))
+        all_or_fail(peers, lambda: read.append(reader.read_file(SOURCE_MAP)))
     else:
-        together(peers, lambda: None)
+        all_or_fail(peers, lambda: None)
     return SourceMap.among({SOURCE_MAP: broadcast(peers, read[-1], holder)})
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.format.blocks import FileReader, record_of_pieces
-from plait.checkpoint.format.faults import Damage
 from plait.checkpoint.format.manifest import MARK, StoredTensor
 from plait.checkpoint.format.regions import Region, find_regions
 from plait.checkpoint.format.source_map import Shapes, SourceMap, SourceTensor, encode_constants, unrounded_name
 from plait.checkpoint.format.tensor_file import DTYPES, Entry, file_name, into_files, make_header
-from plait.checkpoint.read import read_range
+from plait.checkpoint.loading.read import read_range
+from plait.errors import Damage
 
 
 class Traced(NamedTuple):

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.coordination import broadcast, together
+from plait.checkpoint.coordination import all_or_fail, broadcast
 from plait.checkpoint.format.blocks import CheckedReader
-from plait.checkpoint.format.faults import Damage
 from plait.checkpoint.format.manifest import MANIFEST, Manifest, checksum
+from plait.errors import Damage
 from plait.parallel.group import Group
 
 _NAMED_FILES = 8
@@ -27,7 +27,7 @@ def pool(folder: Folder | None, peers: Group) -> Pooled | None:
 
     Only sizes are looked at here. Contents are checked as they are read.
     """
-    views = together(peers, lambda: _view(folder))
+    views = all_or_fail(peers, lambda: _view(folder))
     committed = [peer for peer, view in enumerate(views) if "id" in view]
     if not committed:
         if problems := [view["problem"] for view in views if "problem" in view]:
@@ -54,7 +54,7 @@ def check_files(pooled: Pooled, files: list[str], peers: Group) -> None:
             if pooled.reader and holders[number % len(holders)] == peers.index:
                 pooled.reader.check_file(file)
 
-    together(peers, check_mine)
+    all_or_fail(peers, check_mine)
 
 
 def _view(folder: Folder | None) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from plait.checkpoint.coordination import together
+from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.format import compress
 from plait.checkpoint.format.blocks import FileReader
 from plait.checkpoint.format.manifest import GROUP, StoredTensor, row_bytes
 from plait.checkpoint.format.tensor_file import DTYPES, bytes_of, scratch
-from plait.checkpoint.pool import Pooled
+from plait.checkpoint.global_view import Pooled
 from plait.errors import PlaitError
 from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
@@ -69,8 +69,8 @@ def fill_together(pooled: Pooled, wants: list[Want], peers: Group) -> None:
     """From files that any rank sees."""
     near = [want for want in wants if peers.index in pooled.holders[want.stored.file]]
     far = _in_segments(want for want in wants if peers.index not in pooled.holders[want.stored.file])
-    together(peers, lambda: fill(pooled.reader, near) if pooled.reader else None)
-    together(peers, lambda: _trade(pooled, far, peers))
+    all_or_fail(peers, lambda: fill(pooled.reader, near) if pooled.reader else None)
+    all_or_fail(peers, lambda: _trade(pooled, far, peers))
 
 
 def _in_segments(wants: Iterable[Want]) -> list[Want]:

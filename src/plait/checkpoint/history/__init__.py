@@ -1,0 +1,1 @@
+"""Which run a checkpoint belongs to, and which checkpoint a run resumes from."""

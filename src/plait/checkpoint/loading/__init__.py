@@ -1,0 +1,1 @@
+"""Reading a checkpoint. Start at `resume.py`."""

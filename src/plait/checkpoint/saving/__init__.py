@@ -1,0 +1,1 @@
+"""Writing a checkpoint. Start at `save.py`."""
