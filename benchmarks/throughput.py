@@ -21,7 +21,6 @@ from works import Work, llama, spread
 
 from plait.launch.launcher import PRELOADED, run_ranks
 from plait.monitor.metrics import Record
-from plait.ops import matmuls
 from plait.train.loop import Loop
 
 WORKS = {
@@ -64,15 +63,11 @@ def take_turns(peer: str, work: Work, steps: int) -> None:
     Loop._train_step, Loop._record = after_the_peer, with_the_peers_time
 
 
-def use_the_peers_matmuls() -> None:
-    matmuls._onednn_is_faster = lambda: False
-
-
-def contest_on_cpus(work: Work, rivals: list[str], steps: int, same_matmuls: bool) -> None:
+def contest_on_cpus(work: Work, rivals: list[str], steps: int) -> None:
     print("| Plait | s a step | Peer | s a step | Plait's speed over it |\n" + "|---" * 5 + "|")
     for peer in rivals:
         flags = CPU_RIVALS[peer]
-        hooks = [partial(take_turns, peer, work, steps)] + [use_the_peers_matmuls] * same_matmuls
+        hooks = [partial(take_turns, peer, work, steps)]
         records = work.train(steps, f"{flags} --device cpu", hooks)[WARM_UP_STEPS:]
         ours, theirs = (np.array([record[key] for record in records]) for key in ("step_time", "peer_time"))
         print(f"| `{flags}` | {spread(ours)} | {peer} | {spread(theirs)} | {spread(theirs / ours)} |", flush=True)
@@ -131,12 +126,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12, help="timed steps in each run")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each rival on a GPU, or warm starts")
     parser.add_argument("--against", nargs="*", default=[""], help="only rivals whose names hold one of these words")
-    parser.add_argument("--same-matmuls", action="store_true", help="on a CPU, Plait too takes torch's default library")
     parser.add_argument("--profile", nargs="?", const="", metavar="FLAGS", help="instead, break one step down")
     parser.add_argument("--start", action="store_true", help="instead, time from the command to its first step's end")
     args = parser.parse_args()
-    if args.same_matmuls and (args.profile is not None or args.start or not args.work.startswith("cpu")):
-        parser.error("--same-matmuls applies only to the contest on CPUs")
     PRELOADED.append("transformers.models.llama.modeling_llama")  # Once, and not in every rank of every run.
     work, steps, on_cpu = WORKS[args.work], WARM_UP_STEPS + args.steps, args.work.startswith("cpu")
     flags = "--sharding 2 --device cpu" if on_cpu else "--sharding 1 --device cuda"
@@ -147,7 +139,7 @@ def main() -> None:
         cold, *warm = work.seconds_to_first_step(flags, 1 + args.rounds)
         print(f"{cold:.1f} s at first, and {spread(warm, '.1f')} with warm caches")
     elif on_cpu:
-        contest_on_cpus(work, rivals, steps, args.same_matmuls)
+        contest_on_cpus(work, rivals, steps)
     else:
         contest_on_a_gpu(work, rivals, steps, args.rounds)
 

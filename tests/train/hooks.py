@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from plait.ops import matmuls
 from plait.parallel.comm_stream import CommStream
 from plait.state.reducer import GradientReducer
 from plait.train import loop
@@ -55,17 +54,6 @@ def lazy_collectives():
 def instant_collectives():
     """A collective acts as it is started, so one that starts too early misses gradients."""
     CommStream.submit = lambda comm_stream, job: (job(), lambda: None)[1]
-
-
-def onednn_alone():
-    """On any processor. A product that it does not take is an error."""
-    suits = matmuls._suits_onednn
-
-    def must_suit(left, right, tokens):
-        assert suits(left, right, tokens), (left.shape, right.shape)
-        return True
-
-    matmuls._onednn_is_faster, matmuls._suits_onednn = lambda: True, must_suit
 
 
 def check_that_copies_are_bit_equal():

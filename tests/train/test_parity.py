@@ -3,12 +3,10 @@
 from itertools import combinations
 
 import pytest
-import torch
 
 from plait.config.data import DataSettings
 from plait.data.prepare import prepare
 from plait.layout.degrees import AXES
-from tests.train.hooks import onednn_alone
 from tests.train.reference import Reference, load, mean_loss
 from tests.train.runs import BATCH, OPTIMIZER, SEQ_LEN, VOCAB, make_model, random_rows, write_rows
 
@@ -76,17 +74,6 @@ def test_heads_that_do_not_divide(new_run, tmp_path, heads, kv_heads):
     legs = [f"--{axis} {degree}" for axis in ("tp", "sep") for degree in (2, 3, 4)]
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "num_hidden_layers": 1}
     check(new_run, tmp_path, legs, family="qwen2", **sizes)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
-def test_round_sizes_which_go_through_onednn(new_run, tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256, "num_hidden_layers": 2}
-    model = make_model(tmp_path / "model", num_attention_heads=4, num_key_value_heads=2, head_dim=64, **sizes)
-    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(256, (3 * BATCH, 128)).tolist()]
-    run = new_run("--seq-len 128 --max-steps 3", model, write_rows(tmp_path / "rows.jsonl", rows))
-    for step, leg in enumerate(["--sharding 2", "--tp 2 --recompute", "--pp 2 --schedule zero-bubble"], 1):
-        run.train(f"--stop-at-step {step} {leg}", [onednn_alone])
-    Reference(model, rows).assert_matches(run)
 
 
 def test_labels_at_every_edge_of_the_vocabulary_shards(new_run, tmp_path):
