@@ -161,7 +161,7 @@ def _train_slowly(signs: Path, job: Any) -> None:
 
     real_start_saver, start, copy_piece = client.start_saver, CheckpointManager.start, copier.copy_piece
     client.start_saver = start_saver
-    CheckpointManager.start = lambda vault, step: (start(vault, step), leave("started", str(step)))
+    CheckpointManager.start = lambda manager, step: (start(manager, step), leave("started", str(step)))
     copier.PIECE_BYTES = 8192
     copier.copy_piece = lambda source, target: (copy_piece(source, target), time.sleep(0.001))
     copier.Copier.copy = signed("copy", copier.Copier.copy, 0.002)

@@ -97,28 +97,28 @@ def instrument(method: str, every: int, steps: int, folder: Path) -> None:
 
     peer = None if method in (SNAPSHOT, CHECKPOINT) else Peer(method, folder, saved)
 
-    def timed_before_update(vault: CheckpointManager) -> None:
+    def timed_before_update(manager: CheckpointManager) -> None:
         began = time.perf_counter()
-        before_update(vault)
+        before_update(manager)
         if peer:
             peer.await_staging()
         if log["blocked"]:
             log["blocked"][-1] += time.perf_counter() - began
 
-    def timed_after_step(vault: CheckpointManager, progress: Any) -> None:
+    def timed_after_step(manager: CheckpointManager, progress: Any) -> None:
         log["ends"].append(began := time.perf_counter())
         if progress.step < steps:
-            after_step(vault, progress)
+            after_step(manager, progress)
             if peer and progress.step % every == 0:
-                peer.save(tensors_of(vault.buffers), progress.step)
+                peer.save(tensors_of(manager._buffers), progress.step)
         log["blocked"].append(time.perf_counter() - began)
 
-    def report(vault: CheckpointManager, progress: Any) -> None:
+    def report(manager: CheckpointManager, progress: Any) -> None:
         if peer:
             peer.close()
-        finish(vault, progress)
-        tensors = [vault.buffers.state] if method == SNAPSHOT else tensors_of(vault.buffers).values()
-        if vault.buffers.map.rank == 0:
+        finish(manager, progress)
+        tensors = [manager._buffers.state] if method == SNAPSHOT else tensors_of(manager._buffers).values()
+        if manager._buffers.map.rank == 0:
             (folder / "log.json").write_text(json.dumps(log | {"bytes": sum(tensor.nbytes for tensor in tensors)}))
 
     CheckpointManager.before_update, CheckpointManager.after_step, CheckpointManager.finish = (

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from plait.snapshot import ipc
+from plait.snapshot.saver import client
 from tests.snapshot.toy import Toy, assert_holds
 
 pytestmark = pytest.mark.gpu
@@ -11,16 +11,16 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(params=["ipc", "export fails", "opening fails"])
 def path(request, monkeypatch):
-    export = ipc.Exporter.export
+    export = client.export_handle
 
-    def refuse(self, buffer):
+    def refuse(buffer):
         raise RuntimeError("pidfd_getfd: Operation not permitted")
 
-    def mislead(self, buffer):
-        return export(self, buffer) | {"gpu": "another"}
+    def mislead(buffer):
+        return export(buffer) | {"gpu": "another"}
 
     if request.param != "ipc":
-        monkeypatch.setattr(ipc.Exporter, "export", refuse if request.param == "export fails" else mislead)
+        monkeypatch.setattr(client, "export_handle", refuse if request.param == "export fails" else mislead)
     return request.param
 
 
@@ -28,11 +28,11 @@ def test_the_copy_waits_for_an_update_that_is_only_queued(run, path):
     toy = Toy(run, device="cuda", flash_steps=1, save_steps=2, ema_decay=0.5)
     assert any("side stream" in text for text in toy.notices) == (path != "ipc")
     for step in range(1, 7):
-        toy.vault.before_update()
+        toy.manager.before_update()
         toy.step = step
         torch.cuda._sleep(200_000_000)
         toy.buffers.state.add_(3 * 4096)  # From one step's values to the next, with no wait on the host.
-        toy.vault.after_step(toy.progress())
+        toy.manager.after_step(toy.progress())
     toy.finish()
     for step in (2, 4, 6):
         assert_holds(run, step)

@@ -10,8 +10,8 @@ import torch
 from plait.errors import PlaitError
 from plait.snapshot import live as live_module
 from plait.snapshot import live_server
-from plait.snapshot.ipc import Exporter, open_handle
 from plait.snapshot.live import LiveBuffers
+from plait.state.ipc import allocate_shareable, export_handle, open_handle
 from tests.ranks import run_on_ranks
 from tests.snapshot.toy import Toy, toy_plan, until, whole
 
@@ -22,7 +22,7 @@ def train_until_told(folder, layout, device="cpu"):
     Path(folder, "started").touch()
     while not toy.mesh.control.all_reduce(torch.tensor([int(Path(folder, "stop").exists())])):
         toy.train(toy.step + 1)
-    toy.vault.abandon()
+    toy.manager.abandon()
 
 
 @contextlib.contextmanager
@@ -126,31 +126,29 @@ def test_handles_pass_only_between_processes_of_one_user(run, monkeypatch, side)
 
 
 def test_a_reader_is_told_that_the_system_cannot_share_memory(run, monkeypatch):
-    monkeypatch.setattr("plait.snapshot.ipc._anonymous_file", lambda: -1)
+    monkeypatch.setattr("plait.state.ipc._anonymous_file", lambda: -1)
     toy = Toy(run)
     with pytest.raises(PlaitError, match=r"rank 0 .* cannot share anonymous memory"):
         LiveBuffers(run)
-    toy.vault.abandon()
+    toy.manager.abandon()
 
 
 def test_a_reader_that_connects_as_the_job_ends_is_told_so(run, monkeypatch):
-    toy, introduce = Toy(run), live_server.Publisher._introduce
+    toy, introduce = Toy(run), live_server.LiveServer._introduce
 
     def end_first(self, reader):
-        toy.vault.abandon()
+        toy.manager.abandon()
         introduce(self, reader)
 
-    monkeypatch.setattr(live_server.Publisher, "_introduce", end_first)
+    monkeypatch.setattr(live_server.LiveServer, "_introduce", end_first)
     with pytest.raises(PlaitError, match=r"rank 0 .* it has ended"):
         LiveBuffers(run)
 
 
 @pytest.mark.parametrize("size", [0, 5])
 def test_a_handle_is_plain_data(size):
-    exporter = Exporter()
-    buffer = exporter.allocate(size, torch.bfloat16, torch.device("cpu"))
-    opened = open_handle(json.loads(json.dumps(exporter.export(buffer))))
-    exporter.close()
+    buffer = allocate_shareable(size, torch.bfloat16, torch.device("cpu"))
+    opened = open_handle(json.loads(json.dumps(export_handle(buffer))))
     buffer += 3
     assert opened.tolist() == [3] * size
 
@@ -166,9 +164,7 @@ def test_a_reader_maps_a_gpu_job(run):
 
 def test_cpu_buffers_are_shared_on_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr("os.memfd_create", raising=False)
-    exporter = Exporter()
-    buffer = exporter.allocate(5, torch.float32, torch.device("cpu"))
-    mapped = open_handle(exporter.export(buffer))
-    exporter.close()
+    buffer = allocate_shareable(5, torch.float32, torch.device("cpu"))
+    mapped = open_handle(export_handle(buffer))
     buffer += 3
     assert mapped.tolist() == [3] * 5

@@ -18,7 +18,7 @@ def cut_evenly_and_crash_in_step_3():
         if step == 3:
             core.vault.before_update()
             dist.barrier()
-            os.kill(core.vault._link.pid, signal.SIGKILL)  # So that nothing reaches the disk.
+            os.kill(core.vault._saver.pid, signal.SIGKILL)  # So that nothing reaches the disk.
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 

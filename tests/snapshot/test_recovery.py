@@ -24,7 +24,7 @@ TWO = {"sharding": 2}
 
 
 def machine(folders):
-    """Ranks with different folders have different areas, as if they ran on different machines."""
+    """Ranks with different folders have different shared-memory directories, as if they ran on different machines."""
     return folders[torch.distributed.get_rank() * len(folders) // torch.distributed.get_world_size()]
 
 
@@ -39,7 +39,7 @@ def resume(folders, layout, further=0):
     return first, toy.notices
 
 
-def label_of(run, rank, step):
+def slot_file(run, rank, step):
     paths = ShmDirectory.of(run).rank_folder(rank).glob("?.json")
     return next(path for path in paths if json.loads(path.read_text())["step"] == step)
 
@@ -74,7 +74,7 @@ def test_a_change_of_precision_keeps_the_masters_whatever_checkpoints_leave_out(
 
 def test_ranks_take_the_newest_step_that_all_of_them_hold_whole(run):
     run_on_ranks(crash_at, 2, [str(run)], TWO, 3)
-    state = label_of(run, 1, 3).with_suffix(".state")
+    state = slot_file(run, 1, 3).with_suffix(".state")
     os.truncate(state, state.stat().st_size - 4)
     assert [step for step, _ in run_on_ranks(resume, 2, [str(run)], TWO)] == [2, 2]
 
@@ -90,7 +90,7 @@ def die_in_the_copy(folder):
     if torch.distributed.get_rank() == 1:
         copier.copy_piece = copy_or_die
     toy = Toy(folder, TWO, flash_steps=1).train(3)
-    toy.vault.before_update()
+    toy.manager.before_update()
     toy.mesh.control.all_reduce(torch.ones(1))
     Path(folder, "die").touch()
     toy.train(9)
@@ -106,7 +106,7 @@ def test_a_saver_that_dies_in_a_copy_leaves_its_peer_to_persist_the_step_before(
 
 def test_slots_of_two_jobs_never_make_one_step(run):
     run_on_ranks(crash_at, 2, [str(run)], TWO, 3)
-    path = label_of(run, 1, 3)
+    path = slot_file(run, 1, 3)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"job": "another"}))
     assert [step for step, _ in run_on_ranks(resume, 2, [str(run)], TWO)] == [2, 2]
 
@@ -120,7 +120,7 @@ def test_a_job_that_dies_as_it_starts_loses_nothing(run):
 
 def lose_rank_one(folders):
     toy = Toy(machine(folders), {"pp": 2, "sharding": 2}, flash_steps=1, compress="int4").train(3)
-    toy.vault.before_update()
+    toy.manager.before_update()
     toy.mesh.control.all_reduce(torch.ones(1))
     if toy.mesh.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -134,7 +134,7 @@ def test_when_a_rank_dies_the_savers_put_its_exact_snapshot_on_disk(run):
     assert_holds(run, 3)
 
 
-def test_savers_on_two_machines_rescue_together(run):
+def test_savers_on_two_machines_make_the_emergency_save_together(run):
     folders = [run, run.with_name("second")]
     with pytest.raises(PlaitError, match="rank 1 was killed"):
         run_on_ranks(lose_rank_one, 4, list(map(str, folders)))
@@ -148,7 +148,7 @@ def test_savers_on_two_machines_rescue_together(run):
 def test_a_new_job_waits_for_the_savers_of_the_last(run, monkeypatch, elsewhere):
     save = recovery.save_checkpoint
     monkeypatch.setattr(recovery, "save_checkpoint", lambda *given: (until((run / "go").exists), save(*given)))
-    Toy(run, flash_steps=1).train(2).vault.abandon()
+    Toy(run, flash_steps=1).train(2).manager.abandon()
     if elsewhere:
         (ram := run.with_name("ram")).mkdir()
         monkeypatch.setattr(shm_directory, "RAM", ram)
@@ -175,9 +175,9 @@ def fill_the_disk(*_):
     ],
     ids=["fails", "hangs", "is killed"],
 )
-def test_a_failed_rescue_is_told_and_its_snapshot_resumes(run, monkeypatch, capsys, save, seconds, cause):
+def test_a_failed_emergency_save_is_told_and_its_snapshot_resumes(run, monkeypatch, capsys, save, seconds, cause):
     monkeypatch.setattr(recovery, "save_checkpoint", save)
-    Toy(run, flash_steps=1, save_timeout=seconds).train(2).vault.abandon()
+    Toy(run, flash_steps=1, save_timeout=seconds).train(2).manager.abandon()
     assert main(["checkpoint", "wait", str(run)]) == 1
     assert cause in capsys.readouterr().out
     toy = Toy(run, flash_steps=1).crash()
@@ -188,11 +188,11 @@ def test_a_failed_rescue_is_told_and_its_snapshot_resumes(run, monkeypatch, caps
 
 def lose_a_saver_on_another_machine(folders):
     toy = Toy(machine(folders), TWO, flash_steps=1).train(2)
-    toy.vault.before_update()
+    toy.manager.before_update()
     toy.mesh.control.all_reduce(torch.ones(1))
     if toy.mesh.rank == 1:
         os.kill(toy.saver, signal.SIGKILL)
-    toy.vault.abandon()
+    toy.manager.abandon()
 
 
 def test_a_saver_that_is_left_with_part_of_a_step_keeps_it_and_says_so(run, capsys):
@@ -219,7 +219,7 @@ def test_a_saver_does_not_wait_for_peers_that_never_came(run):
 def start_with_a_saver_cut_off(folder, port):
     server._LATECOMER_SECONDS, peers.REACH_SECONDS, join = 0.1, 1.0, server.SaverGroup
     if torch.distributed.get_rank() == 1:
-        server.SaverGroup = lambda meeting, *rest: join(meeting.model_copy(update={"port": port}), *rest)
+        server.SaverGroup = lambda rendezvous, *rest: join(rendezvous.model_copy(update={"port": port}), *rest)
     Toy(folder, TWO, save_steps=100)
 
 
@@ -261,7 +261,7 @@ def test_a_snapshot_that_lacks_a_machine_is_never_dropped_in_silence(run):
 
 def test_a_crash_in_the_first_copy_does_not_keep_the_job_from_starting(run):
     run_on_ranks(crash_at, 2, [str(run)], TWO, 1)
-    label_of(run, 1, 1).unlink()
+    slot_file(run, 1, 1).unlink()
     assert Toy(run).train(1).finish().resumed is None
 
 
@@ -304,7 +304,7 @@ def test_a_deleted_run_whose_snapshot_was_on_disk_is_reclaimed_while_a_dead_and_
     dead, live, deleted = (run.with_name(name) for name in ("dead", "live", "deleted"))
     running = Toy(live, flash_steps=1).train(2)
     for folder in (dead, deleted):
-        Toy(folder, flash_steps=1).train(2).vault.abandon()
+        Toy(folder, flash_steps=1).train(2).manager.abandon()
         await_savers(folder)
     shutil.rmtree(deleted)
     live.rename(run.with_name("moved"))

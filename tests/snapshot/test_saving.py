@@ -129,7 +129,7 @@ def test_handles_that_map_other_memory_are_not_trusted(run, monkeypatch):
     assert_holds(run, 1)
 
 
-@pytest.mark.parametrize("place", [(client.Exporter, "export"), (server, "open_handle")], ids=["export", "open"])
+@pytest.mark.parametrize("place", [(client, "export_handle"), (server, "open_handle")], ids=["export", "open"])
 def test_any_error_in_sharing_the_buffers_leaves_the_copy_to_the_trainer(run, monkeypatch, place):
     monkeypatch.setattr(*place, lambda: None)  # As if torch had changed a signature.
     assert "on a side stream" in Toy(run, save_steps=1).train(1).finish().notices[0]
@@ -138,13 +138,13 @@ def test_any_error_in_sharing_the_buffers_leaves_the_copy_to_the_trainer(run, mo
 
 def test_a_message_that_cannot_be_shown_does_not_hang_the_save(run):
     toy = Toy(run, save_steps=1, save_timeout=30)
-    toy.vault._link._notify = lambda text: "\udc80".encode()
+    toy.manager._saver._notify = lambda text: "\udc80".encode()
     assert toy.train(1).finish().saved == [1]
 
 
 def test_a_run_that_saves_only_at_its_end_takes_no_saver_and_no_ram(run):
     toy = Toy(run).train(2)
-    assert toy.vault._link is None
+    assert toy.manager._saver is None
     assert not ShmDirectory.of(run).exists()
     assert toy.finish().saved == [2]
     assert_holds(run, 2)
@@ -158,7 +158,7 @@ def test_a_step_that_is_durable_is_not_written_again(run, settings):
 
 def slot_bytes(folder):
     with Toy(folder, {"dp": 2, "pp": 2}, flash_steps=1) as toy:
-        toy.train(1).vault.before_update()
+        toy.train(1).manager.before_update()
         size = (
             next(ShmDirectory.of(Path(folder)).rank_folder(toy.mesh.rank).glob("*.json"))
             .with_name("1.state")
@@ -178,8 +178,8 @@ def train_past_a_stuck_write(folder):
     hold_writes(setattr, f"{folder}/go")
     manager.SLOW_WRITE_SECONDS = 0.1
     toy = Toy(folder, {"pp": 2}, flash_steps=1, save_steps=2).train(9)
-    toy.vault.before_update()
-    steps = sorted(label.step for label in toy.vault._ring.slots.labels().values())
+    toy.manager.before_update()
+    steps = sorted(slot_metadata.step for slot_metadata in toy.manager._ring.slots.committed().values())
     toy.mesh.control.all_reduce(torch.ones(1))
     Path(folder, "go").touch()
     return steps, toy.finish().saved, toy.notices
@@ -239,7 +239,7 @@ def test_a_dead_or_frozen_saver_stops_the_run(run, monkeypatch, settings, harm, 
 def test_a_copy_that_hangs_stops_the_run(run, monkeypatch):
     monkeypatch.setattr(copier.Copier, "copy", lambda self, slot: time.sleep(600))
     with Toy(run, flash_steps=1) as toy:
-        toy.vault._link.copy_timeout = 0.2
+        toy.manager._saver.copy_timeout = 0.2
         with pytest.raises(SaverFailed, match="too long to copy"):
             toy.train(2)
 
@@ -269,7 +269,7 @@ def test_a_script_with_no_main_guard_runs_once(run):
         "from tests.snapshot.toy import Toy\n"
         "print('ran')\n"
         "client.can_fork = lambda device: False\n"
-        f"Toy({str(run)!r}, flash_steps=1).train(3).vault.before_update()\n"
+        f"Toy({str(run)!r}, flash_steps=1).train(3).manager.before_update()\n"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment, timeout=120)
@@ -311,7 +311,7 @@ def test_memory_and_open_files_stay_flat_over_50_saves(run):
         return len(os.listdir(f"/proc/{pid}/fd")), maps, int(status["RssAnon"].split()[0])
 
     def measure():
-        toy.vault._link.await_write()
+        toy.manager._saver.await_write()
         return usage(os.getpid()), usage(toy.saver), ShmDirectory.of(run).nbytes()
 
     toy = Toy(run, flash_steps=1, save_steps=1, save_total_limit=1, ema_decay=0.5).train(10)

@@ -55,7 +55,7 @@ def kill_a_saver(once):
     def before(core, step):
         if core.mesh.rank == 1 and step == 3 and not once.exists():
             once.touch()
-            os.kill(core.vault._link.pid, signal.SIGKILL)
+            os.kill(core.vault._saver.pid, signal.SIGKILL)
 
     hooks.around_update(before=before)
 

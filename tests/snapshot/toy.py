@@ -14,6 +14,7 @@ from plait.layout.degrees import Layout
 from plait.parallel.mesh import Mesh
 from plait.snapshot.manager import CheckpointManager
 from plait.snapshot.shm_directory import ShmDirectory
+from plait.state.buffers import FlatBuffers
 from plait.state.owned import held
 from tests.checkpoint.states import read_part
 from tests.layout.plans import indices, make_plan
@@ -46,7 +47,7 @@ class Toy:
         self.folder.mkdir(exist_ok=True)
         config = self.folder.parent / f"config-{self.mesh.rank}.json"
         config.write_text('{"model_type": "toy"}')
-        self.vault = CheckpointManager(
+        self.manager = CheckpointManager(
             FlashSettings(**settings),
             self.folder,
             self.plan,
@@ -57,28 +58,31 @@ class Toy:
             self.saved.append,
             identity,
         )
-        self.buffers = self.vault.buffers
         try:
-            self.resumed = self.vault.resume()
+            self.buffers = FlatBuffers(
+                self.plan, self.mesh.rank, getattr(torch, dtype), self.mesh.device, shareable=True
+            )
+            self.manager.attach(self.buffers)
+            self.resumed = self.manager.resume()
             if self.resumed:
                 self.step = self.resumed.step
                 self._check_resumed()
             else:
                 self._fill()
-            self.vault.start(self.step)
+            self.manager.start(self.step)
         except BaseException:
-            self.vault.abandon()
+            self.manager.abandon()
             raise
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.vault.abandon()
+        self.manager.abandon()
 
     @property
     def saver(self):
-        return self.vault._link.pid
+        return self.manager._saver.pid
 
     def progress(self, loss=1.0, skipped=False):
         record = {"step": self.step, "loss": loss, "skipped": skipped}
@@ -86,24 +90,24 @@ class Toy:
 
     def train(self, until, **record):
         while self.step < until:
-            self.vault.before_update()
+            self.manager.before_update()
             self.mesh.control.all_reduce(torch.ones(1))
             self.step += 1
             self._fill()
-            self.vault.after_step(self.progress(**record))
+            self.manager.after_step(self.progress(**record))
         return self
 
     def finish(self):
-        self.vault.finish(self.progress())
+        self.manager.finish(self.progress())
         return self
 
     def crash(self):
         """Once every rank has its copy, lose the savers too, so that nothing reaches the disk."""
-        self.vault.before_update()
+        self.manager.before_update()
         self.mesh.control.all_reduce(torch.ones(1))
         os.kill(self.saver, signal.SIGKILL)
         self.mesh.control.all_reduce(torch.ones(1))
-        self.vault.abandon()
+        self.manager.abandon()
         return self
 
     def _expected(self):

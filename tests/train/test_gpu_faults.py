@@ -94,20 +94,20 @@ def copy_as_late_as_the_trainer_allows():
     may_copy = threading.Event()
     snapshot, deliver, await_copy = SaverClient.snapshot, SaverClient._deliver, SaverClient.await_copy
 
-    def order_and_hold(link, *args, **options):
+    def order_and_hold(saver, *args, **options):
         may_copy.clear()
-        snapshot(link, *args, **options)
+        snapshot(saver, *args, **options)
 
-    def deliver_late(link, *args):
+    def deliver_late(saver, *args):
         assert may_copy.wait(120)
-        deliver(link, *args)
+        deliver(saver, *args)
 
-    def allow_and_await(link):
+    def allow_and_await(saver):
         may_copy.set()
-        await_copy(link)
+        await_copy(saver)
 
     SaverClient.snapshot, SaverClient._deliver, SaverClient.await_copy = order_and_hold, deliver_late, allow_and_await
-    hooks.around_update(after=lambda core, step: allow_and_await(core.vault._link))
+    hooks.around_update(after=lambda core, step: allow_and_await(core.vault._saver))
 
 
 def the_update_does_not_wait_for_the_copy():

@@ -36,7 +36,7 @@ def _list(args: argparse.Namespace) -> int:
     from plait.snapshot.shm_directory import ShmDirectory
 
     rows = [
-        _describe(area) for area in (_areas_of(args.folder) if args.folder else ShmDirectory.all()) if area.exists()
+        _describe(shm) for shm in (_directories_of(args.folder) if args.folder else ShmDirectory.all()) if shm.exists()
     ]
     if args.json:
         print(json.dumps(rows, indent=2))
@@ -50,37 +50,37 @@ def _list(args: argparse.Namespace) -> int:
     return 0
 
 
-def _areas_of(folder: Path) -> list["ShmDirectory"]:
+def _directories_of(folder: Path) -> list["ShmDirectory"]:
     """First the one that the folder names, then those of other jobs that ran at its path."""
     from plait.snapshot.shm_directory import ShmDirectory
 
     own, path = ShmDirectory.of(folder), folder.resolve()
     others = []
-    for area in ShmDirectory.all():
+    for shm in ShmDirectory.all():
         with contextlib.suppress(PlaitError):
-            if area.path.resolve() == path:
-                return [area]
-            if area.path != own.path and (origin := area.any_origin()) and origin.folder == path:
-                others.append(area)
+            if shm.path.resolve() == path:
+                return [shm]
+            if shm.path != own.path and (metadata := shm.any_metadata()) and metadata.folder == path:
+                others.append(shm)
     return [own, *others] if own.exists() else others
 
 
-def _describe(area: "ShmDirectory") -> dict[str, Any]:
+def _describe(shm: "ShmDirectory") -> dict[str, Any]:
     from plait.parallel.group import Group
     from plait.snapshot.recovery import newest_snapshot
     from plait.snapshot.shm_directory import ShmDirectory
 
-    row = {"run": None, "path": str(area.path), "bytes": area.nbytes(), "ranks": area.ranks(), "step": None}
+    row = {"run": None, "path": str(shm.path), "bytes": shm.nbytes(), "ranks": shm.ranks(), "step": None}
     try:
-        origin, snapshot = area.any_origin(), newest_snapshot(area, Group())
+        metadata, snapshot = shm.any_metadata(), newest_snapshot(shm, Group())
     except PlaitError:
         return row | {"state": "of another version of Plait"}
-    is_stale = origin and not (
-        origin.is_current() and ShmDirectory.of(origin.locate() or origin.folder).path == area.path
+    is_stale = metadata and not (
+        metadata.is_current() and ShmDirectory.of(metadata.locate() or metadata.folder).path == shm.path
     )
-    state = "running" if area.in_use() else "stale" if is_stale else "dead"
-    folder = origin and (origin.locate() or origin.folder)
-    return row | {"run": folder and str(folder), "step": snapshot and snapshot.label.step, "state": state}
+    state = "running" if shm.in_use() else "stale" if is_stale else "dead"
+    folder = metadata and (metadata.locate() or metadata.folder)
+    return row | {"run": folder and str(folder), "step": snapshot and snapshot.step, "state": state}
 
 
 def _wait(args: argparse.Namespace) -> int:
@@ -101,50 +101,50 @@ def _persist(args: argparse.Namespace) -> int:
     from plait.snapshot.shm_directory import ShmDirectory
 
     folder, noted, alone = args.folder, ShmDirectory.noted_by(args.folder), Group()
-    with _dead_area(folder, [noted] if noted.exists() else _areas_of(folder)) as area:
-        if (snapshot := newest_snapshot(area, alone)) is None:
+    with _dead_directory(folder, [noted] if noted.exists() else _directories_of(folder)) as shm:
+        if (snapshot := newest_snapshot(shm, alone)) is None:
             raise PlaitError(
                 f"this machine's RAM holds no whole step of {folder}. If the run spanned several machines, "
                 "start it again on them, and it will resume from their RAM."
             )
-        origin, settings, history = snapshot.origin, snapshot.origin.settings, None
+        metadata, settings, history = snapshot.metadata, snapshot.metadata.settings, None
         if args.out:
             folder, settings = args.out, settings.model_copy(update={"checkpoint_dir": None, "save_total_limit": None})
             folder.mkdir(parents=True, exist_ok=True)
         else:
-            location = Path(canonical(settings.location(origin.folder)))
-            if location.is_relative_to(origin.folder):  # It has moved with the run's folder.
-                location = folder / location.relative_to(origin.folder)
+            location = Path(canonical(settings.location(metadata.folder)))
+            if location.is_relative_to(metadata.folder):  # It has moved with the run's folder.
+                location = folder / location.relative_to(metadata.folder)
                 settings = settings.model_copy(update={"checkpoint_dir": settings.checkpoint_dir and str(location)})
             history = History(settings := settings.model_copy(update={"resume_from": None}), folder, alone)
-            if (own := newest_snapshot(area, alone, resumable_by(history))) is None:
+            if (own := newest_snapshot(shm, alone, resumable_by(history))) is None:
                 raise PlaitError(
-                    f"step {snapshot.label.step} in {area.path} is not in the history of a run in {folder}. Give the "
-                    f"run's folder as it is now, or a new one to write to: `plait checkpoint persist {area.path} DIR`"
+                    f"step {snapshot.step} in {shm.path} is not in the history of a run in {folder}. Give the "
+                    f"run's folder as it is now, or a new one to write to: `plait checkpoint persist {shm.path} DIR`"
                 )
             snapshot = own
             open_run(settings, history, alone, print)
         with contextlib.closing(Destination(settings, folder)) as destination:
             snapshot.persist(destination, alone, print, history=history)
-        record_failure(area, None)
+        record_failure(shm, None)
     return 0
 
 
 def _free(args: argparse.Namespace) -> int:
-    with _dead_area(args.folder, _areas_of(args.folder)) as area:
-        size = area.nbytes()
-        area.remove()
+    with _dead_directory(args.folder, _directories_of(args.folder)) as shm:
+        size = shm.nbytes()
+        shm.remove()
     print(f"freed {size / 2**30:.2f} GiB")
     return 0
 
 
 @contextlib.contextmanager
-def _dead_area(folder: Path, areas: list["ShmDirectory"]) -> Iterator["ShmDirectory"]:
+def _dead_directory(folder: Path, directories: list["ShmDirectory"]) -> Iterator["ShmDirectory"]:
     """The first of `areas`, with every job kept out."""
-    if (area := next(iter(areas), None)) is None:
+    if (shm := next(iter(directories), None)) is None:
         raise PlaitError(f"this machine's RAM holds nothing of {folder}; `plait checkpoint list` shows what it holds")
-    area.wait_until_idle(5.0)  # The savers of a small run that has just died are nearly done.
-    with area.claimed() as idle:
+    shm.wait_until_idle(5.0)  # The savers of a small run that has just died are nearly done.
+    with shm.claimed() as idle:
         if not idle:
             raise PlaitError(f"the run in {folder} is still training or saving; stop it, or let its savers end")
-        yield area
+        yield shm

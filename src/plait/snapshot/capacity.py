@@ -14,29 +14,29 @@ from plait.host.limits import available_memory, usable_cores
 from plait.layout.shard_map import ShardMap
 from plait.parallel.group import Group
 from plait.snapshot import emergency
-from plait.snapshot.shm_directory import RAM, ShmDirectory, sweep
+from plait.snapshot.shm_directory import RAM, ShmDirectory, free_unneeded
 from plait.state.buffers import STATE_ROWS
 
 _MARGIN = 1 << 20  # For a rank's small files.
 _WORTH_A_WORD = 1 << 30  # Unclaimed snapshots of this size are named to every job that needs slots.
 
 
-class Machines:
+class NodeTopology:
     """Building one, and each method, is a collective."""
 
-    def __init__(self, area: ShmDirectory, peers: Group) -> None:
-        self._area, self._peers = area, peers
-        places = peers.gather_json([_machine(), area.path.name])
+    def __init__(self, shm: ShmDirectory, peers: Group) -> None:
+        self._shm, self._peers = shm, peers
+        places = peers.gather_json([_machine(), shm.path.name])
         self._names = [machine for machine, _ in places]
         self.count = len(set(self._names))
         self.local_ranks = self._names.count(self._names[peers.index])
-        self.keeps_area = places.index(places[peers.index]) == peers.index  # True on one rank for each area.
+        self.is_leader = places.index(places[peers.index]) == peers.index  # True on one rank for each area.
 
     def wait_for_old_savers(self, run_folder: Path, seconds: float, notify: Notify) -> None:
         """The savers of a job that has just died, here or elsewhere, are still reading its slots and writing."""
-        deadline, idle = time.monotonic() + seconds, not self.keeps_area
+        deadline, idle = time.monotonic() + seconds, not self.is_leader
         for attempt in itertools.count():
-            idle = idle or (self._area.wait_until_idle(1.0) and not emergency.has_savers(run_folder))
+            idle = idle or (self._shm.wait_until_idle(1.0) and not emergency.has_savers(run_folder))
             answers = self._peers.gather_json([idle, time.monotonic() > deadline])
             if all(idle for idle, _ in answers):
                 break
@@ -49,12 +49,12 @@ class Machines:
             if attempt == 0:
                 notify("waiting for the savers of this run's last job, which are putting its snapshot on disk")
             time.sleep(0.2)
-        if failures := [it for it in self._peers.gather_json(self.keeps_area and emergency.failure(self._area)) if it]:
+        if failures := [it for it in self._peers.gather_json(self.is_leader and emergency.failure(self._shm)) if it]:
             notify(f"warning: when this run last failed, {failures[0]}")
 
-    def free_what_is_spent(self, notify: Notify) -> None:
-        unclaimed = sweep() if self.keeps_area else []
-        mine = [f"{area.path} ({_size(size)})" for area in unclaimed if (size := area.nbytes()) >= _WORTH_A_WORD]
+    def free_unneeded(self, notify: Notify) -> None:
+        unclaimed = free_unneeded() if self.is_leader else []
+        mine = [f"{shm.path} ({_size(size)})" for shm in unclaimed if (size := shm.nbytes()) >= _WORTH_A_WORD]
         if found := [text for texts in self._peers.gather_json(mine) for text in texts]:
             notify(
                 f"RAM still holds snapshots of runs that were moved, restored or deleted: {', '.join(found[:3])}. "
@@ -65,7 +65,7 @@ class Machines:
         """Say which machine has no room for the bytes that its ranks need, beside the buffers that they will take."""
         promised = zip(self._peers.gather_json(buffer_bytes), self._names, strict=True)
         buffer_bytes = sum(count for count, name in promised if name == self._names[self._peers.index])
-        reusable = self._area.nbytes() if self.keeps_area else 0
+        reusable = self._shm.nbytes() if self.is_leader else 0
         answers = self._peers.gather_json([needed + _MARGIN, reusable, free_bytes(buffer_bytes)])
         for name in dict.fromkeys(self._names):
             needs, reusables, frees = zip(

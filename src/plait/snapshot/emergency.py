@@ -13,7 +13,7 @@ LOCK_FILE = ".savers.lock"  # In the run's folder, which machines may share as t
 _FAILURE_FILE = "rescue-failed"  # In the area, since the disk may be what failed.
 
 
-def sign_in(run_folder: Path) -> None:
+def register_saver(run_folder: Path) -> None:
     """Count as one of the run's savers until this process ends, if the file system has locks."""
     with contextlib.suppress(OSError):
         fcntl.flock(os.open(run_folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_SH)
@@ -29,19 +29,19 @@ def has_savers(run_folder: Path) -> bool:
     return False
 
 
-def record_failure(area: ShmDirectory, cause: str | None) -> None:
+def record_failure(shm: ShmDirectory, cause: str | None) -> None:
     """None withdraws it."""
     with contextlib.suppress(OSError):
         if cause is None:
-            (area.path / _FAILURE_FILE).unlink()
+            (shm.path / _FAILURE_FILE).unlink()
         else:
-            (area.path / _FAILURE_FILE).write_text(cause, errors="replace")
+            (shm.path / _FAILURE_FILE).write_text(cause, errors="replace")
 
 
-def failure(area: ShmDirectory) -> str | None:
+def failure(shm: ShmDirectory) -> str | None:
     """Ask once the area is idle: a rescue counts as failed until it has ended well."""
     try:
-        cause = (area.path / _FAILURE_FILE).read_text(errors="replace") if area.exists() else None
+        cause = (shm.path / _FAILURE_FILE).read_text(errors="replace") if shm.exists() else None
     except OSError:
         return None
     return cause and f"the savers could not put the job's last snapshot on disk: {cause.rstrip('.')}"
@@ -49,13 +49,13 @@ def failure(area: ShmDirectory) -> str | None:
 
 def await_emergency_save(run_folder: Path, notify: Notify, seconds: float = math.inf) -> bool:
     """Outlast this machine's savers, which a container would end with its first process. False if they failed."""
-    area = ShmDirectory.of(run_folder)
-    origin = area.any_origin() if run_folder.exists() and area.exists() else None
-    if origin and origin.run_id != read_run_id(run_folder):  # It is of another run, which was once at this path.
+    shm = ShmDirectory.of(run_folder)
+    metadata = shm.any_metadata() if run_folder.exists() and shm.exists() else None
+    if metadata and metadata.run_id != read_run_id(run_folder):  # It is of another run, which was once at this path.
         return True
-    if area.in_use():
+    if shm.in_use():
         notify("waiting for the job's savers to put its last snapshot on disk")
-    problem = failure(area) if area.wait_until_idle(seconds) else f"the savers are still busy after {seconds:g} s"
+    problem = failure(shm) if shm.wait_until_idle(seconds) else f"the savers are still busy after {seconds:g} s"
     if problem:
         notify(f"warning: {problem}. What RAM holds stays there, and the same command resumes the newest whole step.")
     return not problem

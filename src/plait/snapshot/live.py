@@ -15,9 +15,9 @@ from torch import Tensor
 from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.snapshot.channel import Channel, Message
-from plait.snapshot.ipc import open_handle
-from plait.snapshot.live_server import PROTOCOL_VERSION, Entry, is_same_user
+from plait.snapshot.live_server import PROTOCOL_VERSION, TableEntry, is_same_user
 from plait.snapshot.shm_directory import name_of
+from plait.state.ipc import open_handle
 from plait.state.owned import held, within
 
 
@@ -32,10 +32,10 @@ class LiveBuffers:
         self._folder, self._timeout = Path(run_folder), timeout
         self._channels: dict[int, Channel] = {}
         self._buffers: dict[int, dict[str, Tensor]] = {}
-        self._tables: dict[int, list[Entry]] = {}
+        self._tables: dict[int, list[TableEntry]] = {}
         self._paused = False
         try:
-            for rank in _published_ranks(name_of(self._folder)):
+            for rank in _listening_ranks(name_of(self._folder)):
                 self._open(rank)
             if not self._channels:
                 raise PlaitError(f"no job of yours is training in {run_folder} on this machine; start it first")
@@ -54,7 +54,7 @@ class LiveBuffers:
         """The job's ranks on this machine."""
         return list(self._channels)
 
-    def table(self, rank: int) -> list[Entry]:
+    def table(self, rank: int) -> list[TableEntry]:
         """The name, buffer, shape, dtype and range (`start`, `stop`) of each view of a rank's buffers."""
         return list(self._tables[rank])
 
@@ -128,7 +128,7 @@ class LiveBuffers:
             self._buffers[rank] = {name: open_handle(handle).view(-1) for name, handle in offer["handles"].items()}
         except (OSError, RuntimeError) as error:
             raise PlaitError(f"cannot map the buffers of rank {rank} of the job in {self._folder}: {error}") from None
-        self._tables[rank] = TypeAdapter(list[Entry]).validate_python(offer["table"])
+        self._tables[rank] = TypeAdapter(list[TableEntry]).validate_python(offer["table"])
         self._plan = TypeAdapter(ShardPlan).validate_python(offer["plan"])
 
     def _ask(self, rank: int, request: str, **fields: Any) -> int | None:
@@ -145,6 +145,6 @@ class LiveBuffers:
         raise PlaitError(f"the job in {self._folder} {problem}")
 
 
-def _published_ranks(name: str) -> list[int]:
+def _listening_ranks(name: str) -> list[int]:
     sockets = Path("/proc/net/unix").read_text(errors="replace")
     return sorted({int(rank) for rank in re.findall(rf"@{name}-(\d+)$", sockets, re.MULTILINE)})

@@ -22,14 +22,14 @@ from plait.errors import Notify
 from plait.layout.degrees import overlap, shifted
 from plait.layout.shard_plan import ShardPlan
 from plait.snapshot.channel import Channel
-from plait.snapshot.ipc import Exporter
 from plait.snapshot.shm_directory import name_of
 from plait.state.buffers import STATE_ROWS, FlatBuffers
+from plait.state.ipc import export_handle
 
 PROTOCOL_VERSION = 1
 
 
-class Entry(NamedTuple):
+class TableEntry(NamedTuple):
     """A named range of a flat buffer, in elements."""
 
     name: str
@@ -40,13 +40,11 @@ class Entry(NamedTuple):
     stop: int
 
 
-class Publisher:
+class LiveServer:
     """Listens on an abstract Unix socket, which leaves no file behind. With no reader it costs a step one lock."""
 
-    def __init__(
-        self, run_folder: Path, buffers: FlatBuffers, exporter: Exporter, patience: float, notify: Notify
-    ) -> None:
-        self._buffers, self._exporter, self._patience, self._notify = buffers, exporter, patience, notify
+    def __init__(self, run_folder: Path, buffers: FlatBuffers, patience: float, notify: Notify) -> None:
+        self._buffers, self._patience, self._notify = buffers, patience, notify
         self._changed = threading.Condition()
         self._step = -1
         self._settled: torch.cuda.Event | None = None
@@ -55,13 +53,14 @@ class Publisher:
         self._closed = False
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.setblocking(True)
+        self._accepter = threading.Thread(target=self._accept, name="plait-live-server", daemon=True)
         try:
             self._listener.bind(f"\0{name_of(run_folder)}-{buffers.map.rank}")
             self._listener.listen()
         except OSError:  # Training does not depend on it, and a reader says that it finds no job.
             self._listener.close()
         else:
-            threading.Thread(target=self._accept, name="plait-publisher", daemon=True).start()
+            self._accepter.start()
 
     def arrive(self, step: int) -> None:
         """Stand still for the readers that have asked since the last arrival."""
@@ -83,6 +82,8 @@ class Publisher:
             self._changed.notify_all()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # Wakes the thread in accept().
+        if self._accepter.is_alive():
+            self._accepter.join(1.0)  # It keeps the buffers alive.
         self._listener.close()
 
     def _accept(self) -> None:
@@ -109,13 +110,15 @@ class Publisher:
             reader.close()
 
     def _introduce(self, reader: Channel) -> None:
+        if self._closed:
+            raise RuntimeError("it has ended")
         buffers = self._buffers
         reader.send(
             "buffers",
             version=PROTOCOL_VERSION,
             plan=TypeAdapter(ShardPlan).dump_python(buffers.plan, mode="json"),
             table=list(table(buffers)),
-            handles={name: self._exporter.export(getattr(buffers, name)) for name in ("parameters", "state")},
+            handles={name: export_handle(getattr(buffers, name)) for name in ("parameters", "state")},
         )
 
     def _answer(self, reader: Channel, request: str, wanted: int | None) -> int | None:
@@ -136,7 +139,7 @@ class Publisher:
         return step
 
 
-def table(buffers: FlatBuffers) -> Iterator[Entry]:
+def table(buffers: FlatBuffers) -> Iterator[TableEntry]:
     """Weights go by their Hugging Face names. The flat stretch of one whose state a rank keeps is `name/row`."""
     spans = defaultdict(list)
     for span in buffers.map.param_ranges:
@@ -144,12 +147,12 @@ def table(buffers: FlatBuffers) -> Iterator[Entry]:
     for placement in buffers.map.placements:
         for tensor, tp_index, flat in placement.pieces:
             shape, dtype = tensor.local_shape(tp_index), torch_name(buffers.parameters.dtype)
-            yield Entry(tensor.name, "parameters", shape, dtype, flat.start, flat.stop)
+            yield TableEntry(tensor.name, "parameters", shape, dtype, flat.start, flat.stop)
             parts = [shifted(overlap(s.flat, flat), s.state.start - s.flat.start) for s in spans[placement.spec.name]]
             if parts := [part for part in parts if part]:  # They follow each other in the state.
                 for number, row in enumerate(STATE_ROWS):
                     kept = shifted(range(parts[0].start, parts[-1].stop), number * buffers.map.state_size)
-                    yield Entry(f"{tensor.name}/{row}", "state", (len(kept),), "float32", kept.start, kept.stop)
+                    yield TableEntry(f"{tensor.name}/{row}", "state", (len(kept),), "float32", kept.start, kept.stop)
 
 
 def is_same_user(connection: socket.socket) -> bool:

@@ -24,17 +24,16 @@ from plait.errors import Notify, PlaitError
 from plait.host.waiting import asked_to_stop, to_stderr
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.mesh import Mesh
-from plait.snapshot.capacity import Machines, host_bytes, saver_threads
+from plait.snapshot.capacity import NodeTopology, host_bytes, saver_threads
 from plait.snapshot.emergency import record_failure
-from plait.snapshot.ipc import Exporter
-from plait.snapshot.live_server import Publisher
-from plait.snapshot.ownership import Areas, choose_areas
+from plait.snapshot.live_server import LiveServer
+from plait.snapshot.ownership import ShmDirectories, choose_directories
 from plait.snapshot.ring import Ring
 from plait.snapshot.saver.client import SaverClient
-from plait.snapshot.saver.peers import Meeting, open_meeting
-from plait.snapshot.saver.server import Duty
-from plait.snapshot.shm_directory import Origin, ShmDirectory, mark_run, read_run_id
-from plait.snapshot.slots import EMA_ROW, Label, Slots
+from plait.snapshot.saver.peers import Rendezvous, open_rendezvous
+from plait.snapshot.saver.server import SaverConfig
+from plait.snapshot.shm_directory import ShmDirectory, SnapshotMetadata, mark_run, read_run_id
+from plait.snapshot.slots import EMA_ROW, SlotMetadata, Slots
 from plait.snapshot.start import Start, resume
 from plait.state.buffers import FlatBuffers
 from plait.state.owned import Owned
@@ -62,26 +61,23 @@ class CheckpointManager:
         self._notify, self._on_saved, self._identity = notify, on_saved, identity
         self._job: str = self._peers.gather_json(secrets.token_hex(8))[0]
         self._history = JobHistory(settings, run_folder, self._peers, notify)
-        self._area, self._exporter = ShmDirectory.named_after(run_folder), Exporter()
-        self._link: SaverClient | None = None
-        self._publisher: Publisher | None = None
+        self._shm, self._model_files = ShmDirectory.named_after(run_folder), model_files
+        self._saver: SaverClient | None = None
+        self._live_server: LiveServer | None = None
         self._store: torch.distributed.TCPStore | None = None
         self._start: Start | None = None  # From `resume` until `start`.
-        self._duty: Duty | None = None
+        self._config: SaverConfig | None = None
         self._rebuilds = True  # Whether slots that are removed from /dev/shm can be made again.
         self.rolled_back = False
         self._step = 0
         self._saved_step: int | None = None  # On disk, or on its way.
         try:
-            self._area, self._source = choose_areas(self._history.history, self._job, self._peers, notify)
+            self._shm, self._source = choose_directories(self._history.history, self._job, self._peers, notify)
             shard_map = plan.map(mesh.rank)
-            self._ring = Ring(self._area, Slots(self._area.rank_folder(mesh.rank), shard_map, dtype))
-            self._machines = Machines(self._area, self._peers)
-            self._machines.wait_for_old_savers(run_folder, settings.save_timeout, notify)
-            # First, so that a fork has as little as possible to share.
+            self._ring = Ring(self._shm, Slots(self._shm.rank_folder(mesh.rank), shard_map, dtype))
+            self._nodes = NodeTopology(self._shm, self._peers)
+            self._nodes.wait_for_old_savers(run_folder, settings.save_timeout, notify)
             self._start_saver(model_files, host_bytes(shard_map, dtype, mesh.device))
-            self.buffers = FlatBuffers(plan, mesh.rank, dtype, mesh.device, self._exporter.allocate)
-            self._checkpointer = Checkpointer(settings, run_folder, self.buffers, self._peers, model_files, notify)
         except BaseException:
             self.abandon()
             raise
@@ -91,11 +87,20 @@ class CheckpointManager:
         """The run's, wherever it has been moved to."""
         return self._history.destination.folder.path
 
+    def attach(self, buffers: FlatBuffers) -> None:
+        """Borrow the train state's buffers, which must be shareable."""
+        self._buffers = buffers
+        self._checkpointer = Checkpointer(
+            self._settings, self._history.history.folder, buffers, self._peers, self._model_files, self._notify
+        )
+
     def resume(self) -> TrainerState | None:
         """Fill the owned extents from the state that the run goes on from, in RAM or on disk. None means a new run."""
         self._history.refuse_if_moved()
-        areas = Areas(self._area, self._source)
-        self._start = start = resume(self._history, areas, self._checkpointer, self._identity, self._settings.has_ema)
+        directories = ShmDirectories(self._shm, self._source)
+        self._start = start = resume(
+            self._history, directories, self._checkpointer, self._identity, self._settings.has_ema
+        )
         if start.slot:
             self._ring.start_from(*start.slot)
         self._saved_step, self.rolled_back = start.saved_step, start.survey.rollback is not None
@@ -105,97 +110,96 @@ class CheckpointManager:
         """Call once the masters are loaded."""
         start, self._start, self._step = self._start, None, step
         assert start is not None
-        weights = partial(magnitude, [Owned.of(self.buffers)], self._peers)
+        weights = partial(magnitude, [Owned.of(self._buffers)], self._peers)
         self._history.refuse_if_moved()
-        self._history.start(self._job, start.survey, start.progress, self._area.path.name, weights)
+        self._history.start(self._job, start.survey, start.progress, self._shm.path.name, weights)
         # What a dead job left of later steps goes before any rank can make them anew.
         all_or_fail(self._peers, self._drop_old_snapshots)
-        meeting = self._open_meeting()
-        if self._link:
-            self._brief_saver(self._link, meeting, start.ema)
-        self._publisher = Publisher(self.folder, self.buffers, self._exporter, self._mesh.timeout / 2, self._notify)
+        rendezvous = self._open_rendezvous()
+        if self._saver:
+            self._configure_saver(self._saver, rendezvous, start.ema)
+        self._live_server = LiveServer(self.folder, self._buffers, self._mesh.timeout / 2, self._notify)
 
     def before_update(self) -> None:
         """Wait until the state may change."""
-        if self._link:
-            self._link.await_copy()
+        if self._saver:
+            self._saver.await_copy()
         self._follow_folder()
-        if self._link and self._duty and self._rebuilds and not self._ring.slots.is_intact():
-            self._rebuild_slots(self._link, self._duty)
+        if self._saver and self._config and self._rebuilds and not self._ring.slots.is_intact():
+            self._rebuild_slots(self._saver, self._config)
         if self._settings.saves_at(self._step + 1) or self._settings.snapshots_at(self._step + 1):
             self._expect_save(self._step + 1)
-        if self._publisher:
-            self._publisher.arrive(self._step)
+        if self._live_server:
+            self._live_server.arrive(self._step)
 
     def after_step(self, progress: TrainerState) -> None:
         settings, self._step = self._settings, progress.step
         self._history.observe(progress)
         write = settings.saves_at(progress.step)
-        if self._link:
-            write = write and self._disk_is_free(self._link, progress.step)
-            if not self._spares_snapshots(self._link, write) and (write or settings.snapshots_at(progress.step)):
+        if self._saver:
+            write = write and self._disk_is_free(self._saver, progress.step)
+            if not self._spares_snapshots(self._saver, write) and (write or settings.snapshots_at(progress.step)):
                 ema_weight = settings.ema_weight(progress.step, progress.trainer.get("record", {}))
-                self._snapshot(self._link, progress, ema_weight, write)
+                self._snapshot(self._saver, progress, ema_weight, write)
         elif write:
             self._save_blocking(progress)
 
     def hurry(self) -> None:
         """The job is asked to stop. Any thread may call this."""
         asked_to_stop.set()
-        if link := self._link:
-            link.hurry()
+        if saver := self._saver:
+            saver.hurry()
 
     def way_back(self) -> str:
         """Advice for a run that has diverged. Not a collective."""
-        if self._link:
+        if self._saver:
             with suppress(PlaitError):
-                self._link.await_write()  # Its rotation decides what is left.
+                self._saver.await_write()  # Its rotation decides what is left.
         return self._history.way_back()
 
     def finish(self, progress: TrainerState) -> None:
         """Make this step durable, then end the saver and free the RAM."""
         try:
-            if link := self._link:
-                link.await_copy()
-                link.await_write()
+            if saver := self._saver:
+                saver.await_copy()
+                saver.await_write()
             self._follow_folder()
             if progress.step != self._saved_step:
                 all_or_fail(self._peers, lambda: self._expect_save(progress.step))
-            if link:
+            if saver:
                 if progress.step != self._saved_step:
-                    self._write_last(link, progress)
+                    self._write_last(saver, progress)
                 self._peers.gather_json(None)  # A saver that left now could reset a connection that another reads.
-                link.goodbye()
-                self._link = None
+                saver.goodbye()
+                self._saver = None
             elif progress.step != self._saved_step:
                 self._save_blocking(progress)
             self._peers.gather_json(None)  # No saver is left that could still be reserving a slot.
-            self._area.remove()
+            self._shm.remove()
             self._peers.gather_json(None)
         finally:
             self.abandon()
 
     def abandon(self) -> None:
         """Stop, and leave the snapshots: the saver puts the newest on disk and ends by itself. Not a collective."""
-        if self._publisher:
-            self._publisher.close()
-        if self._link:
-            self._link.leave()
-        self._link = self._publisher = self._store = self._start = None
+        if self._live_server:
+            self._live_server.close()
+        if self._saver:
+            self._saver.leave()
+        self._saver = self._live_server = self._store = self._start = None
         with suppress(AttributeError):
             del self._ring  # Its open files would keep their RAM.
-        self._exporter.close()
-        self._area.leave()
+        self._shm.leave()
         self._history.close()
 
     def _drop_old_snapshots(self) -> None:
-        record_failure(self._area, None)
-        self._area.note_on_disk(False)
+        record_failure(self._shm, None)
+        self._shm.note_on_disk(False)
         if self._ring.newest:
             self._ring.slots.keep_only(self._ring.order[0])
-        elif self._machines.keeps_area:
-            self._area.empty()
-            if self._link or read_run_id(self.folder) is not None:
+        elif self._nodes.is_leader:
+            self._shm.empty()
+            if self._saver or read_run_id(self.folder) is not None:
                 mark_run(self.folder, self._job)  # Machines that are not in this job may hold some too.
 
     def _start_saver(self, model_files: Mapping[str, Path], buffer_bytes: int) -> None:
@@ -205,88 +209,90 @@ class CheckpointManager:
         if self._mesh.rank == 0:
             needed += sum(path.stat().st_size for path in model_files.values())
         if wanted:
-            self._machines.free_what_is_spent(self._notify)
-        if wanted and (shortage := self._machines.shortage(needed, buffer_bytes)):
+            self._nodes.free_unneeded(self._notify)
+        if wanted and (shortage := self._nodes.shortage(needed, buffer_bytes)):
             remedy = "Enlarge it (Docker: --shm-size), or free what `plait checkpoint list` shows"
             if settings.keeps_snapshots:
                 flag = "--flash-steps" if settings.flash_steps else "--ema-decay"
                 raise PlaitError(f"no room for snapshots: {shortage}. {remedy}, or drop {flag}.")
             self._notify(f"no room to save in the background, so each save will block: {shortage}. {remedy}.")
             wanted = False
-        all_or_fail(self._peers, lambda: self._area.hold() if wanted or self._area.exists() else None)
+        all_or_fail(self._peers, lambda: self._shm.hold() if wanted or self._shm.exists() else None)
         if wanted:
-            assert self._area.lock is not None
-            self._link = SaverClient(self._mesh, self._area.lock, settings.save_timeout, self._notify, self._on_saved)
+            assert self._shm.lock is not None
+            self._saver = SaverClient(self._mesh, self._shm.lock, settings.save_timeout, self._notify, self._on_saved)
 
-    def _open_meeting(self) -> Meeting | None:
+    def _open_rendezvous(self) -> Rendezvous | None:
         mine = None
-        if self._link and self._peers.size > 1 and self._peers.index == 0:
+        if self._saver and self._peers.size > 1 and self._peers.index == 0:
             # Containers may share a host name and its memory, and yet not its loopback.
             one_launcher = int(os.environ.get("LOCAL_WORLD_SIZE", self._peers.size)) == self._peers.size
-            meeting, self._store = open_meeting(one_launcher and self._machines.count == 1, self._mesh.timeout)
-            mine = meeting.model_dump()
+            rendezvous, self._store = open_rendezvous(one_launcher and self._nodes.count == 1, self._mesh.timeout)
+            mine = rendezvous.model_dump()
         first = self._peers.gather_json(mine)[0]
-        return Meeting.model_validate(first) if first else None
+        return Rendezvous.model_validate(first) if first else None
 
-    def _brief_saver(self, link: SaverClient, meeting: Meeting | None, stored_ema: torch.Tensor | None) -> None:
+    def _configure_saver(
+        self, saver: SaverClient, rendezvous: Rendezvous | None, stored_ema: torch.Tensor | None
+    ) -> None:
         settings, rank, ring = self._settings, self._mesh.rank, self._ring
-        origin = self._origin(read_run_id(self.folder) if ring.newest else self._job)
+        metadata = self._metadata(read_run_id(self.folder) if ring.newest else self._job)
         files = {} if rank else self._checkpointer.model_files
-        all_or_fail(self._peers, lambda: ring.set_up(settings.slot_count, origin, files))
+        all_or_fail(self._peers, lambda: ring.set_up(settings.slot_count, metadata, files))
         if settings.has_ema and not (ring.newest and ring.newest.has_ema):
             self._start_ema(stored_ema)
-        self._duty = duty = Duty(
-            area=self._area.path,
+        self._config = config = SaverConfig(
+            shm=self._shm.path,
             rank=rank,
-            origin=origin,
+            metadata=metadata,
             slots=ring.order,
             has_ema=settings.has_ema,
             has_frozen=ring.newest is not None,
-            keep_after_rescue=settings.keeps_snapshots,
-            meeting=meeting,
-            threads=saver_threads(self._mesh.device, self._machines.local_ranks),
-            copy_timeout=link.copy_timeout,
+            keep_snapshots=settings.keeps_snapshots,
+            rendezvous=rendezvous,
+            threads=saver_threads(self._mesh.device, self._nodes.local_ranks),
+            copy_timeout=saver.copy_timeout,
             write_timeout=settings.save_timeout,
         )
-        problems = self._peers.gather_json(link.begin(duty, self._exporter, self.buffers, ring.slots))
-        link.await_meeting()
+        problems = self._peers.gather_json(saver.begin(config, self._buffers, ring.slots))
+        saver.await_rendezvous()
         if ranks := [rank for rank, problem in enumerate(problems) if problem]:
             self._notify(
                 f"the savers of ranks {ranks} cannot map their buffers ({problems[ranks[0]]}), so those ranks make "
                 "their own copies, on a side stream"
             )
 
-    def _origin(self, run_id: str | None) -> Origin:
+    def _metadata(self, run_id: str | None) -> SnapshotMetadata:
         settings = self._settings.model_copy(update={"checkpoint_dir": self._history.destination.checkpoint_dir})
-        return Origin.of(self._history.history, run_id, self._identity, self.buffers, settings.for_any_process())
+        return SnapshotMetadata.of(
+            self._history.history, run_id, self._identity, self._buffers, settings.for_any_process()
+        )
 
-    def _rebuild_slots(self, link: SaverClient, duty: Duty) -> None:
+    def _rebuild_slots(self, saver: SaverClient, config: SaverConfig) -> None:
         """Each rank does this by itself. Until now it has worked on in the removed files."""
         ring, outcome = self._ring, "they are made again, and saving goes on"
         try:
-            ring.rebuild(self._origin(duty.origin.run_id))
+            ring.rebuild(self._metadata(config.metadata.run_id))
         except (OSError, PlaitError) as error:
             self._rebuilds = False
             outcome = f"they cannot be made again ({error}), so checkpoints go on, but no snapshot survives a crash"
         else:
-            duty = duty.model_copy(update={"slots": ring.order, "has_frozen": ring.newest is not None})
-            link.begin(duty, self._exporter, self.buffers, ring.slots)
-        if self._machines.keeps_area:
+            config = config.model_copy(update={"slots": ring.order, "has_frozen": ring.newest is not None})
+            saver.begin(config, self._buffers, ring.slots)
+        if self._nodes.is_leader:
             warn = to_stderr if self._mesh.rank else self._notify
             with suppress(OSError):  # At logout the terminal goes too.
-                warn(
-                    f"warning: the job's files in {self._area.path} were removed, as systemd does at logout; {outcome}"
-                )
+                warn(f"warning: the job's files in {self._shm.path} were removed, as systemd does at logout; {outcome}")
 
     def _follow_folder(self) -> None:
-        if self._history.follow_folder() and self._duty:
-            self._ring.describe(self._origin(self._duty.origin.run_id))
+        if self._history.follow_folder() and self._config:
+            self._ring.describe(self._metadata(self._config.metadata.run_id))
 
     def _expect_save(self, step: int) -> None:
-        if self._history.expect_save(step) and self._duty and self._duty.origin.run_id:
-            mark_run(self.folder, self._duty.origin.run_id)
+        if self._history.expect_save(step) and self._config and self._config.metadata.run_id:
+            mark_run(self.folder, self._config.metadata.run_id)
 
-    def _spares_snapshots(self, link: SaverClient, write: bool) -> bool:
+    def _spares_snapshots(self, saver: SaverClient, write: bool) -> bool:
         """Whether to take none of this step. When steps begin to fail, the last good state may be in RAM alone.
 
         One failed step proves nothing, and changes no weight, so it merely takes no slot. At the second, the good
@@ -295,9 +301,9 @@ class CheckpointManager:
         health, ring = self._history.health, self._ring
         failed = health.step - health.finite_step
         if failed == 2 and self._settings.keeps_snapshots and (good := ring.last_before(health.finite_step)):
-            link.await_write()
-            link.write(*good)
-            link.await_write()
+            saver.await_write()
+            saver.write(*good)
+            saver.await_write()
         return failed == 1 and not write
 
     def _start_ema(self, stored: torch.Tensor | None) -> None:
@@ -307,39 +313,42 @@ class CheckpointManager:
         row = slots.rows(slot, has_ema=True)[EMA_ROW]
         if self._ring.newest:
             self._notify(f"step {self._step} has no EMA, which therefore starts from its weights")
-        source = self.buffers.master if stored is None else stored
+        source = self._buffers.master if stored is None else stored
         for values, average in slots.trained.pairs(source, row):
             average.copy_(values)
 
-    def _disk_is_free(self, link: SaverClient, step: int) -> bool:
+    def _disk_is_free(self, saver: SaverClient, step: int) -> bool:
         """At most one write is in flight, and none is queued. A slow one must not hold up the snapshots."""
         if not self._settings.flash_steps:
-            link.await_write()
+            saver.await_write()
             return True
-        hopeful = link.last_write_seconds <= SLOW_WRITE_SECONDS
-        patience = SLOW_WRITE_SECONDS - (link.write_age() or 0) if hopeful else 0
-        if all(self._peers.gather_json(link.write_ends_within(patience))):
+        hopeful = saver.last_write_seconds <= SLOW_WRITE_SECONDS
+        patience = SLOW_WRITE_SECONDS - (saver.write_age() or 0) if hopeful else 0
+        if all(self._peers.gather_json(saver.write_ends_within(patience))):
             return True
         self._notify(f"skipping checkpoint-{step}, because checkpoint-{self._saved_step} is still being written")
         return False
 
-    def _snapshot(self, link: SaverClient, progress: TrainerState, ema_weight: float, write: bool) -> None:
-        label = Label.of(self._history.stamp(progress), self._job, self._settings.has_ema)
+    def _snapshot(self, saver: SaverClient, progress: TrainerState, ema_weight: float, write: bool) -> None:
+        slot_metadata = SlotMetadata.of(self._history.stamp(progress), self._job, self._settings.has_ema)
         self._saved_step = progress.step if write else self._saved_step
-        link.snapshot(self._ring.take(label, write), label, ema_weight, write)
+        saver.snapshot(self._ring.take(slot_metadata, write), slot_metadata, ema_weight, write)
 
-    def _write_last(self, link: SaverClient, progress: TrainerState) -> None:
-        if (label := self._ring.newest) and (label.job, label.step) == (self._job, progress.step):
-            link.write(self._ring.order[0], label)
+    def _write_last(self, saver: SaverClient, progress: TrainerState) -> None:
+        if (slot_metadata := self._ring.newest) and (slot_metadata.job, slot_metadata.step) == (
+            self._job,
+            progress.step,
+        ):
+            saver.write(self._ring.order[0], slot_metadata)
         else:
-            self._snapshot(link, progress, ema_weight=0.0, write=True)
-            link.await_copy()
-        link.await_write()
+            self._snapshot(saver, progress, ema_weight=0.0, write=True)
+            saver.await_copy()
+        saver.await_write()
 
     def _save_blocking(self, progress: TrainerState) -> None:
-        stamped = measured(self._history.stamp(progress), [Owned.of(self.buffers)], self._peers)
+        stamped = measured(self._history.stamp(progress), [Owned.of(self._buffers)], self._peers)
         self._history.destination.save(partial(self._checkpointer.save_in, progress=stamped), self._peers, self._notify)
         self._saved_step = progress.step
         self._on_saved(progress.step)
-        if self._machines.keeps_area:
-            self._area.empty()  # A snapshot that this job resumed from is now out of date.
+        if self._nodes.is_leader:
+            self._shm.empty()  # A snapshot that this job resumed from is now out of date.

@@ -4,56 +4,56 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from plait.snapshot.shm_directory import Origin, ShmDirectory
-from plait.snapshot.slots import MOST_SLOTS, Label, Slots
+from plait.snapshot.shm_directory import ShmDirectory, SnapshotMetadata
+from plait.snapshot.slots import MAX_SLOTS, SlotMetadata, Slots
 
 _REMOVAL_SECONDS = 0.5  # For whatever is clearing /dev/shm to finish.
 
 
 class Ring:
-    def __init__(self, area: ShmDirectory, slots: Slots) -> None:
-        self._area, self.slots = area, slots
+    def __init__(self, shm: ShmDirectory, slots: Slots) -> None:
+        self._shm, self.slots = shm, slots
         self.order: list[int] = []  # From the newest snapshot's slot to the oldest's.
         self.writing: int | None = None  # The slot of the last write, which may still be in flight.
-        self._labels: dict[int, Label] = {}
+        self._committed: dict[int, SlotMetadata] = {}
         self._model_files: Mapping[str, bytes] = {}
 
     @property
-    def newest(self) -> Label | None:
-        return self._labels.get(self.order[0]) if self.order else None
+    def newest(self) -> SlotMetadata | None:
+        return self._committed.get(self.order[0]) if self.order else None
 
-    def start_from(self, slot: int, label: Label) -> None:
-        self.order, self._labels = [slot], {slot: label}
+    def start_from(self, slot: int, slot_metadata: SlotMetadata) -> None:
+        self.order, self._committed = [slot], {slot: slot_metadata}
         self.slots.hold(self.order, create=False)
 
-    def set_up(self, count: int, origin: Origin, model_files: Mapping[str, bytes]) -> None:
-        self.order = [*self.order, *(slot for slot in range(MOST_SLOTS) if slot not in self.order)][:count]
+    def set_up(self, count: int, metadata: SnapshotMetadata, model_files: Mapping[str, bytes]) -> None:
+        self.order = [*self.order, *(slot for slot in range(MAX_SLOTS) if slot not in self.order)][:count]
         self._model_files = model_files
-        self._area.hold()
-        self.slots.set_up(origin, model_files)
+        self._shm.hold()
+        self.slots.set_up(metadata, model_files)
         self.slots.hold(self.order, create=True)
         if not self.slots.is_intact():  # The slot that the job resumed from has been removed since.
-            self.rebuild(origin)
+            self.rebuild(metadata)
 
-    def take(self, label: Label, write: bool) -> int:
+    def take(self, slot_metadata: SlotMetadata, write: bool) -> int:
         """The slot for a new snapshot. With a write due, the last one has ended. A lone slot is used only then."""
         slot = next(slot for slot in reversed(self.order) if write or slot != self.writing)
         self.order.insert(0, self.order.pop(self.order.index(slot)))
-        self._labels[slot] = label
+        self._committed[slot] = slot_metadata
         self.writing = slot if write else self.writing
         return slot
 
-    def last_before(self, step: int) -> tuple[int, Label] | None:
+    def last_before(self, step: int) -> tuple[int, SlotMetadata] | None:
         """The newest snapshot from before `step`, or failing that, that step's own."""
-        found = [(slot, label) for slot, label in self._labels.items() if label.step <= step]
+        found = [(slot, slot_metadata) for slot, slot_metadata in self._committed.items() if slot_metadata.step <= step]
         return max(found, key=lambda it: (it[1].step < step, it[1].step), default=None)
 
-    def rebuild(self, origin: Origin) -> None:
+    def rebuild(self, metadata: SnapshotMetadata) -> None:
         """Make the files again after they were removed. Call between two copies."""
         time.sleep(_REMOVAL_SECONDS)
-        self._area.hold()
-        self.slots = self.slots.rebuild(origin, self._model_files, self.order, self._labels)
+        self._shm.hold()
+        self.slots = self.slots.rebuild(metadata, self._model_files, self.order, self._committed)
 
-    def describe(self, origin: Origin) -> None:
+    def describe(self, metadata: SnapshotMetadata) -> None:
         with suppress(FileNotFoundError):
-            self.slots.set_up(origin, {})
+            self.slots.set_up(metadata, {})

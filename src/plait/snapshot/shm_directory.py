@@ -34,7 +34,7 @@ RUN_ID_FILE = "run-id"  # In the run's folder. It names the snapshots that may b
 _ON_DISK_FILE = "on-disk"  # In an area whose newest snapshot has been written as a checkpoint.
 
 
-class Origin(BaseModel):
+class SnapshotMetadata(BaseModel):
     """All that it takes to turn a rank's snapshots into a checkpoint with no trainer."""
 
     version: int = FORMAT_VERSION
@@ -81,9 +81,9 @@ class Origin(BaseModel):
         """Whether `run_folder` is a mere copy of the run's, judged by the snapshots alone."""
         return self.run is None and (folder := self.locate()) is not None and not folder.samefile(run_folder)
 
-    def is_superseded(self, area: "ShmDirectory", record: Record | None) -> bool:
+    def is_superseded(self, shm: "ShmDirectory", record: Record | None) -> bool:
         """Whether a later job of the run has used this area on other machines, and not these snapshots."""
-        if record is None or record.area != area.path.name or self.run not in (None, record.lineage.run):
+        if record is None or record.area != shm.path.name or self.run not in (None, record.lineage.run):
             return False
         return record.recency[0] > self.began
 
@@ -110,10 +110,10 @@ class ShmDirectory:
             if re.fullmatch(rf"plait-{os.getuid()}-[0-9a-f-]+", record.area or ""):
                 return cls(RAM / str(record.area))
         elif run_id := read_run_id(run_folder):  # It is from before lineages, and may have moved.
-            for area in [cls.named_after(run_folder), *cls.all()]:
+            for shm in [cls.named_after(run_folder), *cls.all()]:
                 with contextlib.suppress(PlaitError):
-                    if area.exists() and (origin := area.any_origin()) and origin.run_id == run_id:
-                        return area
+                    if shm.exists() and (metadata := shm.any_metadata()) and metadata.run_id == run_id:
+                        return shm
         return cls.named_after(run_folder)
 
     @classmethod
@@ -133,19 +133,19 @@ class ShmDirectory:
     def ranks(self) -> list[int]:
         return sorted(int(path.parent.name.removeprefix("rank-")) for path in self.path.glob("rank-*/origin.json"))
 
-    def origin(self, rank: int) -> Origin | None:
+    def metadata(self, rank: int) -> SnapshotMetadata | None:
         try:
             stored = json.loads((self.rank_folder(rank) / "origin.json").read_bytes())
             if stored["version"] != FORMAT_VERSION:
                 raise PlaitError(
                     f"another version of Plait left snapshots in {self.path}; persist or free them with it"
                 )
-            return Origin.model_validate(stored)
+            return SnapshotMetadata.model_validate(stored)
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def any_origin(self) -> Origin | None:
-        return next(filter(None, map(self.origin, self.ranks())), None)
+    def any_metadata(self) -> SnapshotMetadata | None:
+        return next(filter(None, map(self.metadata, self.ranks())), None)
 
     def nbytes(self) -> int:
         total = 0
@@ -195,17 +195,17 @@ class ShmDirectory:
         with contextlib.suppress(OSError):
             (self.path / _ON_DISK_FILE).touch() if is_on_disk else (self.path / _ON_DISK_FILE).unlink()
 
-    def is_spent(self) -> bool:
+    def is_unneeded(self) -> bool:
         """Whether nothing is lost by freeing it. A folder that cannot be found may have been moved, not deleted."""
-        if (origin := self.any_origin()) is None:
+        if (metadata := self.any_metadata()) is None:
             return True
-        if origin.host != socket.gethostname():  # Another container's, whose folders this one may not see.
+        if metadata.host != socket.gethostname():  # Another container's, whose folders this one may not see.
             return False
         if not any(self.path.glob("rank-*/?.json")):
             return True
-        if (folder := origin.locate()) is None:
+        if (folder := metadata.locate()) is None:
             return (self.path / _ON_DISK_FILE).exists()
-        return origin.run_id != read_run_id(folder) and origin.is_superseded(self, read_record(folder))
+        return metadata.run_id != read_run_id(folder) and metadata.is_superseded(self, read_record(folder))
 
     def empty(self) -> None:
         for folder in self.path.glob("rank-*") if self._locks_path() else ():
@@ -243,16 +243,16 @@ def name_of(run_folder: Path) -> str:
     return f"plait-{os.getuid()}-{hashlib.sha256(os.fsencode(run_folder.resolve())).hexdigest()[:16]}"
 
 
-def sweep() -> list[ShmDirectory]:
+def free_unneeded() -> list[ShmDirectory]:
     """Free the areas of dead jobs that no run can need. Returns those that are kept, though no folder claims them."""
     unclaimed = []
-    for area in ShmDirectory.all():
+    for shm in ShmDirectory.all():
         # What cannot be judged stays.
-        with contextlib.suppress(PlaitError, OSError), area.claimed() as idle:
-            if idle and area.is_spent():
-                area.remove()
-            elif idle and (origin := area.any_origin()) and not origin.is_current():
-                unclaimed.append(area)
+        with contextlib.suppress(PlaitError, OSError), shm.claimed() as idle:
+            if idle and shm.is_unneeded():
+                shm.remove()
+            elif idle and (metadata := shm.any_metadata()) and not metadata.is_current():
+                unclaimed.append(shm)
     return unclaimed
 
 

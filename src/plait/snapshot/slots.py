@@ -26,17 +26,17 @@ from torch import Tensor
 
 from plait.checkpoint.trainer_state import TrainerState
 from plait.layout.shard_map import Extent, ShardMap
-from plait.snapshot.ipc import map_file
-from plait.snapshot.shm_directory import Origin
+from plait.snapshot.shm_directory import SnapshotMetadata
 from plait.state.buffers import STATE_ROWS
+from plait.state.ipc import map_file
 from plait.state.owned import Owned
 
 ROWS = (*STATE_ROWS, "ema")
 EMA_ROW = ROWS.index("ema")
-MOST_SLOTS = 3
+MAX_SLOTS = 3
 
 
-class Label(BaseModel):
+class SlotMetadata(BaseModel):
     job: str  # A restarted job may take a step again with other settings, so slots of two jobs never mix.
     step: int
     has_ema: bool
@@ -87,12 +87,12 @@ class Slots:
     def nbytes(self, count: int, has_ema: bool) -> int:
         return count * self._slot_bytes(has_ema) + self.frozen.size * self._dtype.itemsize
 
-    def set_up(self, origin: Origin, model_files: Mapping[str, bytes]) -> None:
+    def set_up(self, metadata: SnapshotMetadata, model_files: Mapping[str, bytes]) -> None:
         self.folder.mkdir(exist_ok=True)
         for name, content in model_files.items():
             (self.folder / "model" / name).parent.mkdir(parents=True, exist_ok=True)
             _replace(self.folder, f"model/{name}", content)
-        _replace(self.folder, "origin.json", origin.model_dump_json().encode())
+        _replace(self.folder, "origin.json", metadata.model_dump_json().encode())
 
     def hold(self, slots: Iterable[int], *, create: bool) -> None:
         """Keep the slots' files open for as long as this object lives, so that they work on if they are removed."""
@@ -104,18 +104,22 @@ class Slots:
         return (self.folder / "origin.json").exists() and all(os.fstat(file).st_nlink for file in self._held.values())
 
     def rebuild(
-        self, origin: Origin, model_files: Mapping[str, bytes], slots: list[int], labels: Mapping[int, Label]
+        self,
+        metadata: SnapshotMetadata,
+        model_files: Mapping[str, bytes],
+        slots: list[int],
+        committed: Mapping[int, SlotMetadata],
     ) -> "Slots":
         """New files in place of removed ones, with the same contents."""
         shutil.rmtree(self.folder, ignore_errors=True)
         new = Slots(self.folder, self._map, self._dtype)
-        new.set_up(origin, model_files)
+        new.set_up(metadata, model_files)
         new.hold(slots, create=True)
         # The first slot has the EMA even before it has a label.
-        for name in {"frozen", *(f"{slot}.state" for slot in (slots[0], *labels))}:
+        for name in {"frozen", *(f"{slot}.state" for slot in (slots[0], *committed))}:
             shutil.copyfile(self._file(name), new._file(name))
-        for slot, label in labels.items():
-            new.label(slot, label)
+        for slot, slot_metadata in committed.items():
+            new.slot_metadata(slot, slot_metadata)
         return new
 
     def model_files(self) -> dict[str, bytes]:
@@ -139,25 +143,25 @@ class Slots:
         named = dict(zip(ROWS, rows, strict=False))
         return Owned(self.trained.extents, named, self.frozen.extents, self.frozen_weights())
 
-    def labels(self) -> dict[int, Label]:
+    def committed(self) -> dict[int, SlotMetadata]:
         """Of the whole slots."""
         found = {}
-        for slot in range(MOST_SLOTS):
+        for slot in range(MAX_SLOTS):
             with contextlib.suppress(OSError, ValueError):
-                label = Label.model_validate_json((self.folder / f"{slot}.json").read_bytes())
-                self.owned(self.rows(slot, label.has_ema))  # Fails if a file is missing or short.
-                found[slot] = label
+                slot_metadata = SlotMetadata.model_validate_json((self.folder / f"{slot}.json").read_bytes())
+                self.owned(self.rows(slot, slot_metadata.has_ema))  # Fails if a file is missing or short.
+                found[slot] = slot_metadata
         return found
 
-    def label(self, slot: int, label: Label) -> None:
-        _replace(self.folder, f"{slot}.json", label.model_dump_json().encode())
+    def slot_metadata(self, slot: int, slot_metadata: SlotMetadata) -> None:
+        _replace(self.folder, f"{slot}.json", slot_metadata.model_dump_json().encode())
 
-    def unlabel(self, slot: int) -> None:
+    def invalidate(self, slot: int) -> None:
         (self.folder / f"{slot}.json").unlink(missing_ok=True)
 
     def keep_only(self, kept: int) -> None:
-        for slot in set(range(MOST_SLOTS)) - {kept}:
-            self.unlabel(slot)
+        for slot in set(range(MAX_SLOTS)) - {kept}:
+            self.invalidate(slot)
             (self.folder / f"{slot}.state").unlink(missing_ok=True)
 
     def _file(self, name: str) -> Path:

@@ -26,8 +26,8 @@ class Arrivals:
     that uses its child's weight, and a reference that the user keeps.
     """
 
-    def __init__(self, module: nn.Module, weights: Mapping[nn.Parameter, Weight], overlap: GradientReducer) -> None:
-        self._weights, self._overlap = weights, overlap
+    def __init__(self, module: nn.Module, weights: Mapping[nn.Parameter, Weight], reducer: GradientReducer) -> None:
+        self._weights, self._reducer = weights, reducer
         self._awaited_class = _awaited_class(self._await)
         self._own_views = self._count_views()
         self._is_plain = all(type(parameter) is nn.Parameter for parameter in weights) and not any(
@@ -46,18 +46,18 @@ class Arrivals:
             parameter.__class__ = self._awaited_class
 
     def await_all(self) -> None:
-        self._overlap.await_gathers()
+        self._reducer.await_gathers()
         for parameter in self._weights:
             if type(parameter) is self._awaited_class:
                 parameter.__class__ = nn.Parameter
 
     def _await(self, parameter: nn.Parameter) -> None:
         if buckets := self._weights[parameter].buckets:
-            self._overlap.await_gathers(buckets[-1])
+            self._reducer.await_gathers(buckets[-1])
         parameter.__class__ = nn.Parameter
 
     def _count_views(self) -> int:
-        return torch._C._storage_Use_Count(self._overlap.buffers.parameters.untyped_storage()._cdata)
+        return torch._C._storage_Use_Count(self._reducer.buffers.parameters.untyped_storage()._cdata)
 
 
 def _awaited_class(wait: Callable[[nn.Parameter], None]) -> type[nn.Parameter]:

@@ -47,21 +47,21 @@ def take_first_ranks_weights(weights: Mapping[str, Tensor], mesh: Mesh, buffers:
 class BoundModule:
     """Made once the buffers hold the weights. A step is `backward`s, `before_update`, the update, `after_update`."""
 
-    def __init__(self, module: nn.Module, overlap: GradientReducer, buffer_values: Mapping[str, Tensor]) -> None:
+    def __init__(self, module: nn.Module, reducer: GradientReducer, buffer_values: Mapping[str, Tensor]) -> None:
         """The module's buffers take rank 0's `buffer_values`, or else the values that they have there."""
-        self.module, self.overlap = module, overlap
+        self.module, self.reducer = module, reducer
         self.parameters = plain_parameters(module)
-        self.trained = {name: it for name, it in self.parameters.items() if name not in overlap.buffers.plan.frozen}
+        self.trained = {name: it for name, it in self.parameters.items() if name not in reducer.buffers.plan.frozen}
         self._used: set[str] = set()
         for name, parameter in self.parameters.items():
-            parameter.grad, parameter.data = None, overlap.weights[name].value
+            parameter.grad, parameter.data = None, reducer.weights[name].value
         self._place_buffers(buffer_values)
         self._hooks = []
         for name, parameter in self.trained.items():
             self._hooks.append(parameter.register_hook(partial(self._protect_stand_in, name)))
             self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, name)))
         self._stand_ins = {name: HeldGradient.of(parameter) for name, parameter in self.trained.items()}
-        self._arrivals = Arrivals(module, {it: overlap.weights[name] for name, it in self.trained.items()}, overlap)
+        self._arrivals = Arrivals(module, {it: reducer.weights[name] for name, it in self.trained.items()}, reducer)
         self._marks = self._read_marks()
         self._steps = 0
         self._in_backward = self._complete = self._spoiled = self._can_watch = False
@@ -77,7 +77,7 @@ class BoundModule:
             self._refuse_changes(self._unlike_marks())
         self._remove_stand_ins()
         if last:
-            self.overlap.expect(1)
+            self.reducer.expect(1)
         self._in_backward, self._complete = True, last
         try:
             loss.backward()
@@ -95,7 +95,7 @@ class BoundModule:
         self._arrivals.await_all()
         self._refuse_changes(self._unlike_marks() or (self._unlike_masters() if self._steps < _STEPS_COMPARED else []))
         self._remove_stand_ins()
-        self._can_watch = self.overlap.enabled and self.overlap.mesh.shard.size > 1 and self._arrivals.can_watch()
+        self._can_watch = self.reducer.enabled and self.reducer.mesh.shard.size > 1 and self._arrivals.can_watch()
         used, self._used, self._complete = self._used, set(), False
         return used
 
@@ -106,7 +106,7 @@ class BoundModule:
         if self._can_watch:
             self._arrivals.watch()
         else:
-            self.overlap.await_gathers()
+            self.reducer.await_gathers()
 
     def extras(self) -> dict[str, Tensor]:
         return {name: download(it) for name, it in saved_buffers(self.module).items()}
@@ -126,7 +126,7 @@ class BoundModule:
             parameter.data = parameter.data.clone()
 
     def _place_buffers(self, values: Mapping[str, Tensor]) -> None:
-        mesh, dtype = self.overlap.mesh, self.overlap.buffers.parameters.dtype
+        mesh, dtype = self.reducer.mesh, self.reducer.buffers.parameters.dtype
         fill_empty_buffers(self.module, values)
         for name, owner, key in buffer_places(self.module):
             buffer = getattr(owner, key)
@@ -152,7 +152,7 @@ class BoundModule:
             return
         self._used.add(name)
         try:
-            self.overlap.weights[name].add_gradient(gradient.to_dense() if gradient.is_sparse else gradient)
+            self.reducer.weights[name].add_gradient(gradient.to_dense() if gradient.is_sparse else gradient)
         except PlaitError:
             raise PlaitError(
                 f"{name} got a second gradient in one backward pass, after the first had been sent. Reentrant "
@@ -190,7 +190,7 @@ class BoundModule:
             )
 
     def _unlike_masters(self) -> list[str]:
-        buffers = self.overlap.buffers
+        buffers = self.reducer.buffers
         return [
             span.parameter
             for span in buffers.map.param_ranges

@@ -104,9 +104,9 @@ class GradientReducer:
 class Weight:
     """A parameter's views into the flat buffers. Its value cannot be had before the last update has arrived."""
 
-    def __init__(self, overlap: GradientReducer, place: Placement) -> None:
-        buffers, flat = overlap.buffers, place.flat
-        self.name, self.uses, self._overlap = place.spec.name, place.uses, overlap
+    def __init__(self, reducer: GradientReducer, place: Placement) -> None:
+        buffers, flat = reducer.buffers, place.flat
+        self.name, self.uses, self._reducer = place.spec.name, place.uses, reducer
         self._value = part(buffers.parameters, flat).view(place.shape)
         self.buckets = range(0)
         if not place.spec.frozen:
@@ -119,7 +119,7 @@ class Weight:
     @property
     def value(self) -> Tensor:
         if self.buckets:
-            self._overlap.await_gathers(self.buckets[-1])
+            self._reducer.await_gathers(self.buckets[-1])
         return self._value
 
     def add_gradient(self, gradient: Tensor) -> None:
@@ -128,4 +128,4 @@ class Weight:
 
     def gradient_ready(self) -> None:
         """Report that one backward pass has added one use's gradient."""
-        self._overlap.gradient_ready(self)
+        self._reducer.gradient_ready(self)

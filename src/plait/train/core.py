@@ -66,8 +66,10 @@ class Core:
         if saving:
             settings, folder, identity, model_files, on_saved = saving
             self.vault = CheckpointManager(settings, folder, plan, dtype, mesh, model_files, notify, on_saved, identity)
-        self.buffers = self.vault.buffers if self.vault else FlatBuffers(plan, mesh.rank, dtype, mesh.device)
         try:
+            self.buffers = FlatBuffers(plan, mesh.rank, dtype, mesh.device, shareable=self.vault is not None)
+            if self.vault:
+                self.vault.attach(self.buffers)
             self.timeline = Timeline(mesh.device)
             self.overlap = GradientReducer(self.buffers, mesh, self.timeline, enabled=overlap)
             self.adamw = AdamW(self.buffers)

@@ -26,9 +26,9 @@ def run_in(tmp_path, inputs):
 def _no_syncs_and_no_ram_left(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # No power is cut here.
     yield
-    for area in ShmDirectory.all():
-        for origin in list(area.path.glob("rank-*/origin.json"))[:1]:
+    for shm in ShmDirectory.all():
+        for origin in list(shm.path.glob("rank-*/origin.json"))[:1]:
             with suppress(FileNotFoundError):
                 if Path(json.loads(origin.read_bytes()).get("folder", "/")).is_relative_to(tmp_path.resolve()):
-                    assert area.wait_until_idle(60), "a saver is still there"
-                    shutil.rmtree(area.path, ignore_errors=True)
+                    assert shm.wait_until_idle(60), "a saver is still there"
+                    shutil.rmtree(shm.path, ignore_errors=True)

@@ -35,16 +35,16 @@ def train_with(run, flags, step, act):
 
 
 def settle(vault):
-    if link := vault._link:
-        link.await_copy()
-        link.await_write()
+    if saver := vault._saver:
+        saver.await_copy()
+        saver.await_write()
 
 
 def kill(vault):
     """As SIGKILL to every process of the job: nothing more reaches the disk."""
     settle(vault)
-    if vault._link:
-        os.kill(vault._link.pid, signal.SIGKILL)
+    if vault._saver:
+        os.kill(vault._saver.pid, signal.SIGKILL)
     raise Killed
 
 

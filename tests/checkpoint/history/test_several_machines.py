@@ -22,7 +22,7 @@ def live_through_it_all(top):
         return toy
 
     def crash(toy, folder):
-        toy.vault._link.await_write()
+        toy.manager._saver.await_write()
         toy.crash()
         await_savers(folder)
         dist.barrier()

@@ -21,12 +21,12 @@ from plait.host.waiting import waiting_for
 from plait.parallel.mesh import Mesh
 from plait.snapshot import checksums
 from plait.snapshot.channel import Channel, Message
-from plait.snapshot.ipc import Exporter, sample
 from plait.snapshot.saver.copier import Copier
 from plait.snapshot.saver.process import start_saver
-from plait.snapshot.saver.server import HEARTBEAT_SECONDS, Duty
-from plait.snapshot.slots import Label, Slots
+from plait.snapshot.saver.server import HEARTBEAT_SECONDS, SaverConfig
+from plait.snapshot.slots import SlotMetadata, Slots
 from plait.state.buffers import FlatBuffers
+from plait.state.ipc import export_handle, sample
 
 SILENCE_SECONDS = 30.0
 
@@ -52,7 +52,7 @@ class SaverClient:
         self.last_write_seconds = 0.0
         self._changed = threading.Condition()
         self._ready: Message | None = None
-        self._met = self._copying = self._ended = False
+        self._connected = self._copying = self._ended = False
         self._write_began: float | None = None
         self._failure: Callable[[], PlaitError] | None = None
         self._copier: Copier | None = None  # Only if the saver cannot map the buffers, or copies them wrongly.
@@ -64,56 +64,63 @@ class SaverClient:
         with theirs:
             self.pid = start_saver(theirs.fileno(), lock, self._log.fileno(), fork=can_fork(mesh.device))
         self._channel = Channel(ours)
-        self._courier = ThreadPoolExecutor(1, "plait-courier")
+        self._sender = ThreadPoolExecutor(1, "plait-sender")
         self._listener = threading.Thread(target=self._listen, name="plait-listener", daemon=True)
         self._listener.start()
 
-    def begin(self, duty: Duty, exporter: Exporter, buffers: FlatBuffers, slots: Slots) -> str | None:
+    def begin(self, config: SaverConfig, buffers: FlatBuffers, slots: Slots) -> str | None:
         """Have the saver try to map the buffers. If it cannot, copy in this process from now on, and return why.
 
         Call again, between two copies, if the slots are made anew.
         """
         state, parameters = buffers.state, buffers.parameters.detach()
-        self._make_copier = partial(duty.copier, slots, state, parameters, self._warn)
+        self._make_copier = partial(config.copier, slots, state, parameters, self._warn)
         self._checksums = partial(checksums.of_buffers, slots, state, parameters)
         handles, problem, self._ready = None, None, None
-        if self._met and self._courier.submit(self._close_copier).result():  # Its slots were removed.
+        if self._connected and self._sender.submit(self._close_copier).result():  # Its slots were removed.
             problem = "this process made the copies before"
         try:
-            handles = None if problem else [exporter.export(state), exporter.export(parameters)]
+            handles = None if problem else [export_handle(state), export_handle(parameters)]
         except Exception as error:  # Whatever it is: torch's IPC calls are private, and may change.
             problem = first_line(error)
-        self._channel.send("begin", duty=duty.model_dump(mode="json"), handles=handles, expected=sample(state))
+        self._channel.send("begin", config=config.model_dump(mode="json"), handles=handles, expected=sample(state))
         self._await(lambda: self._ready is not None, 2 * self.copy_timeout, "start")
         assert self._ready is not None
         if problem := problem or self._ready["problem"]:
             self._copier = self._make_copier(pin=self._pins)
         return problem
 
-    def await_meeting(self) -> None:
+    def await_rendezvous(self) -> None:
         """Call once every saver has begun. Savers that cannot reach each other could never write a checkpoint."""
-        self._await(lambda: self._met, self.copy_timeout, "connect to the other savers (check GLOO_SOCKET_IFNAME)")
+        self._await(
+            lambda: self._connected, self.copy_timeout, "connect to the other savers (check GLOO_SOCKET_IFNAME)"
+        )
 
-    def snapshot(self, slot: int, label: Label, ema_weight: float, write: bool) -> None:
+    def snapshot(self, slot: int, slot_metadata: SlotMetadata, ema_weight: float, write: bool) -> None:
         """Returns at once. On a GPU the copy begins when the work now queued on the current stream has ended."""
         with self._changed:
             self._copying = True
             if write:
                 self._write_began = time.monotonic()
-        order = {"slot": slot, "label": label.model_dump(mode="json"), "ema_weight": ema_weight, "write": write}
+        order = {
+            "slot": slot,
+            "slot_metadata": slot_metadata.model_dump(mode="json"),
+            "ema_weight": ema_weight,
+            "write": write,
+        }
         updated = expected = None
         if self._device.type == "cuda":
             if self._is_first_snapshot:  # Its copy is checked against the device's own checksums.
                 self._is_first_snapshot, self._checked_order, expected = False, order, download(self._checksums())
             updated = torch.cuda.Event(blocking=True)
             updated.record(torch.cuda.current_stream(self._device))
-        self._courier.submit(self._deliver, order, updated, expected)
+        self._sender.submit(self._deliver, order, updated, expected)
 
-    def write(self, slot: int, label: Label) -> None:
+    def write(self, slot: int, slot_metadata: SlotMetadata) -> None:
         """Write a snapshot whose copy has ended."""
         with self._changed:
             self._write_began = time.monotonic()
-        self._channel.send("write", slot=slot, label=label.model_dump(mode="json"))
+        self._channel.send("write", slot=slot, slot_metadata=slot_metadata.model_dump(mode="json"))
 
     def write_age(self) -> float | None:
         """How long the write in flight has taken so far."""
@@ -164,7 +171,7 @@ class SaverClient:
                 "its own copies, to memory that is not pinned; steps may wait for those"
             )
             if not self._copied_wrongly:
-                self._courier.submit(self._copy_plainly)
+                self._sender.submit(self._copy_plainly)
 
     def _copy_plainly(self) -> None:
         """From now on. This runs on the thread that makes the copies."""
@@ -179,8 +186,8 @@ class SaverClient:
             return
         self._copied_wrongly = True
         with contextlib.suppress(RuntimeError):  # The trainer has left, and the slot stays without a label.
-            self._courier.submit(self._copy_plainly)
-            self._courier.submit(self._deliver, self._checked_order, None, None)
+            self._sender.submit(self._copy_plainly)
+            self._sender.submit(self._deliver, self._checked_order, None, None)
 
     def _deliver(self, order: Message, updated: torch.cuda.Event | None, expected: Tensor | None) -> None:
         try:
@@ -197,8 +204,8 @@ class SaverClient:
 
     def _stop_copying(self) -> None:
         with contextlib.suppress(RuntimeError):  # Threads take no more work once Python has begun to exit.
-            self._courier.submit(self._close_copier)
-        self._courier.shutdown(wait=not self._copying)
+            self._sender.submit(self._close_copier)
+        self._sender.shutdown(wait=not self._copying)
         with contextlib.suppress(AttributeError):
             del self._make_copier, self._checksums  # They hold the slots' files open, and so their RAM.
 
@@ -261,8 +268,8 @@ class SaverClient:
         with self._changed:
             if kind == "ready":
                 self._ready = message
-            elif kind == "met":
-                self._met = True
+            elif kind == "connected":
+                self._connected = True
             elif kind == "copied":
                 self._copying = False
             elif kind == "written":

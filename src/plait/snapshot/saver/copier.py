@@ -43,7 +43,7 @@ class Copier:
         """The update must have ended on the device, and the next must not begin before this returns."""
         rows = self._prepared[slot].result()
         self._use_side_stream()
-        self._slots.unlabel(slot)
+        self._slots.invalidate(slot)
         if not self._has_frozen:
             _move(self._slots.frozen.pairs(self._parameters, self._slots.frozen_weights()))
             self._has_frozen = True

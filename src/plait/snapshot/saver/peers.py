@@ -16,14 +16,14 @@ REACH_SECONDS = 30.0  # The meeting is open before any saver hears of it.
 _LOOPBACK = "127.0.0.1"
 
 
-class Meeting(BaseModel):
+class Rendezvous(BaseModel):
     """Where the savers find each other: a store that rank 0's trainer serves."""
 
     host: str
     port: int
 
 
-def open_meeting(one_machine: bool, seconds: float) -> tuple[Meeting, dist.TCPStore]:
+def open_rendezvous(one_machine: bool, seconds: float) -> tuple[Rendezvous, dist.TCPStore]:
     host = _LOOPBACK if one_machine else os.environ.get("MASTER_ADDR") or socket.gethostname()
     if host == _LOOPBACK or not socket.has_dualstack_ipv6():
         listener = socket.create_server((_LOOPBACK if host == _LOOPBACK else "", 0))
@@ -39,7 +39,7 @@ def open_meeting(one_machine: bool, seconds: float) -> tuple[Meeting, dist.TCPSt
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    return Meeting(host=host, port=port), store
+    return Rendezvous(host=host, port=port), store
 
 
 class SaverGroup(Group):
@@ -48,17 +48,19 @@ class SaverGroup(Group):
     So it has only what is built from `send` and `receive`, which is all that saving needs.
     """
 
-    def __init__(self, meeting: Meeting, rank: int, size: int, seconds: float) -> None:
+    def __init__(self, rendezvous: Rendezvous, rank: int, size: int, seconds: float) -> None:
         super().__init__(range(size), rank)
-        if meeting.host == _LOOPBACK:
+        if rendezvous.host == _LOOPBACK:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         os.environ["TORCH_GLOO_LAZY_INIT"] = "0"  # The store ends with the trainer, and the group must outlive it.
         timeout = timedelta(seconds=seconds)
         try:
-            store = dist.TCPStore(meeting.host, meeting.port, is_master=False, timeout=timedelta(seconds=REACH_SECONDS))
+            store = dist.TCPStore(
+                rendezvous.host, rendezvous.port, is_master=False, timeout=timedelta(seconds=REACH_SECONDS)
+            )
         except RuntimeError as error:
             raise RuntimeError(
-                f"it cannot reach the other savers at {meeting.host}, port {meeting.port}: {first_line(error)} "
+                f"it cannot reach the other savers at {rendezvous.host}, port {rendezvous.port}: {first_line(error)} "
                 "MASTER_ADDR must name the machine of rank 0, with its ports open to the others"
             ) from None
         store.set_timeout(timeout)

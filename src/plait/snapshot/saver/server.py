@@ -29,13 +29,13 @@ from plait.host.waiting import asked_to_stop
 from plait.parallel.group import Group
 from plait.snapshot import checksums
 from plait.snapshot.channel import Channel, Message
-from plait.snapshot.emergency import record_failure, sign_in
-from plait.snapshot.ipc import Handle, open_handle, sample
+from plait.snapshot.emergency import record_failure, register_saver
 from plait.snapshot.recovery import newest_snapshot
 from plait.snapshot.saver.copier import Copier
-from plait.snapshot.saver.peers import Meeting, SaverGroup
-from plait.snapshot.shm_directory import Origin, ShmDirectory, read_run_id
-from plait.snapshot.slots import EMA_ROW, Label, Slots
+from plait.snapshot.saver.peers import Rendezvous, SaverGroup
+from plait.snapshot.shm_directory import ShmDirectory, SnapshotMetadata, read_run_id
+from plait.snapshot.slots import EMA_ROW, SlotMetadata, Slots
+from plait.state.ipc import Handle, open_handle, sample
 from plait.state.owned import Owned
 from plait.storage.store import Store
 
@@ -43,17 +43,17 @@ HEARTBEAT_SECONDS = 0.25
 _LATECOMER_SECONDS = 5.0  # How long an orphan waits for a group that has not formed yet.
 
 
-class Duty(BaseModel):
+class SaverConfig(BaseModel):
     """What a saver is told at the start, and again if its slots have had to be made anew."""
 
-    area: Path
+    shm: Path
     rank: int
-    origin: Origin
+    metadata: SnapshotMetadata
     slots: list[int]  # The first holds the state that the job started from, if any does.
     has_ema: bool
     has_frozen: bool  # Whether the frozen weights are in RAM already.
-    keep_after_rescue: bool
-    meeting: Meeting | None
+    keep_snapshots: bool
+    rendezvous: Rendezvous | None
     threads: int
     copy_timeout: float
     write_timeout: float
@@ -74,10 +74,10 @@ def serve(connection: socket.socket, lock: int, trainer: int) -> None:
             if message and message["kind"] == "hurry":
                 asked_to_stop.set()
             elif message:
-                saver = saver or Saver(Duty.model_validate(message["duty"]), channel, lock, trainer)
+                saver = saver or Saver(SaverConfig.model_validate(message["config"]), channel, lock, trainer)
                 saver.take(message)
     if saver:
-        saver.rescue()
+        saver.emergency_save()
 
 
 def _beat(channel: Channel) -> None:
@@ -90,23 +90,23 @@ def _beat(channel: Channel) -> None:
 class Saver:
     """One thread copies and another writes, each in the order of the trainer's messages."""
 
-    def __init__(self, duty: Duty, channel: Channel, lock: int, trainer: int) -> None:
-        torch.set_num_threads(duty.threads)
-        self._duty, self._channel, self._trainer = duty, channel, trainer
-        self._area, self._dtype = ShmDirectory(duty.area, lock), getattr(torch, duty.origin.dtype)
-        self._slots = Slots(self._area.rank_folder(duty.rank), duty.origin.plan.map(duty.rank), self._dtype)
+    def __init__(self, config: SaverConfig, channel: Channel, lock: int, trainer: int) -> None:
+        torch.set_num_threads(config.threads)
+        self._config, self._channel, self._trainer = config, channel, trainer
+        self._shm, self._dtype = ShmDirectory(config.shm, lock), getattr(torch, config.metadata.dtype)
+        self._slots = Slots(self._shm.rank_folder(config.rank), config.metadata.plan.map(config.rank), self._dtype)
         self._rows: dict[int, Tensor] = {}
-        self._newest = duty.slots[0]
+        self._newest = config.slots[0]
         self._copier: Copier | None = None
         self._on_gpu = False
         self._group_is_sound = True
-        self._presence = self._sign_in_here()
-        sign_in(duty.origin.folder)
-        self._destination = Destination(duty.origin.settings, duty.origin.folder)
+        self._presence = self._register_on_node()
+        register_saver(config.metadata.folder)
+        self._destination = Destination(config.metadata.settings, config.metadata.folder)
         self._model_files = self._slots.model_files()
         self._copying, self._writing = ThreadPoolExecutor(1, "copy"), ThreadPoolExecutor(1, "write")
         self._group = self._writing.submit(self._join)
-        self._writing.submit(self._reporting, self._report_meeting)
+        self._writing.submit(self._reporting, self._report_rendezvous)
 
     def take(self, message: Message) -> None:
         tasks: dict[str, Callable[..., Any]] = {"begin": self._begin, "snapshot": self._snapshot, "write": self._queue}
@@ -114,38 +114,38 @@ class Saver:
 
     def close(self) -> None:
         """Let the copy in flight end, and let go of the trainer's memory."""
-        wait([self._copying.submit(lambda: self._copier.close() if self._copier else None)], self._duty.copy_timeout)
+        wait([self._copying.submit(lambda: self._copier.close() if self._copier else None)], self._config.copy_timeout)
 
-    def rescue(self) -> None:
-        deadline = time.monotonic() + self._duty.write_timeout
-        record_failure(self._area, "they were ended as they wrote it")
+    def emergency_save(self) -> None:
+        deadline = time.monotonic() + self._config.write_timeout
+        record_failure(self._shm, "they were ended as they wrote it")
         self.close()
-        has_met = wait([self._group], _LATECOMER_SECONDS).done
-        if has_met and self._succeeds_by(deadline, self._writing.submit(self._rescue_jointly)):
+        has_group = wait([self._group], _LATECOMER_SECONDS).done
+        if has_group and self._succeeds_by(deadline, self._writing.submit(self._save_jointly)):
             return
         if time.monotonic() < deadline and self._is_last_out():
             self._succeeds_by(deadline, self._copying.submit(self._persist, Group()))
 
-    def _sign_in_here(self) -> int:
+    def _register_on_node(self) -> int:
         """Count as one of the savers on this machine, for `_is_last_out`."""
-        self._area.hold()
-        presence = os.open(self._area.path / "savers", os.O_RDWR | os.O_CREAT, 0o600)
+        self._shm.hold()
+        presence = os.open(self._shm.path / "savers", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(presence, fcntl.LOCK_SH)
         return presence
 
-    def _take_slots(self, duty: Duty) -> None:
+    def _take_slots(self, config: SaverConfig) -> None:
         """Let go of any slots that were removed. A write in flight keeps its own."""
         if self._copier:
             self._copier.close()
-        self._duty, self._copier, self._rows, self._newest = duty, None, {}, duty.slots[0]
-        self._presence, removed = self._sign_in_here(), self._presence
+        self._config, self._copier, self._rows, self._newest = config, None, {}, config.slots[0]
+        self._presence, removed = self._register_on_node(), self._presence
         os.close(removed)
-        self._slots = Slots(self._slots.folder, duty.origin.plan.map(duty.rank), self._dtype)
-        self._slots.hold(duty.slots, create=False)
+        self._slots = Slots(self._slots.folder, config.metadata.plan.map(config.rank), self._dtype)
+        self._slots.hold(config.slots, create=False)
 
-    def _begin(self, duty: Message, handles: list[Handle] | None, expected: list[int]) -> None:
+    def _begin(self, config: Message, handles: list[Handle] | None, expected: list[int]) -> None:
         """Try the handles. If they fail, the trainer does the copying."""
-        self._take_slots(Duty.model_validate(duty))
+        self._take_slots(SaverConfig.model_validate(config))
         problem = None
         try:
             if handles:
@@ -153,13 +153,19 @@ class Saver:
                 if sample(state) != expected:
                     raise RuntimeError("the mapped memory holds other values")
                 self._on_gpu = parameters.is_cuda
-                self._copier = self._duty.copier(self._slots, state, parameters, self._warn)
+                self._copier = self._config.copier(self._slots, state, parameters, self._warn)
         except Exception as error:  # Whatever it is: torch's IPC calls are private, and may change.
             problem = first_line(error)
         self._channel.send("ready", problem=problem)
 
     def _snapshot(
-        self, slot: int, label: Message, ema_weight: float, write: bool, copied: bool, expected: list[int] | None = None
+        self,
+        slot: int,
+        slot_metadata: Message,
+        ema_weight: float,
+        write: bool,
+        copied: bool,
+        expected: list[int] | None = None,
     ) -> None:
         """`copied` says that the trainer has filled the slot. `expected` are the device's own checksums."""
         if self._copier and not copied:
@@ -169,40 +175,40 @@ class Saver:
         if expected is not None and checksums.of_slot(self._slots, self._mapped(slot)).tolist() != expected:
             self._channel.send("bad_copy")
             return
-        if self._duty.has_ema:
+        if self._config.has_ema:
             rows, average = self._mapped(slot), self._mapped(self._newest)[EMA_ROW]
             if ema_weight:
                 torch.lerp(average, rows[0], ema_weight, out=rows[EMA_ROW])
             else:
                 rows[EMA_ROW].copy_(average)
         with contextlib.suppress(FileNotFoundError):  # The files were removed. The trainer will make them again.
-            self._slots.label(slot, Label.model_validate(label))
+            self._slots.slot_metadata(slot, SlotMetadata.model_validate(slot_metadata))
         self._newest = slot
         self._channel.send("copied")
         if write:
-            self._queue(slot, label)
+            self._queue(slot, slot_metadata)
 
-    def _queue(self, slot: int, label: Message) -> None:
+    def _queue(self, slot: int, slot_metadata: Message) -> None:
         share = self._slots.owned(self._mapped(slot))
-        self._writing.submit(self._reporting, self._write, share, Label.model_validate(label))
+        self._writing.submit(self._reporting, self._write, share, SlotMetadata.model_validate(slot_metadata))
 
-    def _write(self, share: Owned, label: Label) -> None:
-        plan, owned = self._duty.origin.plan, {self._duty.rank: share}
+    def _write(self, share: Owned, slot_metadata: SlotMetadata) -> None:
+        plan, owned = self._config.metadata.plan, {self._config.rank: share}
         sound, self._group_is_sound = self._group_is_sound, False  # A failure may leave transfers half done.
         peers = self._group.result()
-        if not sound or set(peers.gather_json(label.step)) != {label.step}:
+        if not sound or set(peers.gather_json(slot_metadata.step)) != {slot_metadata.step}:
             self._group_is_sound = sound
-            raise RuntimeError(f"step {label.step} was not written, because another rank has ended")
-        progress = measured(label.progress(), [share], peers)
+            raise RuntimeError(f"step {slot_metadata.step} was not written, because another rank has ended")
+        progress = measured(slot_metadata.progress(), [share], peers)
 
         def write(store: Store, settings: SaveSettings) -> None:
             save_checkpoint(store, settings, plan, self._dtype, progress, self._model_files, peers, owned, self._notify)
 
         self._destination.save(write, peers, self._notify)
         self._group_is_sound = True
-        self._channel.send("written", step=label.step)
+        self._channel.send("written", step=slot_metadata.step)
 
-    def _rescue_jointly(self) -> None:
+    def _save_jointly(self) -> None:
         if not self._group_is_sound:
             raise RuntimeError("an earlier write failed")
         peers = self._group.result()
@@ -221,33 +227,33 @@ class Saver:
         return False
 
     def _persist(self, peers: Group) -> None:
-        origin, folder = self._duty.origin, self._destination.folder
+        metadata, folder = self._config.metadata, self._destination.folder
         if any(peers.gather_json(folder.is_gone)):
             raise RuntimeError(f"{folder.path} was deleted or moved to another disk")
         # Another job, which did not wait for this saver, may have gone on from another state.
-        is_current = read_run_id(folder.steady_path) in (origin.run_id, None)
-        if snapshot := newest_snapshot(self._area, peers, lambda *_: is_current):
+        is_current = read_run_id(folder.steady_path) in (metadata.run_id, None)
+        if snapshot := newest_snapshot(self._shm, peers, lambda *_: is_current):
             snapshot.persist(self._destination, peers, self._notify)
-            self._area.note_on_disk(True)
-        elif max(peers.size, len(self._area.ranks())) < origin.plan.layout.world_size:
+            self._shm.note_on_disk(True)
+        elif max(peers.size, len(self._shm.ranks())) < metadata.plan.layout.world_size:
             raise RuntimeError("a saver was lost, and this machine holds only some of the ranks")
-        record_failure(self._area, None)
-        if not (snapshot and self._duty.keep_after_rescue):
-            self._area.remove()
+        record_failure(self._shm, None)
+        if not (snapshot and self._config.keep_snapshots):
+            self._shm.remove()
 
     def _join(self) -> Group:
-        duty = self._duty
-        if duty.meeting is None:
+        config = self._config
+        if config.rendezvous is None:
             return Group()
-        return SaverGroup(duty.meeting, duty.rank, duty.origin.plan.layout.world_size, duty.write_timeout)
+        return SaverGroup(config.rendezvous, config.rank, config.metadata.plan.layout.world_size, config.write_timeout)
 
-    def _report_meeting(self) -> None:
+    def _report_rendezvous(self) -> None:
         self._group.result()
-        self._channel.send("met")
+        self._channel.send("connected")
 
     def _mapped(self, slot: int) -> Tensor:
         if slot not in self._rows:
-            self._rows[slot] = self._slots.rows(slot, self._duty.has_ema)
+            self._rows[slot] = self._slots.rows(slot, self._config.has_ema)
         return self._rows[slot]
 
     def _notify(self, text: str) -> None:
@@ -274,7 +280,7 @@ class Saver:
             cause = "they lost touch with each other" if _is_gloos(error) else first_line(error)
         else:
             return True
-        record_failure(self._area, cause)
+        record_failure(self._shm, cause)
         return False
 
 

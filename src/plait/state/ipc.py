@@ -2,56 +2,47 @@
 
 import ctypes
 import os
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plait.checkpoint.format.tensor_file import torch_name
-
 Handle = dict[str, Any]  # Plain JSON.
 
 
-class Exporter:
-    """Allocates buffers and gives out their handles.
+def allocate_shareable(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A flat, zeroed buffer that `export_handle` accepts.
 
-    CPU buffers are anonymous files, which do not count against /dev/shm and vanish with the last process to map them.
+    On the CPU it is an anonymous file, which does not count against /dev/shm and vanishes with its last mapping.
     """
+    if device.type != "cpu" or size == 0 or (file := _anonymous_file()) < 0:
+        return torch.zeros(size, dtype=dtype, device=device)
+    os.ftruncate(file, size * dtype.itemsize)
+    buffer = map_file(f"/proc/{os.getpid()}/fd/{file}", size, dtype)
+    weakref.finalize(buffer.untyped_storage(), os.close, file)  # Other processes open the buffer by this path.
+    return buffer
 
-    def __init__(self) -> None:
-        self._files: dict[int, int] = {}  # By the buffer's address.
 
-    def allocate(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if device.type != "cpu" or size == 0 or (file := _anonymous_file()) < 0:
-            return torch.zeros(size, dtype=dtype, device=device)
-        os.ftruncate(file, size * dtype.itemsize)
-        buffer = map_file(f"/proc/self/fd/{file}", size, dtype)
-        self._files[buffer.data_ptr()] = file
-        return buffer
-
-    def export(self, buffer: Tensor) -> Handle:
-        """A handle is good for one opening, because torch counts the users of a CUDA buffer by its handles."""
-        handle: Handle = {"shape": list(buffer.shape), "dtype": torch_name(buffer.dtype)}
-        if buffer.numel() == 0:
-            return handle
-        if not buffer.is_cuda:
-            if buffer.data_ptr() not in self._files:
-                raise OSError("this system cannot share anonymous memory")
-            return handle | {"file": f"/proc/{os.getpid()}/fd/{self._files[buffer.data_ptr()]}"}
-        _, memory, size, offset, counter, counter_offset, event, must_wait = buffer.untyped_storage()._share_cuda_()
-        return handle | {
-            "gpu": _uuid(buffer.device.index),  # The other process may number its GPUs differently.
-            "cuda": [memory.hex(), size, offset, counter.hex(), counter_offset, event.hex(), must_wait],
-        }
-
-    def close(self) -> None:
-        """Give out no more handles. The buffers stay valid."""
-        while self._files:
-            os.close(self._files.popitem()[1])
+def export_handle(buffer: Tensor) -> Handle:
+    """A handle is good for one opening, because torch counts the users of a CUDA buffer by its handles."""
+    handle: Handle = {"shape": list(buffer.shape), "dtype": str(buffer.dtype).removeprefix("torch.")}
+    if buffer.numel() == 0:
+        return handle
+    storage = buffer.untyped_storage()
+    if not buffer.is_cuda:
+        if storage.filename is None:
+            raise OSError("this system cannot share anonymous memory")
+        return handle | {"file": storage.filename}
+    _, memory, size, offset, counter, counter_offset, event, must_wait = storage._share_cuda_()
+    return handle | {
+        "gpu": _uuid(buffer.device.index),  # The other process may number its GPUs differently.
+        "cuda": [memory.hex(), size, offset, counter.hex(), counter_offset, event.hex(), must_wait],
+    }
 
 
 def open_handle(handle: Handle) -> Tensor:
-    """The exporter's own memory, with no copy. It is unmapped when the last view of it is dropped."""
+    """The other process's own memory, with no copy. It is unmapped when the last view of it is dropped."""
     shape, dtype = torch.Size(handle["shape"]), getattr(torch, handle["dtype"])
     if shape.numel() == 0:
         return torch.empty(shape, dtype=dtype)
