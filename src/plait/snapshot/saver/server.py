@@ -275,7 +275,7 @@ class Saver:
     def _succeeds_by(self, deadline: float, task: Future[None]) -> bool:
         """If not, the snapshot stays in RAM for the next job, beside the reason."""
         if not wait([task], max(0.0, deadline - time.monotonic())).done:
-            cause = f"it took more than {self._duty.write_timeout:g} s (see --save-timeout)"
+            cause = f"it took more than {self._config.write_timeout:g} s (see --save-timeout)"
         elif error := task.exception():
             cause = "they lost touch with each other" if _is_gloos(error) else first_line(error)
         else:
