@@ -82,7 +82,7 @@ def instrument(method: str, every: int, steps: int, folder: Path) -> None:
     import torch
 
     from plait.snapshot.manager import CheckpointManager
-    from plait.train.logger import Journal
+    from plait.train.logger import Logger
 
     torch.set_num_threads(1)  # So that one rank on two cores leaves one spare, as a GPU machine does.
     log: dict[str, Any] = {"ends": [], "blocked": [], "durable": {}}
@@ -126,7 +126,7 @@ def instrument(method: str, every: int, steps: int, folder: Path) -> None:
         timed_after_step,
         report,
     )
-    Journal.saved = lambda journal, step: saved(step)
+    Logger.saved = lambda logger, step: saved(step)
 
 
 def tensors_of(buffers: Any) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from works import Work, llama, spread
 
+from plait.model import decoder_module
 from plait.parallel.group import Group
 from plait.state.reducer import GradientReducer
-from plait.train import trainee
 from plait.train.loop import Loop
 
 # Whether the link is slow, and whether to overlap. Each lasts two steps.
@@ -41,27 +41,27 @@ def pin_stages_to_cores() -> None:
 
 def take_turns(seconds_per_byte: float) -> None:
     """Go round `TURNS`, since the machine's speed wanders too much to compare separate runs."""
-    delay, train_step = 0.0, Loop._train_step
+    delay, train_step = 0.0, Loop._step
 
-    def step_in_turn(loop: Loop, signals: list[int]) -> Any:
+    def step_in_turn(loop: Loop) -> Any:
         nonlocal delay
-        is_slow, loop.core.overlap.enabled = TURNS[loop.step // 2 % len(TURNS)]
+        is_slow, loop.state.reducer.enabled = TURNS[loop.state.step // 2 % len(TURNS)]
         delay = seconds_per_byte * is_slow
-        return train_step(loop, signals)
+        return train_step(loop)
 
     def delayed(group: Group, whole: Any, collective: Any) -> Any:
         if group.size > 1 and whole.numel() > 1000:
             time.sleep(whole.nbytes / 2 * delay)
         return collective(group, whole)
 
-    Loop._train_step = step_in_turn
+    Loop._step = step_in_turn
     for name in ("reduce_scatter", "all_gather"):
         setattr(Group, name, lambda group, whole, real=getattr(Group, name): delayed(group, whole, real))  # noqa: B008
 
 
 def delay_as_paddle_does() -> None:
     """Stage s starts a chunk's buckets s backward steps after its last one, and none sooner."""
-    trainee.build_schedule = partial(trainee.build_schedule, delay_reduce=True)
+    decoder_module.build_schedule = partial(decoder_module.build_schedule, delay_reduce=True)
     GradientReducer.gradient_ready = lambda *_: None
 
 

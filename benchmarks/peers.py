@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from works import Work
 
-from plait.train.core import peak_memory
+from plait.train.step import peak_memory
 
 Step = Callable[[Tensor], None]
 ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.1, "fused": True}

@@ -22,7 +22,7 @@ def record_bytes_sent() -> None:
     make_record = Loop._record
 
     def counting(loop: Loop, *args: Any) -> Any:
-        mesh = loop.core.mesh
+        mesh = loop.state.mesh
         sent = sum(group.bytes_sent for group in (mesh.tp, mesh.sep, mesh.shard, mesh.world))
         return make_record(loop, *args) | {"bytes_sent": sent}
 

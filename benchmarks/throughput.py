@@ -49,7 +49,7 @@ KINDS = {
 
 def take_turns(peer: str, work: Work, steps: int) -> None:
     """In each rank: a step of the peer before each of Plait's. A shared CPU changes its speed from minute to minute."""
-    theirs, train_step, record = peers.steps_of(peer, work, steps, torch.device("cpu")), Loop._train_step, Loop._record
+    theirs, train_step, record = peers.steps_of(peer, work, steps, torch.device("cpu")), Loop._step, Loop._record
     latest: dict[str, float] = {}
 
     def after_the_peer(loop: Loop, *args: Any) -> Any:
@@ -57,10 +57,10 @@ def take_turns(peer: str, work: Work, steps: int) -> None:
         return train_step(loop, *args)
 
     def with_the_peers_time(loop: Loop, *args: Any) -> Record:
-        loop.core.overlap.await_gathers()  # Or they would end during the peer's step.
+        loop.state.reducer.await_gathers()  # Or they would end during the peer's step.
         return record(loop, *args) | latest
 
-    Loop._train_step, Loop._record = after_the_peer, with_the_peers_time
+    Loop._step, Loop._record = after_the_peer, with_the_peers_time
 
 
 def contest_on_cpus(work: Work, rivals: list[str], steps: int) -> None:
@@ -98,26 +98,26 @@ def contest_on_a_gpu(work: Work, rivals: list[str], steps: int, rounds: int) -> 
 
 def profile_a_step() -> None:
     """In the first rank: where the step after the warm-up goes. Its matmuls and attention are the floor."""
-    train_step = Loop._train_step
+    train_step = Loop._step
 
     def profiled(loop: Loop, *args: Any) -> Any:
-        if loop.step != WARM_UP_STEPS or dist.get_rank():
+        if loop.state.step != WARM_UP_STEPS or dist.get_rank():
             return train_step(loop, *args)
         with torch.profiler.profile() as profile:
             outcome = train_step(loop, *args)
-        on_gpu, spent = loop.core.mesh.device.type == "cuda", Counter[str]()
+        on_gpu, spent = loop.state.mesh.device.type == "cuda", Counter[str]()
         for event in profile.key_averages():
             if not on_gpu or event.device_type == torch.autograd.DeviceType.CUDA:
                 kind = next((k for k, words in KINDS.items() if any(w in event.key.lower() for w in words)), event.key)
                 spent[kind[:70]] += (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e3
         spent["idle, or outside any operation"] = (
-            1e3 * loop.core.progress.trainer["record"]["step_time"] - spent.total()
+            1e3 * loop.state.trainer_state.trainer["record"]["step_time"] - spent.total()
         )
         for kind, ms in spent.most_common(20):
             print(f"| {kind} | {ms:.1f} ms | {ms / spent.total():.1%} |", file=sys.stderr)
         return outcome
 
-    Loop._train_step = profiled
+    Loop._step = profiled
 
 
 def main() -> None:

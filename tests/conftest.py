@@ -18,9 +18,7 @@ from tests.simulated_gpu.savers import fork_savers
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Hundreds of ranks are forked from one server, so it imports for them what many would import for themselves.
-launcher.PRELOADED.extend(
-    ["pytest", "hypothesis", "torch._dynamo", "plait.train.module_trainee", "tests.simulated_gpu"]
-)
+launcher.PRELOADED.extend(["pytest", "hypothesis", "torch._dynamo", "plait.model.hf.module", "tests.simulated_gpu"])
 
 
 @pytest.fixture(scope="session", autouse=True)

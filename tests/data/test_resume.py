@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from plait.cli.main import main
-from plait.train.loader import Feed
+from plait.train.loader import DataLoader
 from tests.data.chats import MARKERS, assistant, row, template, user
 from tests.data.fixtures import EOS, TEMPLATES, VOCAB_SIZE, write_jsonl, write_model
 from tests.train.runs import Run, assert_bit_equal, make_model
@@ -41,13 +41,14 @@ def chats(tmp_path):
 @pytest.fixture
 def trained(monkeypatch):
     """How often each of the numbered documents has been trained."""
-    counts, take = Counter(), Feed.take
+    counts, batches = Counter(), DataLoader.batches
 
-    def counted(feed, numbers):
-        counts.update(token for number in numbers for token in feed.samples[number].input_ids[::4].tolist())
-        return take(feed, numbers)
+    def counted(loader, numbers):
+        for batch in batches(loader, numbers):
+            counts.update(token for number in batch.numbers for token in loader.samples[number].input_ids[::4].tolist())
+            yield batch
 
-    monkeypatch.setattr(Feed, "take", counted)
+    monkeypatch.setattr(DataLoader, "batches", counted)
     return counts
 
 

@@ -110,5 +110,5 @@ class LateCommStream:
 
 
 def delay_collectives(engine):
-    engine._core.overlap.comm_stream = LateCommStream()
-    return engine._core.overlap.comm_stream
+    engine._train.reducer.comm_stream = LateCommStream()
+    return engine._train.reducer.comm_stream

@@ -144,7 +144,7 @@ def count_reductions_started_in_backward():
             engine.backward(model(torch.ones(16)).sum(), accumulate=accumulate)
             counts.append(len(comm_stream.jobs))
         engine.step()
-        return counts, len(engine._core.buffers.map.buckets)
+        return counts, len(engine._train.buffers.map.buckets)
 
 
 def test_buckets_are_reduced_during_the_last_backward_pass_only(two_ranks):

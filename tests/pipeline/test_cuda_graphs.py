@@ -42,7 +42,7 @@ class Operations(TorchDispatchMode):
 
 
 class CpuRecorder:
-    rehearsal = staticmethod(contextlib.nullcontext)
+    warm_up = staticmethod(contextlib.nullcontext)
 
     def __init__(self, device):
         self.recordings = 0

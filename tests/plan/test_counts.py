@@ -21,7 +21,8 @@ from plait.plan import memory
 from plait.plan.traffic import traffic
 from plait.plan.workload import Workload
 from plait.state.buffers import DTYPES
-from plait.train.core import Core
+from plait.train.state import TrainState
+from plait.train.step import optimizer_step
 from tests.ranks import run_on_ranks
 
 AWKWARD = {
@@ -54,28 +55,29 @@ def build(described):
     layers = shapes.assign_layers(work.model, layout, work.seq_len)
     plan = ShardPlan(shapes.parameter_specs(work.model, layout.tp, layers), layout, work.bucket_size)
     in_fp8 = work.precision == "fp8"
-    core = Core(plan, DTYPES["bf16" if in_fp8 else work.precision], mesh, None, print)
+    state = TrainState(plan, DTYPES["bf16" if in_fp8 else work.precision], mesh, None, print)
     options = {"seq_len": work.seq_len, "seed": 0, "recompute": work.recompute, "fp8": in_fp8}
-    decoder = Decoder(work.model, layers, core.overlap.weights, mesh, **options)
+    decoder = Decoder(work.model, layers, state.reducer.weights, mesh, **options)
     ids = torch.arange(work.seq_len).numpy()
     samples = dict.fromkeys(range(work.micro_batch_size), Sample(ids, ids, (work.seq_len,)))
     batch = MicroBatch.pack(samples, mesh.device, decoder.multiple, (mesh.sep.index, layout.sep))
     assert batch.target_rows is None
-    return work, core, decoder, batch
+    return work, state, decoder, batch
 
 
 def one_step(described):
     """Returns this rank's buffer bytes, and the bytes that each of its groups sent in a step."""
-    work, core, decoder, batch = build(described)
-    layout, mesh = work.layout, core.mesh
+    work, state, decoder, batch = build(described)
+    layout, mesh = work.layout, state.mesh
     groups = mesh.tp, mesh.sep, mesh.pp, mesh.shard, mesh.dp, mesh.world
     before = [group.bytes_sent for group in groups]
-    core.overlap.expect(work.micro_batches)
+    state.reducer.expect(work.micro_batches)
     actions = build_schedule(work.schedule, layout.pp, layout.vpp, work.micro_batches)[mesh.pp.index]
-    loss = executor.Executor(decoder, core.overlap, [batch] * work.micro_batches, 1.0).run(actions)
-    core.update([(Hyperparameters(0.1, (0.9, 0.9), 1e-8, 0), core.adamw.names)], loss, 1.0)
-    core.overlap.await_gathers()
-    return core.buffers.nbytes, [group.bytes_sent - sent for group, sent in zip(groups, before, strict=True)]
+    loss = executor.Executor(decoder, state.reducer, [batch] * work.micro_batches, 1.0).run(actions)
+    groups_of_weights = [(Hyperparameters(0.1, (0.9, 0.9), 1e-8, 0), state.adamw.names)]
+    optimizer_step(state, loss, groups_of_weights, 1.0, lambda outcome: {"record": {}})
+    state.reducer.await_gathers()
+    return state.buffers.nbytes, [group.bytes_sent - sent for group, sent in zip(groups, before, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,7 @@ def test_activations_are_what_autograd_keeps(work):
 
 
 def weight_casts_of_a_step(described):
-    _, core, decoder, batch = build(described)
+    _, state, decoder, batch = build(described)
     sizes, cast = {}, Fp8Gradients._cast
 
     def noting(matmuls, weight):
@@ -132,8 +134,8 @@ def weight_casts_of_a_step(described):
         return found
 
     Fp8Gradients._cast = noting
-    core.overlap.expect(1)
-    executor.Executor(decoder, core.overlap, [batch], 1.0).run(build_schedule("1f1b", 2, 1, 1)[core.mesh.pp.index])
+    state.reducer.expect(1)
+    executor.Executor(decoder, state.reducer, [batch], 1.0).run(build_schedule("1f1b", 2, 1, 1)[state.mesh.pp.index])
     return sum(sizes.values())
 
 

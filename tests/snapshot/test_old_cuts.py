@@ -14,11 +14,11 @@ from tests.train.runs import BATCH, Run, make_model, random_rows, write_rows
 
 
 def cut_evenly_and_crash_in_step_3():
-    def before(core, step):
+    def before(state, step):
         if step == 3:
-            core.vault.before_update()
+            state.checkpoints.before_update()
             dist.barrier()
-            os.kill(core.vault._saver.pid, signal.SIGKILL)  # So that nothing reaches the disk.
+            os.kill(state.checkpoints._saver.pid, signal.SIGKILL)  # So that nothing reaches the disk.
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 

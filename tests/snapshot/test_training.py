@@ -52,10 +52,10 @@ def test_the_ema_exports_as_a_hugging_face_model(run, inputs):
 
 
 def kill_a_saver(once):
-    def before(core, step):
-        if core.mesh.rank == 1 and step == 3 and not once.exists():
+    def before(state, step):
+        if state.mesh.rank == 1 and step == 3 and not once.exists():
             once.touch()
-            os.kill(core.vault._saver.pid, signal.SIGKILL)
+            os.kill(state.checkpoints._saver.pid, signal.SIGKILL)
 
     hooks.around_update(before=before)
 
@@ -70,7 +70,7 @@ def test_a_job_that_loses_a_saver_restarts_by_itself(run, inputs, capfd):
 
 
 def stop_when(path):
-    hooks.around_update(after=lambda core, step: path.exists() and os.kill(os.getpid(), signal.SIGTERM))
+    hooks.around_update(after=lambda state, step: path.exists() and os.kill(os.getpid(), signal.SIGTERM))
 
 
 def test_the_example_reads_the_weights_of_the_step_that_it_names(run, inputs, capfd):

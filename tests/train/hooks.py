@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+import plait.train.step
 from plait.parallel.comm_stream import CommStream
 from plait.state.reducer import GradientReducer
 from plait.train import loop
-from plait.train.core import Core
 
 
 def train_after(hooks, job):
@@ -22,17 +22,20 @@ def train_after(hooks, job):
 
 
 def around_update(before=None, after=None):
-    update = Core.update
+    """`before` comes once the backward passes are over, and `after` before the step is logged and saved."""
+    optimizer_step = plait.train.step.optimizer_step
 
-    def wrapped(core, *args, **options):
+    def wrapped(state, loss, groups, max_grad_norm, log):
+        def call_after_and_log(outcome):
+            if after:
+                after(state, state.step)
+            return log(outcome)
+
         if before:
-            before(core, core.progress.step + 1)
-        outcome = update(core, *args, **options)
-        if after:
-            after(core, core.progress.step + 1)
-        return outcome
+            before(state, state.step + 1)
+        return optimizer_step(state, loss, groups, max_grad_norm, call_after_and_log)
 
-    Core.update = wrapped
+    plait.train.step.optimizer_step = wrapped
 
 
 def lazy_collectives():
@@ -59,10 +62,10 @@ def instant_collectives():
 def check_that_copies_are_bit_equal():
     """After each step, compare every row of weights with all other ranks that hold it."""
 
-    def after(core, step):
+    def after(state, step):
         digests = {}
-        for place in core.buffers.map.placements:
-            flat = core.overlap.weights[place.spec.name].value.flatten()
+        for place in state.buffers.map.placements:
+            flat = state.reducer.weights[place.spec.name].value.flatten()
             for tensor, tp_index, where in place.pieces:
                 held = flat[where.start - place.flat.start : where.stop - place.flat.start]
                 rows = held.view(tensor.local_shape(tp_index)[0], -1).view(torch.uint8).numpy()
@@ -71,7 +74,7 @@ def check_that_copies_are_bit_equal():
                     key = (tensor.name, first + number) if tensor.dim == 0 else (tensor.name, number, first)
                     digests[repr(key)] = xxhash.xxh3_64_intdigest(row.tobytes())
         compared = 0
-        for theirs in core.mesh.control.gather_json(digests):
+        for theirs in state.mesh.control.gather_json(digests):
             common = digests.keys() & theirs.keys()
             assert [key for key in common if digests[key] != theirs[key]] == [], f"step {step}"
             compared += len(common)
@@ -94,7 +97,7 @@ def infinite_gradient(rank, steps):
 def misbehave(rank, at_step, how, once=None):
     """`once` is a file that keeps it from happening again after a restart."""
 
-    def before(core, step):
+    def before(state, step):
         if dist.get_rank() != rank or step != at_step or (once and once.exists()):
             return
         if once:

@@ -160,7 +160,7 @@ def test_an_emergency_save_has_it_all_though_the_source_went_after_the_start(tmp
 
 
 def lose(folder):
-    hooks.around_update(before=lambda core, step: shutil.rmtree(folder, ignore_errors=True))
+    hooks.around_update(before=lambda state, step: shutil.rmtree(folder, ignore_errors=True))
 
 
 def test_pickles_stale_weights_and_the_runs_own_files_stay_out_of_the_export(tmp_path, capsys):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from plait.optim.adamw import AdamW
-from plait.train.core import Core
+from plait.train.state import TrainState
 from tests.simulated_gpu.findings import forget_notes
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, OPTIMIZER, assert_bit_equal, make_model, random_rows, write_rows
@@ -67,8 +67,8 @@ def half_precision(new_run, tmp_path, monkeypatch):
 
 
 def forget_what_the_self_checks_ran():
-    restore = Core.restore
-    Core.restore = lambda core, *args: (forget_notes(), restore(core, *args))[1]
+    restore = TrainState.restore
+    TrainState.restore = lambda state, *args: (forget_notes(), restore(state, *args))[1]
 
 
 @pytest.mark.parametrize(

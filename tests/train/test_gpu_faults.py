@@ -107,7 +107,7 @@ def copy_as_late_as_the_trainer_allows():
         await_copy(saver)
 
     SaverClient.snapshot, SaverClient._deliver, SaverClient.await_copy = order_and_hold, deliver_late, allow_and_await
-    hooks.around_update(after=lambda core, step: allow_and_await(core.vault._saver))
+    hooks.around_update(after=lambda state, step: allow_and_await(state.checkpoints._saver))
 
 
 def the_update_does_not_wait_for_the_copy():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import plait
-from plait.train.core import Core
+from plait.train import step
+from plait.train.state import TrainState
 from tests.engine.own_loops import Awkward, make_optimizer
 from tests.ranks import run_on_ranks
 from tests.train.runs import make_model
@@ -15,20 +16,23 @@ FIRST_STEPS = 2  # These may compile, record graphs and check themselves.
 
 def forbid_other_waits(setattr=setattr):
     """From the end of the first steps to the end of the run, in all but the reading of each step's outcome."""
-    read_outcome, finish = Core._read_outcome, Core.finish
+    read_outcome, advance, finish = step._read_outcome, TrainState.advance, TrainState.finish
 
-    def read_and_forbid(core, *args):
+    def allow_and_read(*args):
         torch.cuda.set_sync_debug_mode("default")
-        outcome = read_outcome(core, *args)
-        torch.cuda.set_sync_debug_mode("error" if core.progress.step + 1 >= FIRST_STEPS else "default")
-        return outcome
+        return read_outcome(*args)
 
-    def allow_and_finish(core):
+    def forbid_and_advance(state, **options):
+        torch.cuda.set_sync_debug_mode("error" if state.step + 1 >= FIRST_STEPS else "default")
+        advance(state, **options)
+
+    def allow_and_finish(state):
         torch.cuda.set_sync_debug_mode("default")
-        finish(core)
+        finish(state)
 
-    setattr(Core, "_read_outcome", read_and_forbid)
-    setattr(Core, "finish", allow_and_finish)
+    setattr(step, "_read_outcome", allow_and_read)
+    setattr(TrainState, "advance", forbid_and_advance)
+    setattr(TrainState, "finish", allow_and_finish)
 
 
 @pytest.fixture
@@ -75,8 +79,8 @@ def train_with_an_engine(folder):
     model = Awkward()
     with plait.Engine(model, make_optimizer(model)[0], output_dir=folder, device="cuda", flash_steps=1) as engine:
         ids = torch.arange(6, device=engine.device)
-        for step in range(FIRST_STEPS + 3):
-            engine.step(torch.nn.functional.cross_entropy(model(ids, rare=engine.rank == step % 2 == 0), ids))
+        for number in range(FIRST_STEPS + 3):
+            engine.step(torch.nn.functional.cross_entropy(model(ids, rare=engine.rank == number % 2 == 0), ids))
     return engine.step_count
 
 
@@ -85,8 +89,12 @@ def test_with_an_engine(tmp_path):
 
 
 def test_a_planted_wait_is_found(new_run, no_other_waits, monkeypatch, tmp_path):
-    end_step = Core.end_step
-    monkeypatch.setattr(Core, "end_step", lambda core, *args: (core.buffers.master[0].item(), end_step(core, *args)))
+    offer_for_saving = TrainState.offer_for_saving
+    monkeypatch.setattr(
+        TrainState,
+        "offer_for_saving",
+        lambda state, *args: (state.buffers.master[0].item(), offer_for_saving(state, *args)),
+    )
     run = new_run(f"{FLAGS} --flash-steps 0", make_model(tmp_path / "model", num_hidden_layers=1))
     with pytest.raises(RuntimeError, match="synchronizing"):
         run.train_here()

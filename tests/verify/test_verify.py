@@ -1,5 +1,4 @@
 import os
-import signal
 
 import pytest
 
@@ -100,7 +99,7 @@ def test_a_wrong_update_is_caught_in_a_model_that_has_lost_layers(verify, monkey
 
 
 def train_until_a_signal(job):
-    loop._catch_stop_signals = lambda core: [signal.SIGTERM]
+    loop._catch_stop_signals = lambda state: state.request_stop()
     loop.train(job)
 
 

@@ -1,6 +1,6 @@
 """A micro-batch: documents laid end to end in one row of tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -86,6 +86,10 @@ class MicroBatch:
     def copy_from(self, other: "MicroBatch") -> None:
         for name in ("input_ids", "targets", "positions", "boundaries"):
             getattr(self, name).copy_(getattr(other, name))
+
+
+# One rank's share of a batch. Each holds samples by their number in the run, and may be empty.
+MicroBatches = Sequence[Mapping[int, Sample]]
 
 
 def shifted_labels(sample: Sample) -> np.ndarray:

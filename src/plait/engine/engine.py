@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -22,13 +23,12 @@ from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.mesh import Mesh
 from plait.snapshot.emergency import await_emergency_save
-from plait.state.module import parameter_specs
+from plait.state.module import BoundModule, parameter_specs, take_first_ranks_weights
 from plait.state.module_tensors import check_bindable, plain_parameters
-from plait.train import run_folder
-from plait.train.core import Saving
-from plait.train.divergence import explaining_divergence
-from plait.train.module_core import ModuleCore
+from plait.train import run_folder, step
 from plait.train.self_checks import SelfChecks
+from plait.train.state import Saving, TrainState
+from plait.train.step import Outcome
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,14 @@ class Engine:
                 lock = run_folder.locked(folder, self._notify)
                 all_or_fail(mesh.control, lambda: None if mesh.rank else held.enter_context(lock))
                 files = setup.model_files(model, Path(scratch))
-                self._saving = Saving(settings, folder, setup.identity(plan), files, lambda step: None)
-            self._core = ModuleCore(plan, dtype, mesh, self._saving, self._notify, overlap=overlap)
-            held.callback(self._core.abandon)
-            resumed = self._core.bind(model, lambda: parameters)
-            held.callback(self._core.bound.unhook)
-            self._step_count = self._first_step = self._core.progress.step
+                self._saving = Saving(settings, folder, setup.identity(plan), files, lambda _: None)
+            self._train = train = TrainState(plan, dtype, mesh, self._saving, self._notify, overlap=overlap)
+            held.callback(train.abandon)
+            resumed = train.restore(partial(take_first_ranks_weights, parameters, mesh))
+            self._bound = train.bound = BoundModule(model, train.reducer, resumed.extras if resumed else parameters)
+            held.callback(self._bound.unhook)
+            self._first_step = train.step
+            self._steps_at_close: int | None = None  # The train state is gone by then.
             self._optimizer.fast_forward(self.step_count)
             self._held: ExitStack | None = held.pop_all()
         self._take_up(resumed.trainer if resumed else {})
@@ -106,7 +108,7 @@ class Engine:
     @property
     def step_count(self) -> int:
         """The steps made so far, those before a resume and skipped ones included."""
-        return self._step_count
+        return self._train.step if self._steps_at_close is None else self._steps_at_close
 
     @property
     def rank(self) -> int:
@@ -126,7 +128,7 @@ class Engine:
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise PlaitError("backward() takes a loss of one element, computed from the model with gradients on")
         share = loss.float().reshape(()) / self.world_size
-        self._core.bound.backward(share * self._core.loss_scale.value, last=not accumulate)
+        self._bound.backward(share * self._train.loss_scale.value, last=not accumulate)
         self._loss += share.detach().to(self.device)
 
     def step(self, loss: Tensor | None = None) -> StepResult:
@@ -134,20 +136,19 @@ class Engine:
         self._check_open()
         if loss is not None:
             self.backward(loss)
-        core, groups, state = self._core, self._optimizer.groups(self.step_count), _as_json(self.state)
-        if core.vault and self.step_count == self._first_step and self._optimizer.has_unknown_scheduler:
+        train, groups, own_state = self._train, self._optimizer.groups(self.step_count), _as_json(self.state)
+        if train.checkpoints and train.step == self._first_step and self._optimizer.has_unknown_scheduler:
             self._notify(
                 "warning: the optimizer has a scheduler, which starts over on a resume unless given as scheduler="
             )
-        with explaining_divergence(core):
-            outcome = core.update(groups, self._loss, self._max_grad_norm)
-        self._loss.zero_()
-        core.timeline.drain()
-        result = StepResult(outcome.loss, outcome.grad_norm, outcome.skipped)
-        self._step_count += 1
-        record = {"step": self.step_count, **asdict(result)}
-        core.end_step(record, {"user": state, "frozen": sorted(core.buffers.plan.frozen)})
-        return result
+
+        def log(outcome: Outcome) -> dict[str, Any]:
+            self._loss.zero_()
+            train.timeline.drain()
+            record = {"step": train.step, **asdict(_result(outcome))}
+            return {"user": own_state, "frozen": sorted(train.buffers.plan.frozen), "record": record}
+
+        return _result(step.optimizer_step(train, self._loss, groups, self._max_grad_norm, log))
 
     def close(self) -> None:
         """Save the last step, wait until it is on disk, and leave the model an ordinary module."""
@@ -155,11 +156,12 @@ class Engine:
             return
         with self._held:
             self._held = None
-            self._core.overlap.finish_reduction()  # Some ranks may have begun a step that never came.
-            self._core.finish()
-            self._core.bound.release()
+            self._train.reducer.finish_reduction()  # Some ranks may have begun a step that never came.
+            self._train.finish()
+            self._bound.release()
         self._mesh.close()
-        del self._core
+        self._steps_at_close = self._train.step
+        del self._train, self._bound
         gc.collect()  # The buffers lie in reference cycles, and whatever comes next may need their memory.
 
     def __enter__(self) -> Self:
@@ -172,14 +174,14 @@ class Engine:
             held, self._held = self._held, None
             held.close()
             # With other ranks, the savers wait for the job's end, and the job would not end while we wait for them.
-            if self._saving and self._core.vault and self.world_size == 1:
-                await_emergency_save(self._core.vault.folder, self._notify, self._saving.settings.save_timeout)
+            if self._saving and self._train.checkpoints and self.world_size == 1:
+                await_emergency_save(self._train.checkpoints.folder, self._notify, self._saving.settings.save_timeout)
 
     def _take_up(self, saved: Mapping[str, Any]) -> None:
         self.state = _as_json(saved.get("user", {}))
         # What was frozen until now has no moments, so its bias correction starts with them.
-        counts = self._core.adamw.counts()
-        self._core.adamw.load_counts(counts | {"others": counts["others"] | dict.fromkeys(saved.get("frozen", ()), 0)})
+        counts = self._train.adamw.counts()
+        self._train.adamw.load_counts(counts | {"others": counts["others"] | dict.fromkeys(saved.get("frozen", ()), 0)})
 
     def _check_open(self) -> None:
         if self._held is None:
@@ -188,6 +190,10 @@ class Engine:
     def _notify(self, text: str) -> None:
         if self.rank == 0:
             print(text, flush=True)
+
+
+def _result(outcome: Outcome) -> StepResult:
+    return StepResult(outcome.loss, outcome.grad_norm, outcome.skipped)
 
 
 def _as_json(state: object) -> Any:

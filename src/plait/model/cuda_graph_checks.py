@@ -59,7 +59,7 @@ def _trial(
     # Whole sequences take another kind of attention than packed ones, and so a graph of their own.
     cuts = [seq_len // (number + 2) for number in range(_MICRO_BATCHES)] + [0] * _MICRO_BATCHES
     micro_batches = [_samples(seed, cut, model.vocab_size, seq_len, sequences) for seed, cut in enumerate(cuts)]
-    replayed_loss = cuda_graphs.Replayer(decoder, overlap, seq_len, sequences).run(micro_batches, 1.0)
+    replayed_loss = cuda_graphs.GraphExecutor(decoder, overlap, seq_len, sequences).run(micro_batches, 1.0)
     replayed = buffers.gradients.clone()
     buffers.gradients.zero_()
     batches = [MicroBatch.of_fixed_shape(samples, device, seq_len, sequences) for samples in micro_batches]

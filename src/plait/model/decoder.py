@@ -51,6 +51,7 @@ class Decoder:
         fp8: bool = False,
     ) -> None:
         self.model, self.chunk_layers, self.weights, self.mesh = model, chunk_layers, weights, mesh
+        self.hidden_size = model.hidden_size
         self.seq_len, self.seed, self.recompute, self._fp8 = seq_len, seed, recompute, fp8
         self._matmuls: Sequence[Matmuls] = ()  # Each layer's, while the weights are fixed.
         tp, sep, device = mesh.tp, mesh.sep, mesh.device

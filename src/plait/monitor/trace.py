@@ -13,6 +13,19 @@ from plait.parallel.timeline import Event, Timeline
 
 COLLECTIVES = ("reduce", "gather")
 INNER = ("tp.", "sep.", "world.")  # Collectives that lie within an action or the update, such as "tp.all_gather".
+_PHASES = {"weight_grad": "backward"} | {
+    f"{verb}_{thing}": "pipeline_wait" for verb in ("send", "recv") for thing in ("activation", "gradient")
+}
+
+
+def seconds_by_phase(events: Iterable[Event]) -> dict[str, float]:
+    """A step's breakdown in the metrics. Collectives are left out, since they overlap the phases or lie within them."""
+    seconds: dict[str, float] = {}
+    for event in events:
+        if event.name not in COLLECTIVES and not event.name.startswith(INNER):
+            phase = _PHASES.get(event.name, event.name)
+            seconds[phase] = seconds.get(phase, 0.0) + event.seconds
+    return seconds
 
 
 class Trace:

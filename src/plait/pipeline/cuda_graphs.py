@@ -4,21 +4,16 @@ A graph repeats the same kernels on the same memory, and no Python. So every mic
 shapes and copied into place, and nothing else that varies may reach a kernel as a Python number.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from plait.data.batch import MicroBatch
-from plait.data.samples import Sample
+from plait.data.batch import MicroBatch, MicroBatches
 from plait.device import fast_paths
-from plait.layout.degrees import Layout
-from plait.model import shapes
-from plait.model.decoder import Decoder
-from plait.model.families import Architecture
 from plait.ops.attention import VARLEN, has_flash
+from plait.pipeline.stage import Stage
 from plait.state.reducer import GradientReducer
 
 GRAPHS = "cuda_graphs"
@@ -26,15 +21,10 @@ Replay = Callable[[], None]
 Shape = tuple[int, int, bool]
 
 
-def is_worthwhile(
-    model: Architecture, layout: Layout, device: torch.device, dtype: torch.dtype, seq_len: int, sequences: int
-) -> bool:
+def can_capture(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     """Without the varlen flash kernel, attention is a Python loop over a micro-batch's documents."""
-    specs = shapes.parameter_specs(model, 1, [range(model.num_hidden_layers)])
-    gradient_bytes = 4 * sum(math.prod(spec.local_shape(0)) for spec in specs)
     return (
-        shapes.suits_replay(model, layout, seq_len, sequences, gradient_bytes)
-        and has_flash(device, dtype, model.head_dim)
+        has_flash(device, dtype, head_dim)
         and fast_paths.is_on(VARLEN)
         and fast_paths.is_on(GRAPHS)
         and not torch.are_deterministic_algorithms_enabled()
@@ -48,7 +38,7 @@ class Recorder:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def warm_up(self) -> Iterator[None]:
         """Kernels compile and libraries set up on first use, which a recording does not allow.
 
         This takes the memory of all earlier graphs, which must have been dropped.
@@ -69,22 +59,22 @@ class Recorder:
         return graph.replay
 
 
-class Replayer:
+class GraphExecutor:
     """Takes the executor's place in training steps."""
 
-    def __init__(self, decoder: Decoder, overlap: GradientReducer, seq_len: int, sequences: int) -> None:
-        self._decoder, self._overlap, self._seq_len, self._sequences = decoder, overlap, seq_len, sequences
-        self._device = overlap.mesh.device
+    def __init__(self, stage: Stage, reducer: GradientReducer, seq_len: int, sequences: int) -> None:
+        self._stage, self._reducer, self._seq_len, self._sequences = stage, reducer, seq_len, sequences
+        self._device = reducer.mesh.device
         self._recorder = Recorder(self._device)
         self._batches: dict[Shape, MicroBatch] = {}
         self._graphs: dict[Shape, list[Replay]] = {}
         self._scale = torch.zeros((), device=self._device)
         self._loss = torch.zeros((), dtype=torch.float64, device=self._device)
 
-    def run(self, micro_batches: Sequence[Mapping[int, Sample]], scale: float) -> Tensor:
+    def run(self, micro_batches: MicroBatches, scale: float) -> Tensor:
         """Add the gradient of `scale * loss`, and return the summed loss. The buckets are reduced afterwards."""
-        timeline = self._overlap.timeline
-        self._overlap.await_gathers()
+        timeline = self._reducer.timeline
+        self._reducer.await_gathers()
         self._scale.fill_(scale)
         self._loss.zero_()
         for number, samples in enumerate(micro_batches):
@@ -94,7 +84,7 @@ class Replayer:
             if shape not in self._batches:
                 self._batches[shape] = batch
                 self._graphs.clear()
-                with self._recorder.rehearsal():
+                with self._recorder.warm_up():
                     self._run_passes(number, *self._passes(batch))
                 continue
             self._batches[shape].copy_from(batch)
@@ -105,16 +95,16 @@ class Replayer:
 
     def _run_passes(self, number: int, forward: Replay, backward: Replay) -> None:
         for name, run in (("forward", forward), ("backward", backward)):
-            with self._overlap.timeline.span(name, chunk=0, micro_batch=number):
+            with self._reducer.timeline.span(name, chunk=0, micro_batch=number):
                 run()
 
     def _passes(self, batch: MicroBatch) -> tuple[Replay, Replay]:
         unfinished: list[tuple[Tensor, Tensor | None]] = []
 
         def forward() -> None:
-            with self._decoder.fixed_weights():  # Afresh, so that each graph casts the weights as it finds them.
-                hidden = self._decoder.forward(0, None, batch)
-            loss, gradient = self._decoder.loss(hidden, batch, self._scale)
+            with self._stage.fixed_weights():  # Afresh, so that each graph casts the weights as it finds them.
+                hidden = self._stage.forward(0, None, batch)
+            loss, gradient = self._stage.loss(hidden, batch, self._scale)
             self._loss += loss
             unfinished.append((hidden, gradient))
 

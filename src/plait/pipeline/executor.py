@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from plait.data.batch import MicroBatch
-from plait.model.decoder import Decoder
 from plait.parallel.group import Transfer
 from plait.pipeline.actions import Action, Op
+from plait.pipeline.stage import Stage
 from plait.state.reducer import GradientReducer
 
 # A schedule is safe even if every transfer blocks, so waiting for an old send never deadlocks; it frees its tensor.
@@ -33,10 +33,10 @@ class Executor:
     """One step of one stage. With no `scale` it only evaluates; otherwise it adds the gradient of `scale * loss`."""
 
     def __init__(
-        self, decoder: Decoder, overlap: GradientReducer, batches: Sequence[MicroBatch], scale: float | None
+        self, stage: Stage, reducer: GradientReducer, batches: Sequence[MicroBatch], scale: float | None
     ) -> None:
-        self._decoder, self._overlap, self._batches, self._scale = decoder, overlap, batches, scale
-        self._mesh, self._timeline = overlap.mesh, overlap.timeline
+        self._stage, self._reducer, self._batches, self._scale = stage, reducer, batches, scale
+        self._mesh, self._timeline = reducer.mesh, reducer.timeline
         self._sends: deque[tuple[Transfer, Tensor]] = deque()
         self._loss = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
 
@@ -45,7 +45,7 @@ class Executor:
         defer = any(action.op is Op.WEIGHT_GRAD for action in actions)
         last_use = {action[1:]: place for place, action in enumerate(actions)}
         flights = {key: _Flight() for key in last_use}
-        with torch.set_grad_enabled(self._scale is not None), self._decoder.fixed_weights():
+        with torch.set_grad_enabled(self._scale is not None), self._stage.fixed_weights():
             for place, action in enumerate(actions):
                 self._do(action, flights[action[1:]], defer)
                 if last_use[action[1:]] == place:
@@ -60,7 +60,7 @@ class Executor:
                 flight.arriving.wait()
             flight.arriving = None
         if op is Op.REDUCE:
-            self._overlap.reduce_chunk(chunk)
+            self._reducer.reduce_chunk(chunk)
             return
         with self._timeline.span(op.value, chunk=chunk, micro_batch=action.micro_batch):
             match op:
@@ -84,9 +84,9 @@ class Executor:
     def _forward(self, chunk: int, flight: _Flight, batch: MicroBatch, defer: bool) -> None:
         if flight.input is not None:
             flight.input.requires_grad_(self._scale is not None)
-        flight.output = self._decoder.forward(chunk, flight.input, batch, flight.weight_gradients if defer else None)
+        flight.output = self._stage.forward(chunk, flight.input, batch, flight.weight_gradients if defer else None)
         if chunk == self._mesh.layout.chunks - 1:
-            loss, flight.output_gradient = self._decoder.loss(flight.output, batch, self._scale)
+            loss, flight.output_gradient = self._stage.loss(flight.output, batch, self._scale)
             self._loss += loss
 
     def _backward(self, flight: _Flight) -> None:
@@ -98,8 +98,8 @@ class Executor:
     def _receive(self, from_chunk: int, batch: MicroBatch) -> tuple[Tensor, Transfer]:
         # Every stage reads the same batches, so no shapes need to travel.
         mesh = self._mesh
-        shape = len(batch.input_ids) // mesh.layout.size("tp", "sep"), self._decoder.model.hidden_size
-        tensor = self._overlap.buffers.parameters.new_empty(shape)
+        shape = len(batch.input_ids) // mesh.layout.size("tp", "sep"), self._stage.hidden_size
+        tensor = self._reducer.buffers.parameters.new_empty(shape)
         return tensor, mesh.pp.receive(tensor, from_chunk % mesh.pp.size)
 
     def _send(self, to_chunk: int, tensor: Tensor | None) -> None:

@@ -1,54 +1,17 @@
 """A run with nothing left open: what the launcher hands to its ranks."""
 
-import math
 from pathlib import Path
-from typing import Literal
 
-import torch
 from pydantic import BaseModel
 
-from plait.config.train import TrainConfig, default_bucket_size, default_micro_batch_size
 from plait.data.prepare import PreparedData
-from plait.layout.degrees import DATA_AXES, Layout
-from plait.state.buffers import DTYPES
+from plait.model.setup import Setup
 
 
 class ModelIdentity(BaseModel):
     name: str  # As the user gave it.
     fingerprint: str
     commits: dict[str, str] = {}  # Of each model and data set from the Hub, by name. A resume takes the same.
-
-
-class Setup(BaseModel):
-    """All that settles what a rank computes, whatever the weights and the data."""
-
-    config: TrainConfig
-    layout: Layout
-    device: Literal["cuda", "cpu"]
-    model_folder: Path
-
-    @property
-    def precision(self) -> str:
-        return self.config.precision or ("bf16" if self.device == "cuda" else "fp32")
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of weights and activations."""
-        return DTYPES["bf16" if self.precision == "fp8" else self.precision]
-
-    @property
-    def micro_batch_size(self) -> int:
-        return self.config.micro_batch_size or default_micro_batch_size(self.device, self.layout, self.config.seq_len)
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """The length of a sequence, and the most of them that a micro-batch really gets."""
-        share = math.ceil(self.config.global_batch_size / self.layout.size(*DATA_AXES))
-        return self.config.seq_len, min(self.micro_batch_size, share)
-
-    @property
-    def bucket_size(self) -> int:
-        return self.config.bucket_size or default_bucket_size(self.device)
 
 
 class Job(Setup):

@@ -14,7 +14,7 @@ from plait.train import run_folder
 from plait.train.job import Job
 
 
-class Journal(ExitStack):
+class Logger(ExitStack):
     def __init__(self, job: Job, rank: int) -> None:
         super().__init__()
         self._job, self._active = job, rank == 0

@@ -24,11 +24,11 @@ from plait.data.cache import cache_root
 from plait.errors import Notify, PlaitError, StoreError
 from plait.hub.download import description_files
 from plait.hub.source_files import list_files
+from plait.model.train_module import train_module_for
 from plait.parallel.group import Group
 from plait.storage.opening import open_store
 from plait.storage.store import LocalStore, Store
 from plait.train.job import Job
-from plait.train.trainee import trainee_for
 
 # Files up to this size in all are written into each checkpoint, where an edit harms no other. The rest are shared.
 _MOST_COPIED_BYTES = 1 << 20
@@ -68,7 +68,7 @@ def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
             small = {name: earlier / name for name in source.files.keys() - source.shared.keys()}
             source, added = _add_files(source, _other_files(job, {}, notify) if earlier != job.saved_files else {})
             return source, {name: path for name, path in (small | added).items() if path.is_file()}
-    trace = partial(trainee_for(folder).trace, folder, notify=notify)
+    trace = partial(train_module_for(folder).trace, folder, notify=notify)
     if from_weights:
         reader, stored = stored_tensors(folder)
         traced = trace({key: it.shape for key, it in stored.items()})

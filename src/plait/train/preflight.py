@@ -20,13 +20,13 @@ from plait.hub.download import Commits, find_model, is_hub_id
 from plait.hub.identity import fingerprint
 from plait.launch.rendezvous import ranks_share_a_gpu
 from plait.layout.degrees import Layout
+from plait.model.train_module import train_module_for
 from plait.monitor.trackers import check_installed
 from plait.parallel.group import Group
 from plait.plan.advice import fit_to_memory
 from plait.snapshot.start import peek
 from plait.train import run_folder
 from plait.train.job import Job, ModelIdentity
-from plait.train.trainee import trainee_for
 
 _MAKE_A_RUN = ("data", "seed", "global_batch_size", *OptimizerSettings.model_fields)
 
@@ -47,7 +47,7 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     if folder is None:
         raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
     from_weights = source is not None and not config.from_scratch
-    vocab_size = trainee_for(folder).check(config, layout, folder, from_weights, notify)
+    vocab_size = train_module_for(folder).check(config, layout, folder, from_weights, notify)
     config = fit_to_memory(config, layout, device, folder, notify)
     model = _identify(config, source, earlier)
     if peeked and described:

@@ -1,7 +1,7 @@
 """The self-checks of a run on GPUs: which it needs, and the agreement of its ranks on the paths that they take."""
 
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 import torch
@@ -10,18 +10,11 @@ from plait.data.cache import cache_root
 from plait.device import fast_paths
 from plait.device.self_check import Check, Checker, Result
 from plait.errors import Notify
-from plait.hub.download import read_config
-from plait.model.cuda_graph_checks import graph_check
-from plait.model.families import FAMILIES, Architecture, read_architecture
-from plait.ops import attention
-from plait.ops.attention_checks import AttentionShape, attention_checks
-from plait.ops.checks import kernel_checks, matmul_checks
-from plait.ops.widths import Widths
+from plait.model.setup import Setup
+from plait.model.train_module import train_module_for
 from plait.optim.checks import adamw_check
 from plait.parallel.checks import NCCL, check_collectives
 from plait.parallel.mesh import Mesh
-from plait.pipeline import cuda_graphs
-from plait.train.job import Setup
 
 
 class SelfChecks:
@@ -36,13 +29,8 @@ class SelfChecks:
         """Call before the run's buffers exist: the trials need some of their memory."""
         device = self._mesh.device
         self._check_nccl()
-        config = read_config(setup.model_folder)
-        if config["model_type"] not in FAMILIES:
-            self._run(_other_architecture_checks(setup, device))
-        else:
-            model = read_architecture(config)
-            self._run(_decoder_checks(setup, model, self._mesh.rank % setup.layout.world_size, device))
-            self._run(_graph_checks(setup, model, device))  # A graph holds the paths that the ranks have agreed on.
+        for checks in train_module_for(setup.model_folder).self_checks(setup, self._mesh.rank, device):
+            self._run(checks)
         gc.collect()  # The trial's graphs must be gone before the run records its own, or they take cuBLAS's workspace.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
@@ -94,40 +82,3 @@ class SelfChecks:
             return None
         where = f" on ranks {ranks}" if len(ranks) < self._mesh.world.size else ""
         return f"{results[ranks[0]].problem}{where}, so {results[ranks[0]].cost}"
-
-
-def _decoder_checks(setup: Setup, model: Architecture, rank: int, device: torch.device) -> Iterator[Check]:
-    dtype, fp8, (seq_len, sequences) = setup.dtype, setup.precision == "fp8", setup.size
-    widths = Widths.of(model, setup.layout, rank, setup.size, device, fp8)
-    yield from kernel_checks(widths, dtype, fp8, device)
-    yield from matmul_checks(widths, dtype, fp8, device)
-    windows = tuple(dict.fromkeys(window if window and window < seq_len else None for window in model.windows))
-    shape = AttentionShape.of(seq_len, sequences, *widths.attended, model.head_dim, windows)
-    paths = [attention.CUDNN] * (attention.suits_cudnn(device, dtype, model.head_dim) and None in windows)
-    paths += [attention.VARLEN] * attention.has_flash(device, dtype, model.head_dim)
-    yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
-    yield adamw_check(2 * widths.inner * widths.hidden, dtype, device)
-
-
-def _graph_checks(setup: Setup, model: Architecture, device: torch.device) -> Iterator[Check]:
-    config, dtype = setup.config, setup.dtype
-    if config.cuda_graphs and cuda_graphs.is_worthwhile(model, setup.layout, device, dtype, *setup.size):
-        yield graph_check(model, setup.size, dtype, device, recompute=config.recompute, fp8=setup.precision == "fp8")
-
-
-def _other_architecture_checks(setup: Setup, device: torch.device) -> Iterator[Check]:
-    from plait.model.hf.causal_lm import load_config  # It imports transformers, which takes seconds.
-
-    text, (seq_len, sequences) = load_config(setup.model_folder).get_text_config(), setup.size
-
-    def size(name: str, default: int) -> int:
-        found = getattr(text, name, None)
-        return found if isinstance(found, int) and found > 0 else default
-
-    hidden = size("hidden_size", 1024)
-    if queries := size("num_attention_heads", 0):
-        keys, window = size("num_key_value_heads", queries), min(size("sliding_window", seq_len), seq_len - 1)
-        # Any model may hand attention a mask, and a window stands for it here.
-        shape = AttentionShape.of(seq_len, sequences, queries, keys, size("head_dim", hidden // queries), (window,))
-        yield from attention_checks([attention.FLASH, attention.EFFICIENT], shape, setup.dtype, device)
-    yield adamw_check(hidden * hidden, setup.dtype, device)

@@ -15,10 +15,10 @@ from plait.errors import PlaitError
 from plait.launch.launcher import run_ranks
 from plait.launch.rendezvous import claim_device
 from plait.layout.degrees import Layout
+from plait.model.setup import Setup
 from plait.monitor.metrics import read_events
 from plait.parallel.mesh import Mesh
 from plait.plan.advice import fit_to_memory
-from plait.train.job import Setup
 from plait.train.preflight import settle_precision
 from plait.train.self_checks import SelfChecks
 

@@ -26,13 +26,13 @@ from plait.launch.launcher import run_ranks
 from plait.launch.rendezvous import ranks_share_a_gpu
 from plait.layout.degrees import DATA_AXES, Layout, deal
 from plait.model.shapes import assign_layers
+from plait.model.train_module import train_module_for
 from plait.monitor.metrics import read_metrics
 from plait.plan.settings import planned_architecture
 from plait.storage.store import LocalStore
 from plait.train import loop
 from plait.train.job import Job
 from plait.train.preflight import preflight
-from plait.train.trainee import trainee_for
 from plait.verify.cards import check_cards, fallbacks
 from plait.verify.shrink import Config, shrink_decoder, shrink_layout, shrink_other, shrink_split
 
@@ -65,7 +65,7 @@ def verify(settings: VerifySettings, notify: Notify) -> tuple[Layout, Layout, li
 
     cards = torch.cuda.device_count() if settings.device == "cuda" else 0
     folder, layout = find_config(settings.model), settings.layout(cards or 2)
-    trainee_for(folder).check(settings, layout, folder, False, notify)
+    train_module_for(folder).check(settings, layout, folder, False, notify)
     small, device = _choose_ranks(settings, layout, cards, notify)
     if cards:
         for line in check_cards(settings, folder, layout, small if device == "cuda" else Layout(sharding=cards)):

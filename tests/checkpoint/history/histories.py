@@ -89,9 +89,9 @@ class World:
                 line = step()
                 if every and len(line) % every == 0:
                     folder.saved = line
-            settle(engine._core.vault)
+            settle(engine._train.checkpoints)
             if ending == "kill":
-                kill(engine._core.vault)
+                kill(engine._train.checkpoints)
             if ending == "raise":
                 raise Killed
         await_savers(folder.path)

@@ -10,7 +10,7 @@ import pytest
 
 from plait.monitor.metrics import read_events
 from plait.snapshot.shm_directory import ShmDirectory
-from plait.train.core import Core
+from plait.train.state import TrainState
 
 
 class Killed(BaseException):
@@ -19,14 +19,14 @@ class Killed(BaseException):
 
 def after_step(step, act):
     """Meanwhile `act(vault)` is called once `step` has been handed over for saving."""
-    end_step = Core.end_step
+    offer_for_saving = TrainState.offer_for_saving
 
-    def end_and_act(core, *arguments):
-        end_step(core, *arguments)
-        if core.progress.step == step:
-            act(core.vault)
+    def end_and_act(state, *arguments):
+        offer_for_saving(state, *arguments)
+        if state.step == step:
+            act(state.checkpoints)
 
-    return mock.patch.object(Core, "end_step", end_and_act)
+    return mock.patch.object(TrainState, "offer_for_saving", end_and_act)
 
 
 def train_with(run, flags, step, act):

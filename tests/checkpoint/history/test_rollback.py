@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from plait.errors import PlaitError
-from plait.train.core import Core
+from plait.train import step
 from tests.checkpoint.history.mishaps import await_savers, kill_at, losses, manifests, resumed_from, steps_in
 from tests.checkpoint.states import flip
 
@@ -46,12 +46,12 @@ def test_a_later_snapshot_is_set_aside_too_and_a_kill_undoes_nothing(run, capsys
 
 
 def test_the_errors_advice_works_when_the_job_already_had_that_flag(run):
-    flag, update = f"--resume-from {run.folder}/checkpoint-4", Core.update
+    flag, update = f"--resume-from {run.folder}/checkpoint-4", step.optimizer_step
 
-    def fail(core, groups, loss, *arguments, **options):
-        return update(core, groups, loss * (math.nan if core.progress.step > 4 else 1), *arguments, **options)
+    def fail(state, loss, *arguments):
+        return update(state, loss * (math.nan if state.step > 4 else 1), *arguments)
 
-    with mock.patch.object(Core, "update", fail), pytest.raises(PlaitError, match=f"add {flag}$"):
+    with mock.patch.object(step, "optimizer_step", fail), pytest.raises(PlaitError, match=f"add {flag}$"):
         run.train_here(f"{flag} --save-total-limit 1")
     await_savers(run.folder)
     assert resumed_from(run.train_here(f"{flag} --stop-at-step 5")) == 4

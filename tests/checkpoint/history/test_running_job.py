@@ -47,7 +47,7 @@ def test_saves_and_records_follow_a_moved_folder(run_in, tmp_path, flags, inner,
 
 
 def move_and_die(folder, once):
-    def before(core, step):
+    def before(state, step):
         if step == 3 and not once.exists():
             once.touch()
             folder.rename(folder.with_name("moved"))

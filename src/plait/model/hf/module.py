@@ -1,5 +1,6 @@
-"""Any other Hugging Face causal language model in the loop: its own class, on the core of `plait.Engine`."""
+"""Any other Hugging Face causal language model as a train module: its own class, bound as `plait.Engine` binds one."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -11,37 +12,38 @@ from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.format.source_map import Shapes
 from plait.checkpoint.hf.pretrained import check_model
 from plait.checkpoint.hf.source_tensors import Traced
-from plait.checkpoint.trainer_state import TrainerState
 from plait.config.train import TrainConfig
+from plait.data.batch import MicroBatches
+from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
 from plait.layout.degrees import AXES, DATA_AXES, Layout
-from plait.layout.shard_plan import ShardPlan
 from plait.model.families import FAMILIES
 from plait.model.hf import causal_lm, names
 from plait.model.hf.loss import CausalLoss, Document, group_by_length, unpack
+from plait.model.setup import Setup
+from plait.ops import attention
+from plait.ops.attention_checks import AttentionShape, attention_checks
+from plait.optim.checks import adamw_check
 from plait.parallel.mesh import Mesh
-from plait.state.module import parameter_specs
+from plait.state.buffers import FlatBuffers
+from plait.state.module import BoundModule, parameter_specs, take_first_ranks_weights
 from plait.state.module_tensors import norms_and_biases
-from plait.train.core import Saving
-from plait.train.job import Job
-from plait.train.module_core import ModuleCore
-from plait.train.trainee import MicroBatches
+from plait.state.reducer import GradientReducer
 
 
-class ModuleTrainee:
-    def __init__(self, job: Job, mesh: Mesh, saving: Saving, notify: Notify) -> None:
-        config, dtype = job.config, job.dtype
-        self.job = job
-        self.model = causal_lm.build_empty(job.model_folder, dtype)
+class HfModule:
+    def __init__(self, setup: Setup, mesh: Mesh, notify: Notify) -> None:
+        self._setup, self._mesh = setup, mesh
+        self.model = causal_lm.build_empty(setup.model_folder, setup.dtype)
         causal_lm.check_reopening(self.model, notify)
-        if config.recompute:
+        if setup.config.recompute:
             causal_lm.recompute_layers(self.model)
-        self.flops_per_token = causal_lm.training_flops(self.model, config.seq_len)
+        self.specs = parameter_specs(self.model, causal_lm.trained_names(self.model))
+        self.no_decay = norms_and_biases(self.model)
+        self.flops_per_token = causal_lm.training_flops(self.model, setup.config.seq_len)
         self._short_length = causal_lm.short_length(self.model.config)
-        self.undecayed = norms_and_biases(self.model)
-        plan = ShardPlan(parameter_specs(self.model, causal_lm.trained_names(self.model)), job.layout, job.bucket_size)
-        self.core = ModuleCore(plan, dtype, mesh, saving, notify, overlap=config.overlap)
+        self._initial: dict[str, Tensor] = {}  # On rank 0, from `load_initial` until `attach`.
 
     @staticmethod
     def check(config: TrainConfig, layout: Layout, folder: Path, has_weights: bool, notify: Notify) -> int:
@@ -68,35 +70,39 @@ class ModuleTrainee:
             stored = names.saved_shapes(causal_lm.build_meta(folder, with_towers=True))
         return names.trace(model, stored, frozen, notify)
 
-    def restore(self) -> TrainerState | None:
-        resumed = self.core.bind(self.model, self._initial_weights)
-        self._loss = CausalLoss(self.model, self.core.mesh.device, self.core.timeline, self.job.config.seq_len)
-        return resumed
+    @staticmethod
+    def self_checks(setup: Setup, rank: int, device: torch.device) -> Iterator[Iterable[Check]]:
+        yield _checks(setup, device)
 
-    def run(self, micro_batches: MicroBatches, scale: float | None) -> Tensor:
+    def load_initial(self, buffers: FlatBuffers) -> None:
+        """Rank 0 alone reads the weights, and all ranks hear of its failure."""
+        mesh, config, folder = self._mesh, self._setup.config, self._setup.model_folder
+
+        def read() -> None:
+            if mesh.rank == 0 and config.from_scratch:
+                self._initial = causal_lm.random_weights(folder, config.seed)
+            elif mesh.rank == 0:
+                self._initial = causal_lm.stored_weights(folder) | names.stored_buffers(self.model, folder)
+
+        all_or_fail(mesh.control, read)
+        take_first_ranks_weights(self._initial, mesh, buffers)
+
+    def attach(self, reducer: GradientReducer, extras: Mapping[str, Tensor] | None) -> BoundModule:
+        self._bound = BoundModule(self.model, reducer, self._initial if extras is None else extras)
+        self._initial, self._timeline = {}, reducer.timeline
+        self._loss = CausalLoss(self.model, self._mesh.device, self._timeline, self._setup.config.seq_len)
+        return self._bound
+
+    def forward_backward(self, micro_batches: MicroBatches, scale: float | None) -> Tensor:
         self.model.train(scale is not None)
-        with self.core.timeline.span("data"):
+        with self._timeline.span("data"):
             passes = self._forward_passes(micro_batches)
-        total = torch.zeros((), dtype=torch.float64, device=self.core.mesh.device)
+        total = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
         for documents in passes:
             self._seed_dropout(documents[0])
             backward = None if scale is None else partial(self._backward, scale, documents is passes[-1])
             total += self._loss(documents, backward)
         return total
-
-    def _initial_weights(self) -> dict[str, Tensor]:
-        """Rank 0 alone reads them, and all ranks hear of its failure."""
-        mesh, config, folder = self.core.mesh, self.job.config, self.job.model_folder
-        weights: dict[str, Tensor] = {}
-
-        def read() -> None:
-            if mesh.rank == 0 and config.from_scratch:
-                weights.update(causal_lm.random_weights(folder, config.seed))
-            elif mesh.rank == 0:
-                weights.update(causal_lm.stored_weights(folder) | names.stored_buffers(self.model, folder))
-
-        all_or_fail(mesh.control, read)
-        return weights
 
     def _forward_passes(self, micro_batches: MicroBatches) -> list[list[Document]]:
         batches = [list(unpack(samples)) for samples in micro_batches]
@@ -107,12 +113,28 @@ class ModuleTrainee:
 
     def _seed_dropout(self, first: Document) -> None:
         """Masks depend on the samples and not on the run's history, so a resume draws the same ones."""
-        seed = xxhash.xxh3_64_intdigest(repr((self.job.config.seed, first.origin)).encode())
+        seed = xxhash.xxh3_64_intdigest(repr((self._setup.config.seed, first.origin)).encode())
         torch.default_generator.manual_seed(seed)  # On a GPU too, it is what drops whole layers.
-        if self.core.mesh.device.type == "cuda":
+        if self._mesh.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
     def _backward(self, scale: float, is_last_batch: bool, loss: Tensor, owed: Tensor | None, last: bool) -> None:
         scaled = loss * scale if owed is None else loss * scale + owed
-        with self.core.timeline.span("backward", chunk=0):
-            self.core.bound.backward(scaled, last=last and is_last_batch)
+        with self._timeline.span("backward", chunk=0):
+            self._bound.backward(scaled, last=last and is_last_batch)
+
+
+def _checks(setup: Setup, device: torch.device) -> Iterator[Check]:
+    text, (seq_len, sequences) = causal_lm.load_config(setup.model_folder).get_text_config(), setup.size
+
+    def size(name: str, default: int) -> int:
+        found = getattr(text, name, None)
+        return found if isinstance(found, int) and found > 0 else default
+
+    hidden = size("hidden_size", 1024)
+    if queries := size("num_attention_heads", 0):
+        keys, window = size("num_key_value_heads", queries), min(size("sliding_window", seq_len), seq_len - 1)
+        # Any model may hand attention a mask, and a window stands for it here.
+        shape = AttentionShape.of(seq_len, sequences, queries, keys, size("head_dim", hidden // queries), (window,))
+        yield from attention_checks([attention.FLASH, attention.EFFICIENT], shape, setup.dtype, device)
+    yield adamw_check(hidden * hidden, setup.dtype, device)

@@ -1,0 +1,64 @@
+"""What training needs of a model, and the choice between Plait's own decoder and the classes of transformers."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint.format.source_map import Shapes
+from plait.checkpoint.hf.source_tensors import Traced
+from plait.config.train import TrainConfig
+from plait.data.batch import MicroBatches
+from plait.device.self_check import Check
+from plait.errors import Notify
+from plait.hub.download import read_config
+from plait.layout.degrees import Layout
+from plait.layout.specs import ParameterSpec
+from plait.model.decoder_module import DecoderModule
+from plait.model.families import FAMILIES
+from plait.model.setup import Setup
+from plait.parallel.mesh import Mesh
+from plait.state.buffers import FlatBuffers
+from plait.state.module import BoundModule
+from plait.state.reducer import GradientReducer
+
+
+class TrainModule(Protocol):
+    """One rank's share of a model. It holds no weights: those lie in the train state's buffers."""
+
+    specs: tuple[ParameterSpec, ...]  # The train state lays its buffers out from these.
+    no_decay: set[str]  # The parameters that are norms or biases.
+    flops_per_token: float
+
+    def __init__(self, setup: Setup, mesh: Mesh, notify: Notify) -> None: ...
+
+    @staticmethod
+    def check(config: TrainConfig, layout: Layout, folder: Path, has_weights: bool, notify: Notify) -> int:
+        """Refuse what cannot be trained, before any rank starts. Returns the size of the vocabulary."""
+
+    @staticmethod
+    def trace(folder: Path, stored: Shapes | None, notify: Notify) -> Traced:
+        """How the model takes its weights from the `stored` tensors, or else from those that it would be saved as."""
+
+    @staticmethod
+    def self_checks(setup: Setup, rank: int, device: torch.device) -> Iterator[Iterable[Check]]:
+        """The trials of its fast paths on a GPU, in rounds. The ranks agree on each round's results before the next."""
+
+    def load_initial(self, buffers: FlatBuffers) -> None:
+        """Fill the masters and frozen weights that this rank owns, for a run that resumes nothing."""
+
+    def attach(self, reducer: GradientReducer, extras: Mapping[str, Tensor] | None) -> BoundModule | None:
+        """Compute on the reducer's weights from now on. `extras` are an nn.Module's own buffers, if it resumes."""
+
+    def forward_backward(self, micro_batches: MicroBatches, scale: float | None) -> Tensor:
+        """This rank's term of the loss, summed over the targets. It adds the gradient of `scale * loss`, if given."""
+
+
+def train_module_for(folder: Path) -> type[TrainModule]:
+    if read_config(folder)["model_type"] in FAMILIES:
+        return DecoderModule
+    from plait.model.hf.module import HfModule  # It imports transformers, which takes seconds.
+
+    return HfModule

@@ -1,0 +1,151 @@
+"""The train state: all that one rank carries from step to step, and its resuming and saving."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from plait.checkpoint.trainer_state import TrainerState
+from plait.config.snapshot import FlashSettings
+from plait.device.transfers import download
+from plait.errors import Notify, PlaitError
+from plait.layout.shard_plan import ShardPlan
+from plait.monitor.metrics import strict
+from plait.optim.adamw import AdamW
+from plait.optim.loss_scale import LossScale
+from plait.parallel.mesh import Mesh
+from plait.parallel.timeline import Timeline
+from plait.snapshot.manager import CheckpointManager
+from plait.state.buffers import FlatBuffers
+from plait.state.module import BoundModule
+from plait.state.reducer import GradientReducer
+from plait.state.replicas import broadcast_owned
+
+
+class Saving(NamedTuple):
+    """Where and how a run saves."""
+
+    settings: FlashSettings
+    folder: Path
+    identity: str  # Of the model.
+    model_files: Mapping[str, Path]
+    on_saved: Callable[[int], None]
+
+
+class TrainState:
+    """Every rank calls `restore`, makes steps (see step.py), and calls `finish`."""
+
+    def __init__(
+        self,
+        plan: ShardPlan,
+        dtype: torch.dtype,
+        mesh: Mesh,
+        saving: Saving | None,
+        notify: Notify,
+        *,
+        overlap: bool = True,
+    ) -> None:
+        self.mesh, self.notify = mesh, notify
+        self._saves_moments = not (saving and saving.settings.save_only_model)
+        self.checkpoints = None
+        if saving:
+            settings, folder, identity, model_files, on_saved = saving
+            self.checkpoints = CheckpointManager(
+                settings, folder, plan, dtype, mesh, model_files, notify, on_saved, identity
+            )
+        try:
+            # After the manager has forked its saver, so that the fork shares none of this memory.
+            self.buffers = FlatBuffers(plan, mesh.rank, dtype, mesh.device, shareable=saving is not None)
+            if self.checkpoints:
+                self.checkpoints.attach(self.buffers)
+            self.timeline = Timeline(mesh.device)
+            self.reducer = GradientReducer(self.buffers, mesh, self.timeline, enabled=overlap)
+            self.adamw = AdamW(self.buffers)
+        except BaseException:
+            self.abandon()
+            raise
+        self.loss_scale = LossScale.initial(dynamic=dtype == torch.float16)
+        self.step = 0  # The steps made so far, those before a resume and skipped ones included.
+        self.trainer_state: TrainerState | None = None  # As last resumed, or offered for saving.
+        self.bound: BoundModule | None = None  # The nn.Module whose parameters are views of the buffers, if any.
+        self.stop_requested = False
+
+    def restore(self, load_initial: Callable[[FlatBuffers], None]) -> TrainerState | None:
+        """Resume the newest whole state, or else have `load_initial` fill the owned masters and frozen weights."""
+        self.trainer_state = resumed = self.checkpoints.resume() if self.checkpoints else None
+        if resumed is None:
+            load_initial(self.buffers)
+        else:
+            self.step = resumed.step
+            self.notify(f"resumed from step {resumed.step}")
+        broadcast_owned(self.buffers, self.mesh)
+        if resumed is not None:
+            self._load_optimizer(resumed.trainer["optimizer"])
+        self.timeline.step = self.step + 1
+        self.buffers.round_masters()
+        self.reducer.start_gathers()
+        self.reducer.await_gathers()
+        if self.checkpoints:
+            self.checkpoints.start(self.step)
+        return resumed
+
+    def start_downloads(self) -> None:
+        """Of the small tensors that `offer_for_saving` reads. They arrive within the next wait for the device."""
+        self._update_counts = download(self.adamw.updates)
+        self._extras = self.bound.extras() if self.bound and self.checkpoints else {}
+
+    def advance(self, *, skipped: bool) -> None:
+        """Count the step that was just made, unless the run has diverged."""
+        if skipped:
+            self.notify(f"step {self.step + 1} is skipped: its loss or gradient is not finite")
+        try:
+            self.loss_scale.observe(skipped=skipped)
+        except PlaitError as diverged:
+            if not self.checkpoints:
+                raise
+            raise PlaitError(f"{diverged} {self.checkpoints.way_back()}") from None
+        if self.bound:
+            self.bound.after_update()
+        self.step += 1
+
+    def offer_for_saving(self, logged: Mapping[str, Any]) -> None:
+        """`logged` is the caller's own JSON, with the step's metrics under "record"."""
+        optimizer = {
+            "updates": self.adamw.counts(self._update_counts),
+            "loss_scale": dataclasses.asdict(self.loss_scale),
+            "moments_always_saved": self._saves_moments,
+        }
+        trainer = dict(logged)
+        trainer |= {"optimizer": optimizer, "record": strict(trainer.pop("record"))}
+        self.trainer_state = TrainerState(self.step, trainer, self._extras)
+        if self.checkpoints:
+            self.checkpoints.after_step(self.trainer_state)
+
+    def request_stop(self) -> None:
+        """Safe in a signal handler. The request goes with the next all-reduce, so all ranks stop after one step."""
+        self.stop_requested = True
+        if self.checkpoints:  # In a thread, since the interrupted code may hold a lock that this needs.
+            threading.Thread(target=self.checkpoints.hurry, daemon=True).start()
+
+    def finish(self) -> None:
+        """Make the last step durable."""
+        self.reducer.await_gathers()
+        if self.checkpoints and self.trainer_state and self.trainer_state.step:
+            self.checkpoints.finish(self.trainer_state)
+        else:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """After a failure: leave the snapshots for the next start. Not a collective."""
+        if self.checkpoints:
+            self.checkpoints.abandon()
+
+    def _load_optimizer(self, saved: Mapping[str, Any]) -> None:
+        # If the checkpoint left the moments out, Adam's bias correction has to start again with them.
+        if saved["moments_always_saved"] or self.mesh.world.all_reduce(self.buffers.state[2].sum()).item():
+            self.adamw.load_counts(saved["updates"])
+        if self.loss_scale.dynamic and saved["loss_scale"]["dynamic"]:
+            self.loss_scale = LossScale(**saved["loss_scale"] | {"skips_in_a_row": 0})

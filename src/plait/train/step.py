@@ -1,0 +1,129 @@
+"""One training step, in the order in which it happens. Every rank runs it."""
+
+import math
+import resource
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait.device.transfers import upload
+from plait.model.train_module import TrainModule
+from plait.optim.adamw import Hyperparameters
+from plait.state.replicas import sum_replica_gradients
+from plait.train.loader import Batch
+from plait.train.state import TrainState
+
+ParameterGroups = Sequence[tuple[Hyperparameters, Collection[str]]]
+
+
+class Outcome(NamedTuple):
+    """A step's figures, which are the same on every rank."""
+
+    loss: float
+    grad_norm: float  # Before clipping.
+    loss_scale: float
+    skipped: bool  # The loss or its gradient was not finite, so no weight changed.
+    stop: bool  # Some rank was asked to stop.
+    peak_memory: int  # In bytes, on the fullest rank.
+
+
+def train_step(
+    state: TrainState,
+    module: TrainModule,
+    batches: Iterator[Batch],
+    groups: ParameterGroups,
+    max_grad_norm: float | None,
+    log: Callable[[Batch, Outcome], dict[str, Any]],
+) -> Outcome:
+    """`plait train` starts here. With `plait.Engine`, the user's own loop does this half."""
+    with state.timeline.span("data"):
+        batch = next(batches)
+    # The objective is the mean over the whole step's targets. So every reduction is a plain sum, on any layout.
+    per_target = 1 / max(1, batch.targets)
+    loss = module.forward_backward(batch.micro_batches, per_target * state.loss_scale.value) * per_target
+    return optimizer_step(state, loss, groups, max_grad_norm, partial(log, batch))
+
+
+def optimizer_step(
+    state: TrainState,
+    loss: Tensor,
+    groups: ParameterGroups,
+    max_grad_norm: float | None,
+    log: Callable[[Outcome], dict[str, Any]],
+) -> Outcome:
+    """`loss` is this rank's term of the step's. `log` reports the outcome, and returns JSON to save with the state."""
+    timeline, scale = state.timeline, state.loss_scale.value
+    used = state.bound.before_update() if state.bound else None
+    with timeline.span("reduce_wait"):  # The buckets began to reduce during the last backward pass.
+        state.reducer.finish_reduction()
+        sum_replica_gradients(state.buffers, state.mesh)
+        unused = _unused_on_all_ranks(state, used)
+    if state.checkpoints:
+        # This must precede the all-reduce: then no rank changes its state while another's is still being copied.
+        with timeline.span("save_wait"):
+            state.checkpoints.before_update()
+    with timeline.span("update"):
+        summed = _all_reduce_totals(state, loss)
+        totals = Totals.of(summed)
+        norm = totals.squared_norm.sqrt() / scale
+        clip = ((norm + 1e-6) / max_grad_norm).clamp(min=1) if max_grad_norm else torch.ones_like(norm)
+        state.adamw.step(groups, clip * scale, ~(norm + totals.loss).isfinite(), unused)
+        timeline.step += 1  # The all-gathers run under the next step's forward pass, and are timed as part of it.
+        state.reducer.start_gathers()
+    state.start_downloads()
+    outcome = _read_outcome(summed, scale)  # The step is all queued. This is the host's one wait for the device.
+    state.advance(skipped=outcome.skipped)
+    logged = log(outcome)
+    with timeline.span("save_wait"):
+        state.offer_for_saving(logged)
+    return outcome
+
+
+class Totals(NamedTuple):
+    """What the step's one all-reduce sums over all ranks, as views of the tensor that carries it."""
+
+    squared_norm: Tensor  # Of the gradient, which is still multiplied by the loss scale.
+    loss: Tensor
+    stop_requests: Tensor
+    peak_memory: Tensor  # An element for each rank, which the others leave at zero.
+
+    @classmethod
+    def of(cls, summed: Tensor) -> "Totals":
+        return cls(summed[0], summed[1], summed[2], summed[3:])
+
+
+def _all_reduce_totals(state: TrainState, loss: Tensor) -> Tensor:
+    world, device = state.mesh.world, state.mesh.device
+    memory = [peak_memory(device) if rank == world.index else 0 for rank in range(world.size)]
+    from_host = upload(torch.tensor([state.stop_requested, *memory], dtype=torch.float64), device)
+    from_device = torch.stack((state.adamw.owned_square_sum(), loss.detach().double()))
+    return world.all_reduce(torch.cat((from_device, from_host)))
+
+
+def _read_outcome(summed: Tensor, loss_scale: float) -> Outcome:
+    totals = Totals.of(summed.cpu())
+    loss, norm = totals.loss.item(), math.sqrt(totals.squared_norm.item()) / loss_scale
+    skipped = not math.isfinite(norm + loss)
+    return Outcome(loss, norm, loss_scale, skipped, bool(totals.stop_requests), int(totals.peak_memory.max()))
+
+
+def _unused_on_all_ranks(state: TrainState, used: Collection[str] | None) -> set[str]:
+    """AdamW leaves alone a parameter that had no gradient anywhere. In Plait's own decoder all always have one.
+
+    The hosts settle this among themselves, since an answer from the device would have to be waited for.
+    """
+    if used is None:
+        return set()
+    names = state.adamw.names
+    uses = state.mesh.control.all_reduce(torch.tensor([name in used for name in names], dtype=torch.int32))
+    return {name for name, count in zip(names, uses.tolist(), strict=True) if not count}
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
