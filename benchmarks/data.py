@@ -23,7 +23,7 @@ from unittest import mock
 
 from plait.config.data import DataSettings
 from plait.data.prepare import prepare
-from plait.data.tokenizer import load_tokenizer
+from plait.data.tokenizing.tokenizer import load_tokenizer
 from plait.hub.download import find_model, read_config
 
 PARAGRAPHS = [text for topic in topics.values() for text in topic.split("\n\n") if text.strip()]
@@ -57,7 +57,7 @@ def timed_prepare(model, tokenizer, path, **settings):
     with (
         tempfile.TemporaryDirectory(dir=path.parent) as cache,
         mock.patch.dict(os.environ, PLAIT_CACHE=cache),
-        mock.patch("plait.data.tokenizer.load_tokenizer", return_value=tokenizer),
+        mock.patch("plait.data.tokenizing.tokenizer.load_tokenizer", return_value=tokenizer),
     ):
         wall, cpu = time.perf_counter(), cpu_seconds()
         data = prepare(DataSettings(data=[str(path)], **settings), model, read_config(model)["vocab_size"], [].append)

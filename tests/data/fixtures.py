@@ -98,7 +98,9 @@ def prepared(model, *paths, notices=None, vocab_size=1 << 20, **settings):
 def documents(model, *paths, notices=None, **settings):
     """Each document's ids and labels, before packing."""
     given = DataSettings(data=list(map(str, paths)), **settings)
-    folder, _ = Preparer(given, model, 1 << 20, [].append if notices is None else notices.append).corpus(given.data)
+    folder, _ = Preparer(given, model, 1 << 20, [].append if notices is None else notices.append, None).corpus(
+        given.data
+    )
     corpus = Corpus(folder)
     return [tuple(values.tolist() for values in corpus.read(piece)) for piece in corpus.filled_documents()]
 

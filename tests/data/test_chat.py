@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plait.data.chat.messages import Completion
 from plait.data.documents import Columns
-from plait.data.messages import Completion
 from plait.data.rows import RowError
-from plait.data.spans import TokenSizes, by_bytes, by_offsets
-from plait.data.tokenizer import Encoder, load_tokenizer
+from plait.data.tokenizing.token_bytes import TokenSizes, by_bytes, by_offsets
+from plait.data.tokenizing.tokenizer import Encoder, load_tokenizer
 from plait.errors import PlaitError
 from plait.hub.download import find_model
 from tests.data.fixtures import BOS, EOS, TEMPLATES, documents, shown, write_jsonl, write_model
@@ -97,7 +97,7 @@ def encoders(tmp_path_factory):
         assert usual._sizes
         assert usual._template._direct(False)
         slow._sizes = slow._template._direct = None
-        slow._template._spans_if_plain = lambda *_: None
+        slow._template._render_if_plain = lambda *_: None
         return usual, slow
 
     return pair
@@ -128,7 +128,7 @@ def test_the_short_ways_give_the_tokens_and_labels_of_the_slow_way(encoders, tem
         found, expected = rendered_or_refused(usual, document), rendered_or_refused(slow, document)
         assert summary(found) == summary(expected)
         kept += [] if isinstance(found, str) else [found]
-    assert as_lists(usual.encode(kept)) == as_lists(slow.encode([it])[0] for it in kept)
+    assert as_lists(usual.encode(kept, [])) == as_lists(slow.encode([it], [])[0] for it in kept)
 
 
 @pytest.mark.parametrize("reach", ["messages.pop()", "m.content.__class__.__name__"])

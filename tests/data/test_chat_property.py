@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from plait.data.convert import Converter
+from plait.data.tokenizing.convert import Converter
 from tests.data.chats import MARKERS
 from tests.data.fixtures import write_model
 

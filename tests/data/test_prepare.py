@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from plait.cli.main import main
-from plait.data import ingest, tokenizer
 from plait.data.corpus import CorpusWriter
+from plait.data.tokenizing import ingest, tokenizer
 from plait.errors import PlaitError
 from tests.data.fixtures import TEMPLATES, documents, prepared, shown, token_rows, write_jsonl, write_model
 

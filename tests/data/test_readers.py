@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plait.data import readers
+from plait.data.readers import files as readers
 from plait.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS
 from plait.errors import PlaitError
 from tests.data.fixtures import documents, shown, write_jsonl

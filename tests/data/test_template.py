@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from plait.cli.main import main
-from plait.data.tokenizer import load_tokenizer
+from plait.data.tokenizing.tokenizer import load_tokenizer
 from plait.errors import PlaitError
 from tests.data.fixtures import EOS, SPECIAL_TOKENS, TEMPLATES, VOCAB_SIZE, prepared, shown, write_jsonl, write_model
 from tests.train.runs import Run, assert_bit_equal, make_model

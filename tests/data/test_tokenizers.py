@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 
 from plait.cli.main import main
-from plait.data import readers
+from plait.data.readers import files as readers
 from plait.errors import PlaitError
 from tests.data.fixtures import documents, prepared, shown, write_jsonl, write_model
 

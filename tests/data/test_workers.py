@@ -6,9 +6,9 @@ import psutil
 import pyarrow.parquet
 import pytest
 
-from plait.data import ingest
-from plait.data.convert import Converter
 from plait.data.corpus import CorpusWriter
+from plait.data.tokenizing import ingest
+from plait.data.tokenizing.convert import Converter
 from plait.errors import PlaitError
 from tests.data.fixtures import documents, prepared, token_rows, write_jsonl
 
@@ -21,7 +21,7 @@ def use_workers(monkeypatch):
 
 def workers():
     children = [it for it in psutil.Process().children() if it.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in children if "plait.data.workers" in child.cmdline()]
+    return [child for child in children if "plait.data.tokenizing.workers" in child.cmdline()]
 
 
 def chat(number, **more):

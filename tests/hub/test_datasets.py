@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from huggingface_hub import HfApi, constants, hf_hub_download
 
-from plait.data.sources import find_files
+from plait.data.readers.sources import find_files
 from plait.errors import PlaitError
 from tests.train.runs import Run, assert_bit_equal, make_model
 

@@ -1,14 +1,15 @@
 """`plait data`: what training would see of some data."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from pydantic import Field
 
 from plait.cli.flags import add_flags, read_settings
 from plait.config.data import DataSettings
+from plait.config.train import TrainConfig
 from plait.errors import PlaitError
+from plait.host.waiting import to_stderr
 from plait.hub.download import find_model, read_config
 
 
@@ -31,22 +32,16 @@ def run(args: argparse.Namespace) -> int:
     from plait.data.prepare import Preparer, prepare
     from plait.data.preview import print_documents, print_overview
 
-    settings = read_settings(args, PreviewSettings, ignore=_training_keys() if args.config else ())
+    settings = read_settings(args, PreviewSettings, ignore=TrainConfig.model_fields)
     folder = find_model(settings.model, weights=False)
     vocab_size = _vocab_size(folder)
     if settings.jsonl:
-        corpus, _ = Preparer(settings, folder, vocab_size, _notify).corpus(settings.data)
+        corpus, _ = Preparer(settings, folder, vocab_size, to_stderr, commits=None).corpus(settings.data)
         print_documents(corpus)
     else:
-        data = prepare(settings, folder, vocab_size, _notify)
+        data = prepare(settings, folder, vocab_size, to_stderr)
         print_overview(data, settings.seq_len, folder, settings.samples)
     return 0
-
-
-def _training_keys() -> list[str]:
-    from plait.config.train import TrainConfig
-
-    return list(TrainConfig.model_fields)
 
 
 def _vocab_size(folder: Path) -> int:
@@ -55,7 +50,3 @@ def _vocab_size(folder: Path) -> int:
     if not isinstance(size, int):
         raise PlaitError(f"{folder / 'config.json'} gives no vocab_size; add it")
     return size
-
-
-def _notify(notice: str) -> None:
-    print(notice, file=sys.stderr, flush=True)

@@ -21,8 +21,8 @@ class MicroBatch:
     targets: Tensor  # The next token within the document, or IGNORED. Shifted here, before anything slices the row.
     positions: Tensor  # From 0 in each document.
     boundaries: Tensor  # Where each document starts, and the last one ends.
-    longest: int  # No document is longer.
-    even: bool  # Nor shorter.
+    longest: int  # An upper bound on the documents' lengths.
+    even: bool  # Every document has exactly that length.
     lengths: tuple[int, ...]
     origins: tuple[tuple[int, int], ...]  # Each document's sample and place in it, which seed its dropout.
     segment: slice  # The tokens of this sep rank.
@@ -68,7 +68,7 @@ class MicroBatch:
     def of_fixed_shape(
         cls, samples: Mapping[int, Sample], device: torch.device, seq_len: int, sequences: int
     ) -> "MicroBatch":
-        """Padded so that its tensors' lengths and `even` settle all that is not in those tensors."""
+        """For CUDA graphs: padded to one of a few shapes, with no host-side field that varies within a shape."""
         tokens = sum(len(sample.input_ids) for sample in samples.values())
         size = min(sequences * seq_len, _power_of_two(tokens, _FEWEST_FIXED_TOKENS))
         whole, rest = divmod(size + -size % token_alignment(device.type) - tokens, seq_len)
@@ -76,9 +76,9 @@ class MicroBatch:
         padding = Sample(np.zeros(sum(lengths), np.int64), np.full(sum(lengths), IGNORED), lengths)
         batch = cls.pack({**samples, -1: padding} if lengths else samples, device)
         boundaries, count, even = batch.boundaries, len(batch.lengths), batch.even and batch.longest == seq_len
-        if not even:  # Empty documents fill it up.
+        if not even:  # Empty documents pad the boundaries to a power of two.
             boundaries = torch.cat((boundaries, boundaries[-1:].expand(_power_of_two(count, 16) - count)))
-        # Whatever still read the lengths would be wrong for the next micro-batch, so it should fail.
+        # A graph would keep these host values from its capture, so they are emptied to make any use of them fail.
         return replace(
             batch, boundaries=boundaries, longest=seq_len, even=even, lengths=(), origins=(), target_rows=None
         )
@@ -99,7 +99,7 @@ def shifted_labels(sample: Sample) -> np.ndarray:
 
 
 def _rows_with_targets(targets: np.ndarray, multiple: int) -> np.ndarray:
-    """Rows with none fill the count up to a `multiple`."""
+    """The indices of the tokens with a target, and of enough others to make their count a `multiple`."""
     picked = targets != IGNORED
     picked[np.flatnonzero(~picked)[: -picked.sum() % multiple]] = True
     return np.flatnonzero(picked)

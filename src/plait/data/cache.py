@@ -2,10 +2,10 @@
 
 import errno
 import fcntl
+import hashlib
 import json
 import os
 import shutil
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,8 +17,9 @@ import numpy as np
 import xxhash
 
 from plait.errors import PlaitError
+from plait.host.waiting import to_stderr
 
-# Part of every key and fingerprint. Raise it when the stored form changes, or the same tokens would give other samples.
+# This is part of every digest. Raise it when the stored form changes, or the same tokens would give other samples.
 FORMAT_VERSION = 3
 _MANIFEST = "manifest.json"
 _ABANDONED_SECONDS = 24 * 3600
@@ -35,18 +36,15 @@ def digest_of(value: Any) -> str:
 
 
 def digest_of_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
     except OSError as error:
         raise PlaitError(f"cannot read {path}: {error.strerror}") from None
-    return digest.hexdigest()
 
 
 def cached(kind: str, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
-    """The folder that `build` fills for these inputs, and the summary that it returns. One process builds it."""
+    """Return the folder that `build` fills for these inputs, and its summary. It is built once, by one process."""
     folder = cache_root() / f"{kind}-{digest_of(inputs)}"
     summary = _summary_if_whole(folder)
     if summary is not None:
@@ -66,6 +64,7 @@ def cached(kind: str, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> t
 
 
 def mapped(path: Path, dtype: Any) -> np.ndarray:
+    """A file as a read-only array. numpy cannot map an empty file."""
     try:
         return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
     except OSError as error:
@@ -83,13 +82,13 @@ def _summary_if_whole(folder: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[bool]:
-    """Whether the file system has locks. The system lets go of one when its holder dies, however that happens."""
+    """Hold a lock, and yield whether the file system has locks. The system frees one when its holder dies."""
     with path.open("a") as file:
         held = True
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            print("waiting for another process that is preparing the same data", file=sys.stderr, flush=True)
+            to_stderr("waiting for another process that is preparing the same data")
             fcntl.flock(file, fcntl.LOCK_EX)
         except OSError:  # Lustre without its flock option, or NFS without its lock service.
             held = False
@@ -97,7 +96,7 @@ def _locked(path: Path) -> Iterator[bool]:
 
 
 def _remove_leftovers(folder: Path, locked: bool) -> None:
-    """Those of killed builds. With no lock, only its age tells such a one from a build that is under way."""
+    """Remove the folders of killed builds. Without a lock, only their age tells them from builds under way."""
     for partial in folder.parent.glob(f"{folder.name}*.partial"):
         with suppress(OSError):
             written = max(path.stat().st_mtime for path in (partial, *partial.iterdir()))
@@ -106,12 +105,12 @@ def _remove_leftovers(folder: Path, locked: bool) -> None:
 
 
 def _host() -> str:
-    """Some file systems lock only against the processes of one machine."""
+    """A tag for this machine, since some file systems lock only against processes of the same machine."""
     return xxhash.xxh32_hexdigest(os.uname().nodename.encode())
 
 
 def _build_atomically(folder: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    """Safe with no lock too: each process then builds the same files, and the first to finish puts its own in place."""
+    """This is safe without a lock: every process builds the same files, and the first to finish wins."""
     partial, damaged = (folder.with_suffix(f".{_host()}.{uuid4().hex}.partial") for _ in range(2))
     if folder.exists() and _summary_if_whole(folder) is None:
         with suppress(FileNotFoundError):

@@ -14,14 +14,15 @@ from plait.data.documents import IGNORED, Tokens
 
 TOKEN = np.dtype("<i4")
 # A run of tokens: where its ids start, where its labels start, and its length.
-PIECE = np.dtype(("<i8", 3))
-# A document is such a run, and then whether it must stay whole.
+TOKEN_RUN = np.dtype(("<i8", 3))
+# A document: a run of tokens, and then whether it must not be split.
 DOCUMENT = np.dtype(("<i8", 4))
-OWN_LABELS = -1  # In place of where the labels start: plain text stores none.
-_IGNORED_BYTES = np.array(IGNORED, TOKEN).tobytes()  # No other label has its top bit set, so these span no two.
+OWN_LABELS = -1  # Stands for the start of the labels when they equal the ids, as in plain text, and are not stored.
+# No other label has its top bit set, so counting these bytes counts exactly the ignored labels.
+_IGNORED_BYTES = np.array(IGNORED, TOKEN).tobytes()
 
-Piece = tuple[int, int, int]
-CountTargets = Callable[[Piece], int]
+TokenRun = tuple[int, int, int]
+CountTargets = Callable[[TokenRun], int]
 
 
 def flattened(documents: list[Tokens], dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
@@ -32,14 +33,14 @@ def flattened(documents: list[Tokens], dtype: DTypeLike) -> tuple[np.ndarray, np
     return np.concatenate([nothing, *ids], dtype=dtype), np.concatenate([nothing, *labels], dtype=dtype)
 
 
-class Block(NamedTuple):
+class TokenizedBatch(NamedTuple):
     """Some documents, ready to be stored."""
 
     ids: bytes
     labels: bytes
     table: bytes  # Each one's length, whether it has labels, and whether it must stay whole.
     notices: Sequence[tuple[int, str]] = ()  # A row's index in the block, and what the user should hear of that row.
-    stop_tokens: Sequence[int] = ()  # With which the assistant ends a turn, if any row is a chat.
+    stop_tokens: Sequence[int] = ()  # The tokens that end the assistant's turns, if any row is a chat.
 
     @classmethod
     def of(cls, documents: list[Tokens]) -> Self:
@@ -67,18 +68,18 @@ class Corpus:
     def token_count(self) -> int:
         return len(self._ids)
 
-    def read(self, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, run: TokenRun) -> tuple[np.ndarray, np.ndarray]:
         """The ids and the labels of a run of tokens."""
-        ids_at, labels_at, length = piece
+        ids_at, labels_at, length = run
         ids = self._ids[ids_at : ids_at + length]
         return ids, ids if labels_at == OWN_LABELS else self._labels[labels_at : labels_at + length]
 
     @contextmanager
     def target_counter(self) -> Iterator[CountTargets]:
-        """It reads the file, since a pass over the mapping would leave every label resident in this process."""
+        """Yields a function that counts a run's targets. It reads the file, as the mapping would stay resident."""
 
-        def count_targets(piece: Piece) -> int:
-            _, labels_at, length = piece
+        def count_targets(run: TokenRun) -> int:
+            _, labels_at, length = run
             predicted = max(length - 1, 0)  # Nothing predicts a run's first token.
             if labels_at == OWN_LABELS:
                 return predicted
@@ -88,14 +89,14 @@ class Corpus:
         with (self._folder / "labels.bin").open("rb") as file:
             yield count_targets
 
-    def __iter__(self) -> Iterator[tuple[Piece, bool]]:
+    def __iter__(self) -> Iterator[tuple[TokenRun, bool]]:
         """Each document in the files' order, and whether it must stay whole."""
         for start in range(0, len(self.documents), 4096):
             for ids_at, labels_at, length, whole in self.documents[start : start + 4096].tolist():
                 yield (ids_at, labels_at, length), bool(whole)
 
-    def filled_documents(self) -> Iterator[Piece]:
-        """An empty row is stored too, but only to keep its place."""
+    def filled_documents(self) -> Iterator[TokenRun]:
+        """The documents that are not empty. Empty ones are stored so that document i is row i."""
         return (document for document, _ in self if document[2])
 
 
@@ -110,12 +111,12 @@ class CorpusWriter(ExitStack):
         self._ids, self._labels, self._documents = files
         return self
 
-    def append(self, block: Block) -> None:
-        lengths, labelled, whole = block.table_columns()
+    def append(self, tokenized: TokenizedBatch) -> None:
+        lengths, labelled, whole = tokenized.table_columns()
         ids_at = self._id_count + lengths.cumsum() - lengths
         labels_at = np.where(labelled, self._label_count + (lengths * labelled).cumsum() - lengths, OWN_LABELS)
-        self._id_count += len(block.ids) // TOKEN.itemsize
-        self._label_count += len(block.labels) // TOKEN.itemsize
-        self._ids.write(block.ids)
-        self._labels.write(block.labels)
+        self._id_count += len(tokenized.ids) // TOKEN.itemsize
+        self._label_count += len(tokenized.labels) // TOKEN.itemsize
+        self._ids.write(tokenized.ids)
+        self._labels.write(tokenized.labels)
         self._documents.write(np.stack((ids_at, labels_at, lengths, whole), 1, dtype=DOCUMENT.base).tobytes())

@@ -16,7 +16,7 @@ GENERATION, TOKENIZER_SETTINGS = "generation_config.json", "tokenizer_config.jso
 def changed_copy(
     folder: Path, inputs: Any, change: Callable[[Path], dict[str, Any] | None]
 ) -> tuple[Path, dict[str, Any]]:
-    """A copy in the cache after `change`, which depends on `inputs`, and what that returned."""
+    """A cached copy of the files after `change`, and what that returned. `inputs` are all that it depends on."""
     files = description_files(folder)
 
     def build(copy: Path) -> dict[str, Any]:
@@ -29,12 +29,12 @@ def changed_copy(
 
 
 def with_files(folder: Path, files: dict[str, dict[str, Any]]) -> Path:
-    """The folder itself if there are no JSON `files` to replace."""
+    """A copy in which these JSON `files` are replaced, or the folder itself if there are none."""
     return changed_copy(folder, files, lambda copy: write_files(copy, files))[0] if files else folder
 
 
 def stopping_at(folder: Path, tokens: Iterable[int]) -> dict[str, dict[str, Any]]:
-    """The generation config by its file's name, if it has to change to stop at these tokens too."""
+    """A generation config that also stops at these tokens, under its file name. Empty if the model's own does."""
     if not (tokens := list(tokens)):
         return {}
     generation, config = read_json(folder / GENERATION), read_json(folder / "config.json")

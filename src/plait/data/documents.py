@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.data.calls import as_tool
-from plait.data.fields import (
+from plait.data.chat.calls import as_tool
+from plait.data.chat.messages import MEDIA_KINDS, Chat, Completion, Conversation
+from plait.data.rows import (
     Fields,
+    RowError,
     as_number,
     decoded,
     is_filled,
@@ -19,11 +21,9 @@ from plait.data.fields import (
     string_in,
     with_plain_names,
 )
-from plait.data.messages import MEDIA_KINDS, Chat, Completion, Conversation
-from plait.data.rows import RowError
 
 IGNORED = -100
-LEFT_OUT = "which are not trained"  # Stands in the notice of each row that is left out for what it holds.
+LEFT_OUT = "which are not trained"  # Part of the notice of every row that is left out; `prepare` looks for it.
 FALSE_LABEL = "rows whose label is false"
 CLASS_LABEL = "rows whose label is 2 or more, so that its numbers are taken for classes, and 0 is trained too"
 
@@ -31,7 +31,7 @@ CLASS_LABEL = "rows whose label is 2 or more, so that its numbers are taken for 
 class Tokens(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray | None = None  # None: every token is its own label.
-    whole: bool = False  # Never spread over sequences: half a reply makes no sense without its question.
+    whole: bool = False  # Truncate it rather than split it: half a reply makes no sense without its question.
 
 
 class Continuation(NamedTuple):
@@ -56,7 +56,7 @@ _MEDIA_COLUMNS = {f"{kind}{plural}" for kind in MEDIA_KINDS for plural in ("", "
 
 
 class _Row:
-    """A row's fields. Each reader takes out those that it uses, and so the rest are known."""
+    """A row's fields. Reading one removes it, so that those left at the end can be reported as not read."""
 
     def __init__(self, fields: Fields, notices: list[str]) -> None:
         self.fields, self.notices = fields, notices
@@ -67,8 +67,7 @@ class _Row:
         return value
 
     def text(self, name: str) -> str | None:
-        text = string_in(self.fields, name)
-        self.fields.pop(name, None)
+        text: str = self.take(name)
         return text if text and not text.isspace() else None
 
 
@@ -136,12 +135,11 @@ class Columns:
         is_better = self._column is not None and "chosen" in fields and fields["chosen"] == fields[shape[-1]]
         # The lists of a preference row of PaddleNLP's do not make a chat.
         document = None if "src" in shape and _preference(fields, shape) else self._shapes[shape](row, *shape)
-        may_be_judged = not (_JUDGEMENTS.isdisjoint(fields) or isinstance(document, str | Tokens))
-        if may_be_judged and (
-            reason := (not is_better and _preference(fields, shape)) or _verdict(row, self._has_classes)
-        ):
-            notices[:] = [reason]
-            return None
+        if not (_JUDGEMENTS.isdisjoint(fields) or isinstance(document, str | Tokens)):
+            reason = None if is_better else _preference(fields, shape)
+            if reason := reason or _verdict(row, self._has_classes):
+                notices[:] = [reason]
+                return None
         if unread := [name for name, value in fields.items() if is_filled(value)]:
             notices.append(_not_read(*unread))
         return document
@@ -154,6 +152,7 @@ def _not_read(*names: str) -> str:
 
 
 def _preference(fields: Fields, shape: tuple[str, ...]) -> str | None:
+    """The notice with which to leave out a row that holds a chosen and a rejected answer; None for any other."""
     names = [name for name in _PREFERENCES if is_filled(fields.get(name))]
     if not (any("chosen" in name for name in names) and all(isinstance(fields[name], str) for name in names)):
         # Alone, "rejected": "no" is a flag. In a pair it is an answer.
@@ -165,7 +164,10 @@ def _preference(fields: Fields, shape: tuple[str, ...]) -> str | None:
 
 
 def _verdict(row: _Row, has_classes: bool) -> str | None:
-    """Unpaired preference data marks its bad answers. Chats made from a classifier's data keep their class there."""
+    """The notice with which to leave out a row that is labelled as a bad answer, as in KTO's data.
+
+    Chats that were made from a classifier's data hold their class in the same column. With `has_classes` it is ignored.
+    """
     if (label := str(row.fields.get("label")).strip().removesuffix(".0")).isdecimal():
         if label.lstrip("0") not in ("", "1"):
             row.notices.append(CLASS_LABEL)
@@ -181,6 +183,7 @@ def _verdict(row: _Row, has_classes: bool) -> str | None:
 
 
 def _by_type(row: _Row, name: str) -> Document | None:
+    """For a lone --column, which may hold token ids, a chat or text."""
     value = row.fields[name]
     if isinstance(value, list) and value and isinstance(value[0], int):
         return _tokens(row, name)
@@ -188,7 +191,7 @@ def _by_type(row: _Row, name: str) -> Document | None:
 
 
 def _spells_messages(value: Any) -> bool:
-    """As a table's cell does."""
+    """Whether it is a list of messages as JSON text, which is how a CSV cell holds one."""
     if not (isinstance(value, str) and isinstance(members := decoded(value), list) and members):
         return False
     return all(isinstance(it, dict) and it.keys() in ({"role", "content"}, {"from", "value"}) for it in members)
@@ -231,7 +234,7 @@ def _completion(row: _Row, prompt: str, completion: str) -> Document | None:
     if all(_spells_messages(fields[name]) for name in names):
         fields |= {name: decoded(fields[name]) for name in names}
     history = False if "history" in names else decoded(fields.get("history", False))
-    is_first_turn = history in (None, "")  # As a table holds an empty history.
+    is_first_turn = history in (None, "")  # That is how a table holds an empty history.
     if is_first_turn or any(isinstance(it, _STRUCTURES) for it in (fields[prompt], fields[completion], history)):
         return _instruction(row, prompt, completion)
     question, answer = row.take(prompt), row.text(completion)
@@ -350,7 +353,7 @@ def _with_tools(conversation: Conversation, row: _Row) -> Chat:
 
 
 def _objects(fields: Fields, name: str) -> list[Fields]:
-    """Take out a column of one object or several. Any other, such as a carpenter's tools, stays and is not read."""
+    """Remove and return a column of JSON objects. One of the same name that holds anything else is left unread."""
     value = decoded(fields.get(name))
     if isinstance(value, str) and name in ("tools", "chat_template_kwargs") and value.lstrip().startswith(("[", "{")):
         json_in(fields, name, list if name == "tools" else dict)  # Refuses it as broken JSON.

@@ -38,7 +38,7 @@ class Permutation:
 
 
 class Mixture:
-    """Takes turns among sources so that every stretch of turns has close to their weights' proportions."""
+    """Interleaves sources so that any stretch of samples is close to the proportions of their weights."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
@@ -46,7 +46,10 @@ class Mixture:
         self._shares = [weight / rest for weight, rest in zip(exact, from_here_on, strict=True)]
 
     def __getitem__(self, turn: int) -> tuple[int, int]:
-        """Whose turn this is, and how many that source has had before. Each passes the turns it leaves to the next."""
+        """The source of a sample, and the sample's index in it.
+
+        Each source takes its share of what earlier ones left.
+        """
         for source, share in enumerate(self._shares[:-1]):
             taken = -(-turn * share // 1)
             if (turn + 1) * share > taken:

@@ -9,22 +9,23 @@ from pydantic import BaseModel
 
 from plait.config.data import DataSettings
 from plait.data.cache import cached, digest_of, digest_of_file
-from plait.data.chat import NEVER_STOPS
-from plait.data.convert import Converter
+from plait.data.chat.template import NEVER_STOPS
 from plait.data.corpus import Corpus
 from plait.data.description import TOKENIZER_SETTINGS, read_json, stopping_at, with_files
 from plait.data.documents import CLASS_LABEL, FALSE_LABEL, LEFT_OUT
-from plait.data.ingest import ingest, place_of
-from plait.data.rows import Tally
+from plait.data.readers.sources import files_set_aside, find_files, format_of
+from plait.data.rows import NoticeCounts
 from plait.data.samples import Samples
 from plait.data.sequences import Arrangement, Sequences, arrange
-from plait.data.sources import files_set_aside, find_files, format_of
-from plait.data.template import with_template
-from plait.data.tokenizer import GENERIC_CLASS, MISNAMED_CLASS, tokenizer_identity
+from plait.data.template_override import with_template
+from plait.data.tokenizing.convert import Converter
+from plait.data.tokenizing.ingest import ingest, place_of
+from plait.data.tokenizing.tokenizer import GENERIC_CLASS, MISNAMED_CLASS, tokenizer_identity
 from plait.errors import Notify, PlaitError
 from plait.hub.download import Commits
 
-# Raise it when the same files would give other tokens or notices. Runs whose tokens stay the same resume exactly.
+# Raise this when the same files would give other tokens or notices. A run whose tokens stay the same still resumes
+# exactly, since its fingerprint is of the tokens.
 _READING_VERSION = 6
 
 
@@ -35,10 +36,10 @@ class Source(BaseModel, frozen=True):
     corpus: Path
     folder: Path
     side: str
-    tokens_digest: str  # Not of the files: saving those another way changes nothing.
+    tokens_digest: str  # Of the tokens, not the files, so that saving the files in another format changes nothing.
     digest: str  # Of the tokens and their arrangement.
     stop_tokens: list[int]
-    split_documents: int  # Those that are spread over several sequences.
+    split_documents: int  # Documents that are spread over several sequences.
     sequences: int
     tokens: int
     targets: int
@@ -111,13 +112,10 @@ def prepare(
 
 
 class Preparer:
+    """Runs the steps of `prepare`, each through the cache."""
+
     def __init__(
-        self,
-        settings: DataSettings,
-        model_folder: Path,
-        vocab_size: int,
-        notify: Notify,
-        commits: Commits | None = None,
+        self, settings: DataSettings, model_folder: Path, vocab_size: int, notify: Notify, commits: Commits | None
     ) -> None:
         self._notify, self._text_unit = notify, settings.text_unit
         template = settings.chat_template
@@ -138,7 +136,7 @@ class Preparer:
             self._notify(f"{both[0]} is in both --data and --eval-data, so its evaluation loss will flatter the model")
 
     def description(self, stop_tokens: list[int]) -> Path:
-        """The model's config and tokenizer files, mended so that it is served as it was trained."""
+        """A folder of the model's config and tokenizer, corrected so that it is served as it was trained."""
         files = stopping_at(self.folder, stop_tokens)
         if self._class_is_misnamed:
             files[TOKENIZER_SETTINGS] = read_json(self.folder / TOKENIZER_SETTINGS) | {"tokenizer_class": GENERIC_CLASS}
@@ -157,7 +155,8 @@ class Preparer:
         def build(folder: Path) -> dict[str, Any]:
             summary = ingest(files, self._converter, self._text_unit, folder)
             kinds = [kind for kind, *_ in summary["tally"]]
-            # Only the whole column tells a class 0 from a bad answer.
+            # A label of 0 marks a bad answer, unless other rows show that the labels are classes. That is known only
+            # after a whole pass, so the files are then read again.
             if CLASS_LABEL in kinds and any(kind.startswith(FALSE_LABEL) for kind in kinds):
                 with_classes = Converter(*self._converter.arguments[:3], has_classes=True)
                 summary = ingest(files, with_classes, self._text_unit, folder)
@@ -167,7 +166,7 @@ class Preparer:
 
         expected = contents()
         folder, summary = cached("tokens", [_READING_VERSION, expected, self._reading], build)
-        notices = Tally.notices(summary["tally"], files)
+        notices = NoticeCounts.notices(summary["tally"], files)
         if not Corpus(folder).token_count:
             if reasons := [notice for notice in notices if LEFT_OUT in notice]:
                 raise PlaitError(f"{' '.join(entries)} has no row to train on: {'. '.join(reasons)}")
@@ -179,7 +178,7 @@ class Preparer:
         return folder, summary
 
     def sources(self, entries: list[str], how: Arrangement) -> list[Source]:
-        """The entries' sequences and, if a share is held out, then those."""
+        """The entries' training sequences and, with --eval-share, their held-out sequences after those."""
         name = " ".join(entries)
         corpus, tokens = self.corpus(entries)
         inputs = [tokens["digest"], how]
@@ -205,7 +204,7 @@ def _why_no_targets(summary: dict[str, Any], how: Arrangement) -> str:
 
 
 def _cutting_notices(counts: dict[str, int], how: Arrangement) -> Iterator[tuple[str, str]]:
-    """Each with the name of its count."""
+    """Each notice comes with its key in `counts`."""
     too_long = f"rows longer than --seq-len {how.seq_len}"
     if counts.get("split"):
         yield "split", f"{too_long}, each spread over several sequences with nothing lost: {counts['split']:,}"

@@ -16,7 +16,7 @@ from rich.text import Text
 from plait.data.corpus import Corpus
 from plait.data.documents import IGNORED
 from plait.data.prepare import PreparedData, Source
-from plait.data.tokenizer import load_tokenizer, tokenizer_files
+from plait.data.tokenizing.tokenizer import load_tokenizer, tokenizer_files
 
 _SHOWN_CHARACTERS = 400  # Of each trained or untrained stretch.
 _CONTEXT_TOKENS = 4
@@ -82,7 +82,7 @@ def _decoded_in_place(input_ids: np.ndarray, start: int, end: int, decode: Decod
 
 
 def _highlighted(input_ids: np.ndarray, labels: np.ndarray, decode: Decode) -> Text:
-    """Brackets as well as colour, which a pipe would lose."""
+    """Trained tokens get brackets as well as colour, since a pipe loses the colour."""
     text = Text()
     for trained, run in groupby(range(len(labels)), key=lambda index: index > 0 and labels[index] != IGNORED):
         indices = list(run)

@@ -11,8 +11,8 @@ from typing import Any
 from plait.config.data import DataSettings
 from plait.data.cache import digest_of_file
 from plait.data.prepare import PreparedData, prepare
-from plait.data.template import is_template_file, templates_of
-from plait.data.tokenizer import load_tokenizer, tokenizer_files
+from plait.data.template_override import is_template_file, templates_of
+from plait.data.tokenizing.tokenizer import load_tokenizer, tokenizer_files
 from plait.errors import Notify, PlaitError
 from plait.hub.download import Commits
 

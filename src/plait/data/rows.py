@@ -1,8 +1,11 @@
-"""What all readers share: a row's place, the limits on a row, and the count of what was left out."""
+"""What all readers share: where a row stands, its limits, and reading typed values from it."""
 
 import json
 import re
+import reprlib
 from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +16,12 @@ MAX_NESTING = 64
 _MOST_KINDS = 30  # Some notices quote the names in a row, of which a file may hold any number.
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters; split it, or close its open quote"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels; flatten it"
-FENCE = re.compile(r"\s*(`{3,}|~{3,})")  # Around what was copied from a Markdown page.
+FENCE = re.compile(r"\s*(`{3,}|~{3,})")  # A Markdown code fence, as around data copied from a web page.
+# The keys by which data sets say whether a message is trained.
+FLAGS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask")
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+Fields = dict[str, Any]
 
 
 class RowError(Exception):
@@ -32,12 +40,13 @@ class Place(NamedTuple):
         return PlaitError(f"{self}: {cause}")
 
 
-# A document of a text file (in a tuple if it continues the last), the bytes of a line of JSON, or a row's fields.
+# A row is one of: a document of a text file (in a tuple if it continues the one before), a line of JSON as bytes, or a
+# dict of fields.
 Row = tuple[Place, Any]
 
 
-class Tally:
-    """Counts what a user should hear about, once for each kind."""
+class NoticeCounts:
+    """Counts the rows of each kind that the user should hear about, and remembers the first."""
 
     def __init__(self) -> None:
         self._kinds: dict[str, tuple[int, Place]] = {}
@@ -49,7 +58,7 @@ class Tally:
         self._kinds[kind] = count + 1, first
 
     def to_json(self, files: list[Path]) -> list[Any]:
-        """Files go by their number, since the same content may come back under another name."""
+        """Files are stored by their index, because the cache serves the same contents under any name."""
         kinds = sorted(self._kinds.items())
         return [[kind, count, files.index(first.path), *first[1:]] for kind, (count, first) in kinds]
 
@@ -90,7 +99,7 @@ def parse_json(text: str) -> Any:
 
 
 def check_nesting(value: Any, text: str) -> None:
-    """Refuse a `value` that nests too deeply. Its JSON `text` mostly has too few brackets to need a look."""
+    """Refuse a `value` that nests too deeply. Most have too few brackets in their JSON `text` to need a walk."""
     if text.count("[") + text.count("{") <= MAX_NESTING:
         return
     level = [value]
@@ -100,3 +109,74 @@ def check_nesting(value: Any, text: str) -> None:
         if not level:
             return
     raise RowError(TOO_DEEP)
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def with_plain_names(row: Fields) -> Fields:
+    fields = {plain_name(name): value for name, value in row.items()}
+    if len(fields) < len(row):
+        raise RowError(f"two of the keys {reprlib.repr(list(row))} differ only in case or spaces; keep one")
+    return fields
+
+
+def is_filled(value: Any) -> bool:
+    return value not in (None, "", [], {})
+
+
+def string_in(fields: Fields, name: str) -> str:
+    value = fields.get(name)
+    if not (isinstance(value, str) or value is None):
+        raise RowError(f"{name} must be a string, not {reprlib.repr(value)}")
+    if value and len(value) > MAX_ROW_CHARACTERS:
+        raise RowError(TOO_LARGE)
+    return value or ""
+
+
+def list_in(fields: Fields, name: str) -> list[Any]:
+    return list(json_in(fields, name, list) or []) if name in fields else []
+
+
+def json_in(fields: Fields, name: str, kind: type) -> Any:
+    """A list or an object, which a table's cell holds as JSON; None if there is none."""
+    value, wanted = fields.get(name), "a list" if kind is list else "an object"
+    if isinstance(value, str):
+        try:
+            value = parse_json(value) if value.strip() else None
+        except RowError as error:
+            raise RowError(f"{name} must be {wanted}, and its text is {error}") from None
+    if value is not None and not isinstance(value, kind):
+        raise RowError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+    return value
+
+
+def decoded(value: Any) -> Any:
+    """The list or object that a string spells in JSON, or else the value itself."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            return parse_json(value)
+        except RowError:
+            return value
+    return value
+
+
+def as_number(value: Any) -> float | None:
+    """A flag or a weight, however it is spelt."""
+    if isinstance(value, str) and plain_name(value) in _TRUTHS:
+        return _TRUTHS[plain_name(value)]
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Every string in a JSON value, at any depth. Keys do not count."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(member)

@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.data.cache import mapped
-from plait.data.corpus import OWN_LABELS, PIECE, Corpus, CountTargets, Piece
+from plait.data.corpus import OWN_LABELS, TOKEN_RUN, Corpus, CountTargets, TokenRun
 from plait.data.order import Permutation
-from plait.data.packing import Counted, pack
+from plait.data.packing import CountedRun, pack
 
 _BOUND = np.dtype("<i8")
-_COUNTED = np.dtype(("<i8", 4))
+_COUNTED_RUN = np.dtype(("<i8", 4))
 
 
 class Arrangement(NamedTuple):
+    """How documents are made into sequences."""
+
     seq_len: int
     packing: bool
     row_by_row: bool  # Sequence i is row i, however long or empty that row is.
@@ -31,26 +33,26 @@ class Sequences:
 
     def __init__(self, corpus: Path, folder: Path, side: str) -> None:
         self.corpus = Corpus(corpus)
-        self._pieces = mapped(folder / f"{side}-pieces.bin", PIECE)
+        self._runs = mapped(folder / f"{side}-pieces.bin", TOKEN_RUN)
         self._bounds = mapped(folder / f"{side}-bounds.bin", _BOUND)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __getitem__(self, index: int) -> list[Piece]:
-        return list(map(tuple, self._pieces[self._bounds[index] : self._bounds[index + 1]].tolist()))
+    def __getitem__(self, index: int) -> list[TokenRun]:
+        return list(map(tuple, self._runs[self._bounds[index] : self._bounds[index + 1]].tolist()))
 
 
 def arrange(corpus: Corpus, how: Arrangement, folder: Path) -> dict[str, Any]:
     """Write the sequences of both sides in `folder`, and return the counts of each and of the cutting."""
     cutting: Counter[str] = Counter()
     scratch = folder / "cut.bin"
-    first: dict[str, int] = {}  # The number of the first document that each count takes in.
+    first: dict[str, int] = {}  # For each count, the number of the first document that it includes.
     summary: dict[str, Any] = {"cutting": cutting, "first": first}
     with corpus.target_counter() as count_targets, scratch.open("wb") as file:
         file.writelines(starmap(struct.Struct("<4q").pack, _cut(corpus, count_targets, how, cutting, first)))
     for side in ("main", "held-out"):
-        chosen = _select(mapped(scratch, _COUNTED), how, held_out=side == "held-out")
+        chosen = _select(mapped(scratch, _COUNTED_RUN), how, held_out=side == "held-out")
         summary[side] = _write(pack(chosen, how.seq_len) if how.packing else ([it] for it in chosen), folder, side)
     scratch.unlink()
     return summary
@@ -58,7 +60,7 @@ def arrange(corpus: Corpus, how: Arrangement, folder: Path) -> dict[str, Any]:
 
 def _cut(
     corpus: Corpus, count_targets: CountTargets, how: Arrangement, counts: Counter[str], first: dict[str, int]
-) -> Iterator[Counted]:
+) -> Iterator[CountedRun]:
     """The documents, with none longer than a sequence."""
 
     def note(kind: str, number: int) -> None:
@@ -84,35 +86,35 @@ def _cut(
             yield *kept, targets
 
 
-def _overlapping(document: Piece, seq_len: int) -> Iterator[Piece]:
+def _overlapping(document: TokenRun, seq_len: int) -> Iterator[TokenRun]:
     """Each piece starts with the last token of the one before, so that every target is predicted exactly once."""
     ids_at, labels_at, length = document
     for start in range(0, length - 1, seq_len - 1):
         yield ids_at + start, OWN_LABELS if labels_at == OWN_LABELS else labels_at + start, min(seq_len, length - start)
 
 
-def _select(pieces: np.ndarray, how: Arrangement, held_out: bool) -> Iterator[Counted]:
-    total = len(pieces)
+def _select(runs: np.ndarray, how: Arrangement, held_out: bool) -> Iterator[CountedRun]:
+    total = len(runs)
     held = max(1, min(round(total * how.held_out_share), total - 1)) if how.held_out_share else 0
     if held_out and not held:
         return
-    # Not drawn from the seed: runs that differ in it are judged on the same documents.
+    # This ignores the seed, so that runs with different seeds are evaluated on the same documents.
     rank = Permutation(total, "held out")
     order = None if how.seed is None or held_out else Permutation(total, "documents", how.seed)
     for position in range(total):
         index = position if order is None else order[position]
         if not held or (rank[index] < held) == held_out:
-            yield tuple(pieces[index].tolist())
+            yield tuple(runs[index].tolist())
 
 
-def _write(sequences: Iterable[list[Counted]], folder: Path, side: str) -> dict[str, int]:
+def _write(sequences: Iterable[list[CountedRun]], folder: Path, side: str) -> dict[str, int]:
     counts = {"sequences": 0, "tokens": 0, "targets": 0}
     written = 0
-    with (folder / f"{side}-pieces.bin").open("wb") as pieces, (folder / f"{side}-bounds.bin").open("wb") as bounds:
+    with (folder / f"{side}-pieces.bin").open("wb") as runs, (folder / f"{side}-bounds.bin").open("wb") as bounds:
         bounds.write(np.array(0, _BOUND).tobytes())
         for sequence in sequences:
             written += len(sequence)
-            pieces.write(np.array(sequence, PIECE.base)[:, :3].tobytes())
+            runs.write(np.array(sequence, TOKEN_RUN.base)[:, :3].tobytes())
             bounds.write(np.array(written, _BOUND).tobytes())
             counts["sequences"] += 1
             counts["tokens"] += sum(length for _, _, length, _ in sequence)

@@ -1,4 +1,4 @@
-"""From a batch of rows to their tokens: all the work that grows with the data, and that any process can do."""
+"""From a batch of rows to their tokens. This is the costly step, which threads or worker processes run."""
 
 import threading
 from collections.abc import Callable
@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from plait.data.corpus import Block, flattened
+from plait.data.corpus import TokenizedBatch, flattened
 from plait.data.documents import IGNORED, Columns, Tokens
-from plait.data.readers import parsed
+from plait.data.readers.files import parsed
 from plait.data.rows import RowError
-from plait.data.tokenizer import Encoder, Rendered
+from plait.data.tokenizing.tokenizer import Encoder, Rendered
 
-Convert = Callable[[list[Any]], Block]
+Convert = Callable[[list[Any]], TokenizedBatch]
 
 _EMPTY = Tokens(np.empty(0, np.int64))
 
 
 class Converter:
-    """Threads may share one: while the tokenizer works on a batch, Python renders the next."""
+    """Threads may share one. While the tokenizer encodes one thread's batch, another thread renders the next."""
 
     def __init__(self, model_folder: str, vocab_size: int, column: str | None, has_classes: bool = False) -> None:
         self.arguments = model_folder, vocab_size, column, has_classes
@@ -27,21 +27,21 @@ class Converter:
         self._encoder, self._vocab_size = Encoder(Path(model_folder)), vocab_size
         self._rendering = threading.Lock()
 
-    def __call__(self, rows: list[Any]) -> Block:
-        heard: list[list[str]] = [[] for _ in rows]
+    def __call__(self, rows: list[Any]) -> TokenizedBatch:
+        row_notices: list[list[str]] = [[] for _ in rows]
         with self._rendering:
-            documents = list(map(self._render, rows, heard))
+            documents = list(map(self._render, rows, row_notices))
         texts = {index: it for index, it in enumerate(documents) if isinstance(it, Rendered)}
-        of_texts: list[tuple[int, str]] = []
-        tokenized = iter(self._encoder.encode(list(texts.values()), of_texts))
+        text_notices: list[tuple[int, str]] = []
+        tokenized = iter(self._encoder.encode(list(texts.values()), text_notices))
         encoded = [it if isinstance(it, Tokens) else next(tokenized) for it in documents]
         self._check_vocabulary(encoded)
         indices = list(texts)
-        for number, notice in of_texts:
-            heard[indices[number]].append(notice)
-        notices = [(index, notice) for index, own in enumerate(heard) if own for notice in set(own)]
+        for number, notice in text_notices:
+            row_notices[indices[number]].append(notice)
+        notices = [(index, notice) for index, own in enumerate(row_notices) if own for notice in set(own)]
         stops = self._encoder.token_ids({token for it in texts.values() for token in it.stop_tokens})
-        return Block.of(encoded)._replace(notices=notices, stop_tokens=stops)
+        return TokenizedBatch.of(encoded)._replace(notices=notices, stop_tokens=stops)
 
     def _render(self, row: Any, notices: list[str]) -> Rendered | Tokens:
         document = self.columns.document(parsed(row), notices) or _EMPTY

@@ -3,8 +3,7 @@
 import reprlib
 from typing import Any
 
-from plait.data.fields import FLAGS, Fields, decoded, is_filled
-from plait.data.rows import RowError
+from plait.data.rows import FLAGS, Fields, RowError, decoded, is_filled
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI's name, Llama's, LangChain's and Anthropic's.
 

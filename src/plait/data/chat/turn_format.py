@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import pairwise
 
-from plait.data.marks import Located, shared_start
-from plait.data.messages import REASONING_KEYS, Chat
+from plait.data.chat.marks import Located, shared_start
+from plait.data.chat.messages import REASONING_KEYS, Chat
 from plait.data.rows import RowError
 
 TAG = r"<[^<>\s]{1,80}>|\[/?[A-Z_]{2,40}\]"
@@ -49,12 +49,12 @@ class Markup:
 
 class TurnFormat:
     prompt: str  # What follows a question when the model is served.
-    opening: str  # The start of that, as far as it precedes every reply.
+    opening: str  # The start of `prompt` that stands before every reply, not only the last.
     header: str  # The end of `opening`, without what closes the question.
     closing: str  # What follows a reply, through the token at which generation stops.
     ending: str  # The same for a chat's last reply.
-    missing_ending: str  # What the template lacks of `ending`, since only a next turn would bring it.
-    ends_at_next_role: bool
+    missing_ending: str  # The part of `ending` that the template writes only when another turn follows.
+    ends_at_next_role: bool  # There is no end-of-turn token, so generation stops at the next role's marker.
     trailer: str  # What the template writes at the end of every chat.
 
     def __init__(self, probe: Probe, base: Chat, markup: Markup) -> None:
@@ -86,7 +86,7 @@ class TurnFormat:
         if has_trailer and closed and closed in after:
             after = after[: after.index(closed) + len(closed)]
         self._learn_endings(between, after, asked)
-        self.ends_all_calls: dict[str, bool] = {}  # By token, as `Replies` finds out.
+        self.ends_all_calls: dict[str, bool] = {}  # A cache, by token, that `Replies` fills.
         self._inner = self._tokens_within_a_reply(probe, base)
 
     def _learn_endings(self, between: str, after: str, asked: str) -> None:
@@ -110,10 +110,9 @@ class TurnFormat:
     def _tokens_within_a_reply(self, probe: Probe, base: Chat) -> set[str]:
         """gpt-oss closes its reasoning as it closes an earlier turn, and generation must not stop there."""
         reply = {"role": "assistant", "content": "x"} | dict.fromkeys(REASONING_KEYS, "x")
+        chat = base._replace(messages=[*base.messages, {"role": "user", "content": "x"}, reply])
         try:
-            text, found = probe(
-                base._replace(messages=[*base.messages, {"role": "user", "content": "x"}, reply]), False
-            )
+            text, found = probe(chat, False)
         except RowError:
             return set()
         own = [it for it in found if it.piece > len(base.messages)]
@@ -121,7 +120,7 @@ class TurnFormat:
         return set(self._markup.units(within)) - {self._markup.last_token(self.ending)}
 
     def stop_token(self, ending: str) -> str | None:
-        """The token at which generation has to stop, for a reply that ends so."""
+        """The token at which generation has to stop, for a reply with this ending."""
         token = self._markup.last_token(ending)
         return None if token in self._inner else token
 

@@ -1,9 +1,10 @@
-"""Rendering a chat with the model's template: its text, the assistant's part of that, and what the text lacks.
+"""Rendering a chat with the model's template, and finding the assistant's part of the text.
 
-Few templates mark the assistant's part, and many render a turn differently once another follows it, so the lengths of
-ever longer renderings do not find it. Instead the chat is rendered a second time with `marks` around its pieces, which
-shows where its `replies` are, and its `omissions`. Most chats are just their messages set in a frame that is known
-already, and skip the second rendering.
+Few templates mark that part, and many render a turn differently once another follows it, so rendering ever longer
+prefixes does not find it. Instead the chat is rendered a second time with marks around each piece of its messages
+(marks.py). That shows where the replies are (replies.py), and what the template left out (omissions.py).
+
+Most chats skip the second rendering: their text is their messages set in a frame that was learnt once for those roles.
 """
 
 import inspect
@@ -14,29 +15,27 @@ from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from plait.data import omissions
-from plait.data.direct import direct_rendering
-from plait.data.fields import Fields
-from plait.data.marks import Located, Marked
-from plait.data.messages import REASONING_KEYS, Chat
-from plait.data.replies import Replies
-from plait.data.rows import RowError
-from plait.data.serving import with_last_reasoning, with_prompt_of, with_whole_prompt
-from plait.data.spans import Span
-from plait.data.spellings import spellings
-from plait.data.turn_format import TAG, Markup, TurnFormat
+from plait.data.chat import omissions
+from plait.data.chat.direct import direct_rendering
+from plait.data.chat.marks import Interval, Located, Marked
+from plait.data.chat.messages import REASONING_KEYS, Chat
+from plait.data.chat.replies import Replies
+from plait.data.chat.serving import with_last_reasoning, with_prompt_of, with_whole_prompt
+from plait.data.chat.turn_format import TAG, Markup, TurnFormat
+from plait.data.chat.variants import variants
+from plait.data.rows import Fields, RowError
 
 NEVER_STOPS = "warning: rows whose replies end in no special token, so that generation will not stop there by itself"
 _PROBE_TOOL = {"name": "probe_tool", "description": "x", "parameters": {"type": "object", "properties": {}}}
 _PROBE_TOOLS = [{"type": "function", "function": _PROBE_TOOL}]
-_LONGEST_SWITCH = 16  # A longer option is a text of the row's, and says nothing of how turns are written.
+_LONGEST_SWITCH = 16  # A longer string is content, not a switch that changes how turns are written.
 
-Switches = tuple[tuple[str, Any], ...]
+Switches = tuple[tuple[str, Any], ...]  # The template's options that are flags or short words, such as enable_thinking.
 
 
 class RenderedChat(NamedTuple):
     text: str
-    trained: list[Span]
+    trained: list[Interval]
     stop_tokens: Collection[str]
     notices: Collection[str] = ()
 
@@ -51,8 +50,10 @@ class _Frame(NamedTuple):
 
 
 class _Style(NamedTuple):
+    """What probing has shown of the template, for one choice of tools and switches."""
+
     turns: TurnFormat
-    base: Chat  # With no messages, in the form that the template takes.
+    base: Chat  # An empty chat, with the form of content and tools that the template accepts.
 
 
 class ChatTemplate:
@@ -61,10 +62,8 @@ class ChatTemplate:
         self._markup = Markup((it.content for it in tokenizer.added_tokens_decoder.values()), tokenizer.eos_token)
         held = tokenizer.chat_template
         self._source: str = held if isinstance(held, str) else "\n".join(held.values())
-        known = {
-            *re.findall(rf"{TAG}|/\w*think\b", self._source),
-            *(it for it in self._markup.odd if it in self._source),
-        }
+        known = set(re.findall(rf"{TAG}|/\w*think\b", self._source))
+        known |= {token for token in self._markup.odd if token in self._source}
         self._tags = re.compile(f"({'|'.join(map(re.escape, sorted(known, key=len, reverse=True))) or '(?!)'})")
         # A row's options are variables of the template, and must not steer the call that renders it.
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
@@ -81,23 +80,24 @@ class ChatTemplate:
             return self._style(True, ()).turns
 
     def render(self, chat: Chat) -> RenderedChat:
+        """Try variants of the chat, until the template accepts one and renders it well."""
         switches = _switches(chat.options) if chat.options else ()
         turns, base = self._style(bool(chat.tools), switches)
         if base.tools == [] or base.content_form != "text":
             chat = chat._replace(tools=chat.tools or base.tools, content_form=base.content_form)
         refusal = best = None
-        for spelling, notices in spellings(chat):
+        for variant, notices in variants(chat):
             if best and notices:
                 break
             try:
-                text = self._apply(spelling, spelling.messages)
-                if plain := self._spans_if_plain(spelling, text, switches, turns):
+                text = self._apply(variant, variant.messages)
+                if plain := self._render_if_plain(variant, text, switches, turns):
                     return plain._replace(notices=[*plain.notices, *notices]) if notices else plain
-                rendered = self._render_with_marks(spelling, text, turns, notices)
+                rendered = self._render_with_marks(variant, text, turns, notices)
             except RowError as error:
                 refusal = refusal or error
                 continue
-            if not self._may_do_better(spelling, rendered):
+            if not self._may_do_better(variant, rendered):
                 return rendered
             best = best or rendered
         if best is None:
@@ -105,7 +105,7 @@ class ChatTemplate:
         return best
 
     def _may_do_better(self, chat: Chat, rendered: RenderedChat) -> bool:
-        """Whether the template seems to expect another spelling of the chat, though it did not refuse this one."""
+        """Whether the template seems to expect another variant of the chat, though it did not refuse this one."""
         if omissions.SYSTEM in rendered.notices and any(it["role"] == "developer" for it in chat.messages):
             return True
         if omissions.TOOLS in rendered.notices and self._wants_bare_tools and "function" in (chat.tools or [{}])[0]:
@@ -127,7 +127,7 @@ class ChatTemplate:
 
         return not writes(_PROBE_TOOLS) and writes([_PROBE_TOOL])
 
-    def _spans_if_plain(self, chat: Chat, text: str, switches: Switches, turns: TurnFormat) -> RenderedChat | None:
+    def _render_if_plain(self, chat: Chat, text: str, switches: Switches, turns: TurnFormat) -> RenderedChat | None:
         """No second rendering is needed if `text` is just the messages set in the usual frame for their roles."""
         messages, notes = chat.messages, chat.notes
         has_more = max(map(len, messages)) > 2
@@ -167,10 +167,12 @@ class ChatTemplate:
                 located, lacking = served, omissions.omissions(chat, marked.pieces, served)
         replies = Replies(chat, marked, located, turns, self._markup, render)
         lacking |= self._unused(chat, located.text)
-        return _with_stop_notice(RenderedChat(replies.text, replies.spans, replies.stop_tokens, [*lacking, *notices]))
+        return _with_stop_notice(
+            RenderedChat(replies.text, replies.intervals, replies.stop_tokens, [*lacking, *notices])
+        )
 
     def _as_served(self, chat: Chat, marked: Marked, located: Located, turns: TurnFormat, lacking: set[str]) -> Located:
-        """Templates are written for prompts. Where one treats a finished chat worse, follow what a server would do."""
+        """Some templates drop from a finished chat what they keep in a prompt. Then follow what a server does."""
         if lacking & {omissions.SYSTEM, omissions.TOOLS} and len(chat.messages) > 1:
             with suppress(RowError):
                 rendering, text = (self._apply(chat, it[:-1], True) for it in (marked.messages, chat.messages))
@@ -208,7 +210,8 @@ class ChatTemplate:
         edges = [(0, 0), *found, (len(text), 0)]
         own = [it for it in found if chat.trains(it.piece)]
         margins = {
-            it.piece: (it.start - span[0], span[1] - it.end) for it, span in zip(own, replies.spans, strict=True)
+            it.piece: (it.start - interval[0], interval[1] - it.end)
+            for it, interval in zip(own, replies.intervals, strict=True)
         }
         around = [text[one[1] : other[0]] for one, other in pairwise(edges)]
         return _Frame(around, margins, replies.text[len(text) :], replies.stop_tokens)

@@ -11,12 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.data.cache import digest_of_file
-from plait.data.chat import ChatTemplate
+from plait.data.chat.marks import Interval
+from plait.data.chat.messages import Chat, Completion
+from plait.data.chat.template import ChatTemplate
 from plait.data.documents import IGNORED, Continuation, Tokens
-from plait.data.messages import Chat, Completion
-from plait.data.round_trip import LOST_CHARACTERS, RoundTrip, joins_words
 from plait.data.rows import RowError
-from plait.data.spans import Span, TokenSizes, by_bytes, by_offsets, is_byte_level
+from plait.data.tokenizing.token_bytes import (
+    LOST_CHARACTERS,
+    RoundTrip,
+    TokenSizes,
+    by_bytes,
+    by_offsets,
+    is_byte_level,
+)
 from plait.errors import PlaitError
 from plait.hub.download import description_files
 
@@ -31,11 +38,11 @@ _PROBE = "Lima is the capital of Peru"
 
 class Rendered(NamedTuple):
     text: str
-    trained: list[Span] | None = None  # None: all of it.
+    trained: list[Interval] | None = None  # None: all of it.
     templated: bool = False  # A chat template writes its own special tokens.
     stop_tokens: Collection[str] = ()
     notices: Collection[str] = ()
-    lead: Sequence[int] = ()  # The ids of a start of the text that is only there to be tokenized.
+    lead: Sequence[int] = ()  # The ids of a prefix that was added only to steer the tokenizer, and is dropped.
 
 
 def tokenizer_files(folder: Path) -> dict[str, Path]:
@@ -92,30 +99,33 @@ class Encoder:
     def _tokenizer(self) -> Any:
         return load_tokenizer(self._folder)
 
+    @property
+    def _backend(self) -> Any:
+        return self._tokenizer.backend_tokenizer
+
     @cached_property
     def _template(self) -> ChatTemplate | None:
         return ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
 
     @cached_property
     def _sizes(self) -> TokenSizes | None:
-        backend = self._tokenizer.backend_tokenizer
-        return TokenSizes(backend) if is_byte_level(backend) else None
+        """Only for a byte-level tokenizer, where they are exact and can stand in for the slower offsets."""
+        return TokenSizes(self._backend) if is_byte_level(self._backend) else None
 
     @cached_property
     def _round_trip(self) -> RoundTrip:
-        return RoundTrip(self._tokenizer.backend_tokenizer)
+        return RoundTrip(self._backend)
 
     @cached_property
     def _line_break(self) -> list[int]:
-        """Its ids, if the tokenizer puts a space before a text, as SentencePiece's do."""
-        backend = self._tokenizer.backend_tokenizer
-        adds_space = backend.encode("a", add_special_tokens=False).tokens[:1] not in (["a"], [])
-        return backend.encode("\n", add_special_tokens=False).ids if adds_space else []
+        """The ids of a line break, if the tokenizer puts a space before a text, as SentencePiece's do; else none."""
+        adds_space = self._backend.encode("a", add_special_tokens=False).tokens[:1] not in (["a"], [])
+        return self._backend.encode("\n", add_special_tokens=False).ids if adds_space else []
 
     @cached_property
     def _around_text(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before a text, and those that end a document."""
-        probe = self._tokenizer.backend_tokenizer.encode("a")
+        probe = self._backend.encode("a")
         added = probe.special_tokens_mask
         own = [index for index, special in enumerate(added) if not special] or [len(added)]
         before, after, end = probe.ids[: own[0]], probe.ids[own[-1] + 1 :], self._tokenizer.eos_token_id
@@ -137,31 +147,32 @@ class Encoder:
         if isinstance(document, Completion):
             text = document.prompt + document.completion
             return _checked(Rendered(text, [(len(document.prompt), len(text))]))
-        if isinstance(document, Continuation):  # The file has no space at the cut, so none may be added there.
+        # A line break in front takes the space that the tokenizer would add at the cut.
+        if isinstance(document, Continuation):
             return _checked(Rendered("\n" * bool(self._line_break) + document.text, lead=self._line_break))
         return _checked(Rendered(document))
 
     def token_ids(self, tokens: Collection[str]) -> list[int]:
         return sorted(self._tokenizer.convert_tokens_to_ids(token) for token in tokens)
 
-    def encode(self, batch: list[Rendered], notices: list[tuple[int, str]] | None = None) -> list[Tokens]:
+    def encode(self, batch: list[Rendered], notices: list[tuple[int, str]]) -> list[Tokens]:
         """Each document's ids and labels. `notices` gets what the user should hear, with the document's number.
 
         The tokenizer spreads a batch over all cores, outside Python's lock.
         """
         if not batch:
             return []
-        backend = self._tokenizer.backend_tokenizer
-        has_spans = any(rendered.trained for rendered in batch)
-        encode_batch = backend.encode_batch if has_spans and not self._sizes else backend.encode_batch_fast
+        is_partly_trained = any(rendered.trained for rendered in batch)
+        encode_batch = (
+            self._backend.encode_batch if is_partly_trained and not self._sizes else self._backend.encode_batch_fast
+        )
         encodings = encode_batch([rendered.text for rendered in batch], add_special_tokens=False)
-        ids, extents = self._joined(batch, encodings)
-        if notices is not None:
-            notices += self._check_round_trip(batch, ids, [own for _, own in extents])
-        edges = self._sizes.edges(ids) if has_spans and self._sizes else None
+        ids, places = self._joined(batch, encodings)
+        notices += self._check_round_trip(batch, ids, [own for _, own in places])
+        edges = self._sizes.edges(ids) if is_partly_trained and self._sizes else None
         labels = np.full(len(ids), IGNORED, np.int64)
         documents = []
-        for rendered, encoding, (whole, own) in zip(batch, encodings, extents, strict=True):
+        for rendered, encoding, (whole, own) in zip(batch, encodings, places, strict=True):
             if rendered.trained is None:
                 documents.append(Tokens(ids[whole]))
                 continue
@@ -173,14 +184,14 @@ class Encoder:
             documents.append(Tokens(ids[whole], labels[whole], whole=True))
         return documents
 
-    def _check_round_trip(self, batch: list[Rendered], ids: np.ndarray, extents: list[slice]) -> list[tuple[int, str]]:
+    def _check_round_trip(self, batch: list[Rendered], ids: np.ndarray, places: list[slice]) -> list[tuple[int, str]]:
         texts, notices = [it.text[1:] if it.lead else it.text for it in batch], []
-        for number in self._round_trip.suspects(texts, ids, extents):
-            text, own = texts[number], ids[extents[number]].tolist()
+        for number in self._round_trip.suspects(texts, ids, places):
+            text, own = texts[number], ids[places[number]].tolist()
             if self._round_trip.loses_characters(text, own):
                 notices.append((number, LOST_CHARACTERS))
-            elif joins_words(self._tokenizer.backend_tokenizer, text, own):
-                written = self._tokenizer.backend_tokenizer.decode(own[:20])
+            elif self._round_trip.joins_words(text, own):
+                written = self._backend.decode(own[:20])
                 raise RowError(
                     f"the tokenizer in {self._folder} loses the spaces of this text, which comes back as {written!r}; "
                     "replace its tokenizer.json and tokenizer_config.json with the model's original ones"
@@ -191,7 +202,7 @@ class Encoder:
 
     def _joined(self, batch: list[Rendered], encodings: list[Any]) -> tuple[np.ndarray, list[tuple[slice, slice]]]:
         """All the ids, and where each document stands in them, with and without the special tokens around its text."""
-        joined, extents = array("I"), []  # It takes a list several times as fast as numpy does.
+        joined, places = array("I"), []  # `array` takes a list several times as fast as numpy does.
         for rendered, encoding in zip(batch, encodings, strict=True):
             ids, start = encoding.ids, len(joined)
             if rendered.lead and ids[: len(rendered.lead)] == rendered.lead:
@@ -202,15 +213,17 @@ class Encoder:
             after = [] if ids[len(ids) - len(after) :] == after else after
             for part in (before, ids, after):
                 joined.fromlist(part)
-            extents.append((slice(start, len(joined)), slice(start + len(before), len(joined) - len(after))))
-        return np.array(joined, np.int64), extents
+            places.append((slice(start, len(joined)), slice(start + len(before), len(joined) - len(after))))
+        return np.array(joined, np.int64), places
 
-    def _trained_tokens(self, text: str, spans: list[Span], encoding: Any, edges: Sequence[int] | None) -> list[Span]:
-        if edges and spans:
-            if found := by_bytes(edges, text, spans):
+    def _trained_tokens(
+        self, text: str, intervals: list[Interval], encoding: Any, edges: Sequence[int] | None
+    ) -> list[Interval]:
+        if edges and intervals:
+            if found := by_bytes(edges, text, intervals):
                 return found
-            encoding = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
-        return by_offsets(encoding.offsets, spans)
+            encoding = self._backend.encode(text, add_special_tokens=False)
+        return by_offsets(encoding.offsets, intervals)
 
 
 def _checked(rendered: Rendered) -> Rendered:

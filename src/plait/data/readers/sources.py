@@ -51,7 +51,7 @@ def find_files(entry: str, notify: Notify, commits: Commits | None = None) -> li
 
 
 def files_set_aside(entry: str, files: list[Path]) -> list[Path]:
-    """Those whose names say that they are a test or validation split, where the entry is a whole dataset's folder."""
+    """The files whose names mark a test or validation split, if the entry is the folder of a whole dataset."""
     folder = Path(os.path.expanduser(entry))
     if not folder.is_dir():
         return []

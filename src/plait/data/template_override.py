@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from plait.data.chat import ChatTemplate
+from plait.data.chat.template import ChatTemplate
 from plait.data.description import TOKENIZER_SETTINGS, changed_copy, read_json, stopping_at, write_files
 from plait.data.rows import RowError
-from plait.data.tokenizer import load_tokenizer, tokenizer_identity
+from plait.data.tokenizing.tokenizer import load_tokenizer, tokenizer_identity
 from plait.errors import Notify, PlaitError
 from plait.hub.download import Commits, description_files, find_model
 
@@ -15,7 +15,7 @@ _REMEDY = "give a .jinja file, or the Hub id or folder of a model that has a cha
 
 
 def with_template(model_folder: Path, source: str, notify: Notify, commits: Commits | None = None) -> Path:
-    """The folder of the copy. Tokenizing and saving both read it, so a checkpoint gives the tokens that it saw."""
+    """The folder of the copy. Tokenizing and saving both read it, so checkpoints carry the template of training."""
     templates = _read_templates(source, commits)
 
     def change(folder: Path) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def is_template_file(name: str) -> bool:
 
 
 def _read_templates(source: str, commits: Commits | None) -> dict[str, str]:
-    """By name, as a model may have others beside the default, such as one for tools."""
+    """The templates by name. A model may have others beside "default", such as one for tools."""
     path = Path(source).expanduser()
     try:
         if path.suffix.lower() in (".jinja", ".jinja2", ".j2"):

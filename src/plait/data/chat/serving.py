@@ -1,11 +1,11 @@
-"""Mending the rendering of a finished chat, so that its last reply stands as it would when the model is served."""
+"""Correcting the rendering of a finished chat, so that its last reply reads as it would when the model is served."""
 
 import re
 
-from plait.data.marks import Found, Located, Piece
-from plait.data.messages import Chat
-from plait.data.omissions import lost_pieces
-from plait.data.turn_format import TAG, Markup, TurnFormat
+from plait.data.chat.marks import Located, Match, Piece
+from plait.data.chat.messages import Chat
+from plait.data.chat.omissions import lost_pieces
+from plait.data.chat.turn_format import TAG, Markup, TurnFormat
 
 
 def with_prompt_of(prompt: Located, whole: Located, pieces: list[Piece]) -> Located:
@@ -36,7 +36,7 @@ def with_last_reasoning(whole: Located, chat: Chat, pieces: list[Piece], turns: 
     # A reply that was recorded from a server lacks the tag that the prompt held.
     opened = turns.prompt_after_opening if tags[0] == tags[-1] else ""
     restored = [
-        Found(at := start + len(opened) + piece.offset, at + len(piece.text), number)
+        Match(at := start + len(opened) + piece.offset, at + len(piece.text), number)
         for number in lost_pieces(pieces, whole)
         if (piece := pieces[number])[:2] == answer[:2] and piece.offset < answer.offset
     ]
@@ -58,10 +58,10 @@ def _first_of_last_reply(located: Located, pieces: list[Piece]) -> int | None:
     return next((index for index, it in enumerate(located.found) if pieces[it.piece].message == last), None)
 
 
-def _replaced(located: Located, start: int, end: int, text: str, within: list[Found]) -> Located:
+def _replaced(located: Located, start: int, end: int, text: str, within: list[Match]) -> Located:
     shift = start + len(text) - end
     before = [it for it in located.found if it.start < start]
-    after = [Found(it.start + shift, it.end + shift, it.piece) for it in located.found if it.start >= end]
+    after = [Match(it.start + shift, it.end + shift, it.piece) for it in located.found if it.start >= end]
     kept = {it.piece for it in within}
     return Located(
         located.text[:start] + text + located.text[end:],

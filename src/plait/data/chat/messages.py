@@ -8,10 +8,12 @@ from itertools import groupby
 from math import isnan
 from typing import Any, Literal, NamedTuple
 
-from plait.data.calls import as_call
-from plait.data.fields import (
+from plait.data.chat.calls import as_call
+from plait.data.rows import (
     FLAGS,
+    MAX_ROW_CHARACTERS,
     Fields,
+    RowError,
     as_number,
     decoded,
     is_filled,
@@ -20,7 +22,6 @@ from plait.data.fields import (
     string_in,
     with_plain_names,
 )
-from plait.data.rows import MAX_ROW_CHARACTERS, RowError
 
 # Templates differ in which of these they read, so a message gets its reasoning under all.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -50,7 +51,7 @@ class Completion(NamedTuple):
 
 @dataclass
 class Notes:
-    """What a row says of a message, besides what the template gets."""
+    """What a row says about a message that the template does not get, such as which parts are trained."""
 
     trained: bool = True
     parts: list[tuple[int, int, bool]] = field(default_factory=list)  # Ranges of the content, and their flags.
@@ -65,7 +66,7 @@ class Chat(NamedTuple):
     tools: list[Any] | None = None
     options: Fields | None = None  # Further variables for the template.
     notes: dict[int, Notes] | None = None  # By message. Plain messages have none.
-    without_template: Completion | None = None
+    without_template: Completion | None = None  # The same row as plain text, for a model with no chat template.
     content_form: Literal["text", "parts", "null"] = "text"  # "null": text, but None for no words beside a call.
 
     def trains(self, index: int) -> bool:
@@ -91,15 +92,11 @@ class Conversation:
             raise RowError(f"a message must be an object with a role and content, not {reprlib.repr(given)}")
         role_key, content_key = ("role", "content") if "role" in given else ("from", "value")
         role, content = given.get(role_key), given.get(content_key)
-        # Nearly all are as plain as this. ShareGPT's often have a null weight too.
+        # The fast path, for a role and a text alone. ShareGPT's messages often have a null weight too.
         is_plain = len(given) == 2 or (len(given) == 3 and given.get("weight", 0) is None)
-        if (
-            is_plain
-            and type(role) is type(content) is str
-            and role in _PLAIN_ROLES
-            and len(content) <= MAX_ROW_CHARACTERS
-        ):
-            self.say(_PLAIN_ROLES[role], content, trained)
+        is_plain = is_plain and type(role) is str and role in _PLAIN_ROLES
+        if is_plain and type(content) is str and len(content) <= MAX_ROW_CHARACTERS:
+            self.say(_PLAIN_ROLES[str(role)], content, trained)
             return
         named = with_plain_names(given)
         # A key that only some messages have is null in Parquet and NaN in pandas, which a template would take as given.
@@ -145,9 +142,8 @@ class Conversation:
                 for call in calls if isinstance(calls, list) else [calls]:
                     self._add_call(call, message, notes, flag)
         message = {key: value for key, value in fields.items() if key not in _TAKEN} | message
-        flags = (
-            [it for *_, it in notes.parts] + notes.calls_trained + [notes.reasoning_trained] * ("thinking" in message)
-        )
+        flags = [it for *_, it in notes.parts] + notes.calls_trained
+        flags += [notes.reasoning_trained] if "thinking" in message else []
         notes.trained = trained and any(flags or [flag])
         # Gemma's form holds the calls, their results and the answer to those in one message.
         answer = message["content"] if results else ""
@@ -170,12 +166,11 @@ class Conversation:
             for part in run:
                 key = _key_of_value(part, "result", "output")
                 others = {name: it for name, it in part.items() if it and name not in ("type", "tool_use_id", key)}
-                self.add(
-                    {"tool_call_id": part.get("tool_use_id")} | others | {"role": "tool", "content": part.get(key)}
-                )
+                result = {"role": "tool", "content": part.get(key)}
+                self.add({"tool_call_id": part.get("tool_use_id")} | others | result)
 
     def _append(self, message: Fields, notes: Notes, joins: bool) -> None:
-        """Agents' logs give each call a message of its own, where a server has one for the whole turn."""
+        """With `joins`, merge a call into the reply before it: agents' logs split what a server has as one turn."""
         index = len(self.messages) - 1
         joins &= message.keys() == {"role", "content", "tool_calls"} and not message["content"]
         if not (joins and index >= 0 and self.messages[index]["role"] == "assistant"):
@@ -192,6 +187,7 @@ class Conversation:
         earlier.argument_texts += notes.argument_texts
 
     def _flag(self, fields: Fields, role: str, default: bool) -> bool:
+        """Whether a message or a part is trained, by its weight or a similar key."""
         weights = {key: as_number(it) for key, it in fields.items() if key in FLAGS and it not in (None, "")}
         for key, weight in weights.items():
             if weight is None or not weight >= 0:
@@ -261,9 +257,8 @@ class Conversation:
         """Read the JSON in a message whose role says that it is a call. Returns what is left of the content."""
         words, calls = "", [content]
         if isinstance(content, str):
-            thought, end, rest = (
-                content.rpartition("</think>") if content.lstrip().startswith("<") else ("", "", content)
-            )
+            has_tags = content.lstrip().startswith("<")
+            thought, end, rest = content.rpartition("</think>") if has_tags else ("", "", content)
             words, calls = thought + end, [decoded(it) for it in _CALL_TAGS.split(rest) if it.strip()]
         calls = [call for it in calls for call in (it if isinstance(it, list) else [it])]
         if not calls or not all(isinstance(it, dict) and ("name" in it or "function" in it) for it in calls):

@@ -1,4 +1,4 @@
-"""Other ways to hand a template the same chat. Templates disagree on the form of calls, tools and content."""
+"""Variants of a chat to try on a template, since templates disagree on the form of calls, tools and content."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -6,18 +6,18 @@ from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain, combinations
 
-from plait.data.fields import Fields
-from plait.data.messages import Chat, Notes
-from plait.data.omissions import WORDS_BESIDE_A_CALL
+from plait.data.chat.messages import Chat, Notes
+from plait.data.chat.omissions import WORDS_BESIDE_A_CALL
+from plait.data.rows import Fields
 
-Respell = Callable[[Chat], Chat]
+Change = Callable[[Chat], Chat]
 
 _CALLS_AS_TEXT = "rows whose function calls are trained as plain text, since the chat template does not write calls"
 _MOST_AT_ONCE = 3
 _ID_LENGTH = 9  # Mistral's templates insist on it.
 
 
-def spellings(chat: Chat) -> Iterator[tuple[Chat, list[str]]]:
+def variants(chat: Chat) -> Iterator[tuple[Chat, list[str]]]:
     """The chat as it is, and then with ever more changes. Those that lose something come last, with a notice."""
     yield chat, []
     yield from ((it, []) for it in _equivalents(chat))
@@ -89,7 +89,7 @@ def _with_bare_tools(chat: Chat) -> Chat:
 
 
 def _with_defaults(chat: Chat) -> Chat:
-    """With the keys that a server's API would have added or demanded, and each result tied to its call."""
+    """Add the keys that a server's API would have added or demanded, and tie each result to its call."""
     messages: list[Fields] = []
     waiting: list[Fields] = []
     for index, message in enumerate(chat.messages):
@@ -128,7 +128,7 @@ def _with_short_ids(chat: Chat) -> Chat:
     return chat._replace(messages=results)
 
 
-_CHANGES: tuple[Respell, ...] = (
+_CHANGES: tuple[Change, ...] = (
     partial(_with_role, "developer", "system"),
     partial(_with_role, "ipython", "tool"),
     _with_defaults,

@@ -1,18 +1,17 @@
-"""What a chat holds and its rendering lacks. Each kind has a notice."""
+"""Finding what the template left out of a chat, so that the user hears of it."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from plait.data.fields import Fields, is_filled, strings_in
-from plait.data.marks import Located, Piece
-from plait.data.messages import REASONING_KEYS, Chat
-from plait.data.rows import RowError
+from plait.data.chat.marks import Located, Piece
+from plait.data.chat.messages import REASONING_KEYS, Chat
+from plait.data.rows import Fields, RowError, is_filled, strings_in
 
 _WORDS = re.compile(r"\w+|\S")
 _END_OF_THOUGHT = re.compile(r"[<\[◁]\|?/[\w:]*(think|thought|reason)|<channel\|>", re.IGNORECASE)
-# These only tie a result to its call, and most templates go by the order.
+# tool_call_id only ties a result to its call, and most templates go by the order instead.
 _CHECKED_ELSEWHERE = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
 _OF_EVERY_CALL = {"id", "type", "index", "function", "name", "arguments"}
 
@@ -27,7 +26,7 @@ _TEXT = _lacks("messages, or parts of those,")
 
 
 def lost_pieces(pieces: list[Piece], located: Located) -> list[int]:
-    """The numbers of those that are not whole in the text."""
+    """The indices of the pieces that are missing from the text, in whole or in part."""
     text = located.text
     whole = {number for start, end, number in located.found if _is_within(pieces[number].text, text[start:end])}
     if len(whole) == len(pieces):
@@ -36,7 +35,7 @@ def lost_pieces(pieces: list[Piece], located: Located) -> list[int]:
 
 
 def _is_within(piece: str, written: str) -> bool:
-    """Whether all but its spacing and its letters' case is there, in order, perhaps among JSON's escapes."""
+    """Whether all words of `piece` are in `written`, in order. Spacing, case and JSON escapes do not matter."""
     if piece == written:
         return True
     at, written = 0, written.lower()
@@ -49,7 +48,7 @@ def _is_within(piece: str, written: str) -> bool:
 
 
 def refuse_unknown_turns(chat: Chat, pieces: list[Piece], located: Located) -> None:
-    """With no trace of a role, or of a reply's calls, the model would learn to answer what it was never told."""
+    """If the template drops a whole role or a reply's calls, the model would learn to answer what it never saw."""
     written = [pieces[found.piece] for found in located.found]
     roles = {chat.messages[piece.message]["role"] for piece in written}
     calling = {piece.message for piece in written if piece.kind == "call"}
@@ -78,7 +77,7 @@ def omissions(chat: Chat, pieces: list[Piece], located: Located) -> set[str]:
 
 
 def unused_keys(chat: Chat, text: str, source: str, reserved: set[str]) -> set[str]:
-    """Of the messages, calls and options. `source` is the template's, and it gets no option that is `reserved`."""
+    """Notices for keys of messages, calls and options that the template, whose text is `source`, ignores."""
     notices = set()
     for message in chat.messages:
         for key in message.keys() - _CHECKED_ELSEWHERE if len(message) > 2 else ():
@@ -132,7 +131,7 @@ def _holds(text: str, words: str) -> bool:
 
 
 def _keys_and_numbers(value: Any) -> Iterator[str]:
-    """All of a call's arguments that can take no mark."""
+    """The parts of a call's arguments that cannot be marked, and so have to be searched for."""
     if isinstance(value, dict | list):
         yield from value if isinstance(value, dict) else ()
         for member in value.values() if isinstance(value, dict) else value:
@@ -142,7 +141,7 @@ def _keys_and_numbers(value: Any) -> Iterator[str]:
 
 
 def _holds_tools(tools: list[Fields], located: Located) -> bool:
-    """A tool's name in a call or in a message does not count."""
+    """Whether the template's own text describes the tools. Their names in calls and messages do not count."""
     text, found = located
     edges = zip([0, *(it.end for it in found)], [*(it.start for it in found), len(text)], strict=True)
     own = "\n".join(text[start:end] for start, end in edges)

@@ -12,22 +12,22 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from plait.data.documents import Columns, Continuation
+from plait.data.readers.sources import format_of
+from plait.data.readers.tables import ARROW_FORMATS, arrow_rows, delimited_rows
 from plait.data.rows import (
     FENCE,
     JSON_DECODER,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
+    NoticeCounts,
     Place,
     Row,
     RowError,
-    Tally,
     check_nesting,
     json_fault,
     parse_json,
 )
-from plait.data.sources import format_of
-from plait.data.tables import ARROW_FORMATS, arrow_rows, delimited_rows
 from plait.errors import PlaitError
 
 TEXT_DOCUMENT_CHARACTERS = 1 << 20
@@ -44,21 +44,23 @@ _FENCE_LINE = re.compile(FENCE.pattern + r"\w*")
 _FENCES = "lines of a Markdown fence, left out"
 
 
-def read_rows(file: io.BufferedReader, path: Path, columns: Columns, text_unit: str, tally: Tally) -> Iterator[Row]:
+def read_rows(
+    file: io.BufferedReader, path: Path, columns: Columns, text_unit: str, counts: NoticeCounts
+) -> Iterator[Row]:
     """Each row with its place, in a form that `parsed` takes."""
     place = None
     try:
-        for place, row in _rows(_decompressed(file), path, columns, text_unit, tally):
+        for place, row in _rows(_decompressed(file), path, columns, text_unit, counts):
             yield place, row
     except (OSError, EOFError, zlib.error, ValueError) as error:
         where = f" past {place.unit} {place.number}" if place else ""
         raise PlaitError(f"cannot read {path}{where}: {error}; the file is cut short or damaged") from None
     if place is None:
-        tally.add("files with no rows", Place(path, 1))
+        counts.add("files with no rows", Place(path, 1))
 
 
 def parsed(row: Any) -> Any:
-    """A string from a text file, or else the row's fields. Lines of JSON wait until now, for any core to parse."""
+    """A text, or a row's fields. Lines of JSON are parsed here, not by the one reader, so that workers share that."""
     if not isinstance(row, bytes):
         return Continuation(*row) if isinstance(row, tuple) else row
     try:
@@ -68,7 +70,7 @@ def parsed(row: Any) -> Any:
     return _json_object(value)
 
 
-def _rows(stream: Any, path: Path, columns: Columns, text_unit: str, tally: Tally) -> Iterator[Row]:
+def _rows(stream: Any, path: Path, columns: Columns, text_unit: str, counts: NoticeCounts) -> Iterator[Row]:
     suffix = format_of(path)
     if suffix in ARROW_FORMATS:
         return arrow_rows(stream, path, columns)
@@ -76,11 +78,11 @@ def _rows(stream: Any, path: Path, columns: Columns, text_unit: str, tally: Tall
     if suffix == ".txt":
         return _whole_text(text, path) if text_unit == "file" else _short_texts(_lines(text, path), path, text_unit)
     if suffix in (".csv", ".tsv"):
-        return delimited_rows(_lines(text, path), path, columns, tally)
+        return delimited_rows(_lines(text, path), path, columns, counts)
     is_array = stream.peek(64).decode(text.encoding, "ignore").lstrip().startswith("[")
     if suffix == ".json" or is_array:
-        return _JsonValues(text, path).rows(tally)
-    return _json_lines(_lines(text, path), path, tally)
+        return _JsonValues(text, path).rows(counts)
+    return _json_lines(_lines(text, path), path, counts)
 
 
 def _decompressed(file: io.BufferedReader) -> Any:
@@ -97,7 +99,7 @@ def _decompressed(file: io.BufferedReader) -> Any:
 def _decoded(stream: Any, path: Path) -> TextIO:
     """Every line end becomes "\\n". Bad bytes become surrogates, so that the row that holds them can be named."""
     encoding = json.detect_encoding(stream.peek(4)[:4])
-    if encoding.endswith(("-le", "-be")):  # It names a byte order only where it has guessed one, from a zero byte.
+    if encoding.endswith(("-le", "-be")):  # Such a name means a guess from zero bytes, with no byte order mark.
         raise Place(path, 1).error(_NOT_TEXT)
     return io.TextIOWrapper(stream, encoding, "surrogateescape")
 
@@ -165,11 +167,11 @@ def _json_object(value: Any) -> dict[str, Any]:
     return value
 
 
-def _json_lines(lines: Iterable[str], path: Path, tally: Tally) -> Iterator[Row]:
+def _json_lines(lines: Iterable[str], path: Path, counts: NoticeCounts) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
-        line = line.removeprefix("\ufeff")  # Files joined by `cat` keep their marks.
+        line = line.removeprefix("\ufeff")  # Files joined by `cat` keep their byte order marks.
         if FENCE.match(line):
-            tally.add(_FENCES, Place(path, number))
+            counts.add(_FENCES, Place(path, number))
         elif line.strip():
             yield Place(path, number), line.encode(errors="surrogatepass")
 
@@ -181,10 +183,10 @@ class _JsonValues:
         self._text, self._path = text, path
         self._held, self._at, self._line = "", 0, 1
 
-    def rows(self, tally: Tally | None = None) -> Iterator[Row]:
+    def rows(self, counts: NoticeCounts | None = None) -> Iterator[Row]:
         while self._peek():
-            if tally and (fence := _FENCE_LINE.match(self._held, self._at)):
-                tally.add(_FENCES, Place(self._path, self._line))
+            if counts and (fence := _FENCE_LINE.match(self._held, self._at)):
+                counts.add(_FENCES, Place(self._path, self._line))
                 self._advance(fence.end())
             elif not self._take("["):
                 yield self._value()

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from plait.data.cache import digest_of, digest_of_file, mapped
-from plait.data.convert import Convert, Converter
-from plait.data.corpus import Block, Corpus, CorpusWriter
+from plait.data.corpus import Corpus, CorpusWriter, TokenizedBatch
 from plait.data.documents import LEFT_OUT, Columns
-from plait.data.progress import Progress
-from plait.data.readers import read_rows
-from plait.data.rows import Place, Row, RowError, Tally
-from plait.data.sources import format_of
-from plait.data.tables import ARROW_FORMATS
-from plait.data.workers import in_workers
+from plait.data.readers.files import read_rows
+from plait.data.readers.progress import OpenFile, showing_progress
+from plait.data.readers.sources import format_of
+from plait.data.readers.tables import ARROW_FORMATS
+from plait.data.rows import NoticeCounts, Place, Row, RowError
+from plait.data.tokenizing.convert import Convert, Converter
+from plait.data.tokenizing.workers import in_workers
 from plait.errors import PlaitError
 from plait.host.limits import usable_cores
 
 _BATCH_CHARACTERS_PER_CORE = 1 << 17
-_THREADS = 3  # With no workers: the tokenizer has one batch in hand and one waiting while Python renders a third.
+_THREADS = 3  # Without workers: one batch is tokenized and one waits, while Python renders a third.
 _BYTES_PER_WORKER = 1 << 22  # About as long to convert as a worker takes to start.
 _FEWEST_WORKERS = 4  # One process keeps fewer cores than this busy.
 _MOST_WORKERS = 64  # One reader can feed no more.
@@ -32,34 +32,33 @@ _PLACES, _PLACE = "places.bin", np.dtype(("<i8", 2))  # Of each document: its fi
 
 def ingest(files: list[Path], converter: Converter, text_unit: str, folder: Path) -> dict[str, Any]:
     """Write the corpus of `files` in `folder`, and return its digest and what the user should hear of it."""
-    tally, size, cores = Tally(), sum(path.stat().st_size for path in files), usable_cores()
+    counts, size, cores = NoticeCounts(), sum(path.stat().st_size for path in files), usable_cores()
     workers = min(cores, size // _BYTES_PER_WORKER, _MOST_WORKERS)
     workers = workers if workers >= _FEWEST_WORKERS else 0
     cores_each, at_once = (-(-cores // workers), workers) if workers else (cores, _THREADS)
     stop_tokens: set[int] = set()
     numbers = {path: number for number, path in enumerate(files)}
-    progress = Progress("tokenizing", size)
-    batches = _batches(_rows(files, converter.columns, text_unit, tally, progress), cores_each)
     with (
-        progress,
+        showing_progress("tokenizing", size) as open_file,
         CorpusWriter(folder) as writer,
         (folder / _PLACES).open("wb") as places,
         in_workers(converter, workers, cores_each) if workers else nullcontext(converter) as convert,
-        closing(_in_order(convert, batches, at_once)) as results,
+        closing(_rows(files, converter.columns, text_unit, counts, open_file)) as rows,
+        closing(_in_order(convert, _batches(rows, cores_each), at_once)) as results,
     ):
-        for batch, block in results:
-            writer.append(block)
+        for batch, tokenized in results:
+            writer.append(tokenized)
             places.write(np.array([(numbers[it.path], it.number) for it, _ in batch], _PLACE.base).tobytes())
-            explained = {index for index, notice in block.notices if LEFT_OUT in notice}
-            for index in block.empty_rows():
+            explained = {index for index, notice in tokenized.notices if LEFT_OUT in notice}
+            for index in tokenized.empty_rows():
                 if index not in explained:
-                    tally.add("empty rows, which train nothing", batch[index][0])
-            for index, notice in block.notices:
-                tally.add(notice, batch[index][0])
-            stop_tokens.update(block.stop_tokens)
+                    counts.add("empty rows, which train nothing", batch[index][0])
+            for index, notice in tokenized.notices:
+                counts.add(notice, batch[index][0])
+            stop_tokens.update(tokenized.stop_tokens)
     return {
         "digest": digest_of([digest_of_file(folder / name) for name in Corpus.FILES]),
-        "tally": tally.to_json(files),
+        "tally": counts.to_json(files),
         "stop_tokens": sorted(stop_tokens),
     }
 
@@ -70,14 +69,14 @@ def place_of(document: int, files: list[Path], folder: Path) -> Place:
     return Place(files[file], number, "row" if format_of(files[file]) in ARROW_FORMATS else "line")
 
 
-def _rows(files: list[Path], columns: Columns, text_unit: str, tally: Tally, progress: Progress) -> Iterator[Row]:
+def _rows(files: list[Path], columns: Columns, unit: str, counts: NoticeCounts, open_file: OpenFile) -> Generator[Row]:
     for path in files:
-        with progress.open(path) as file:
-            yield from read_rows(file, path, columns, text_unit, tally)
+        with open_file(path) as file:
+            yield from read_rows(file, path, columns, unit, counts)
 
 
 def _batches(rows: Iterable[Row], cores: int) -> Iterator[tuple[list[Row], PlaitError | None]]:
-    """The last comes with the error that ended the reading, if any, which has to wait for the rows before it."""
+    """An error in reading comes with the last batch, so that a fault in an earlier row is reported first."""
     batch: list[Row] = []
     size = 0
     try:
@@ -95,13 +94,13 @@ def _batches(rows: Iterable[Row], cores: int) -> Iterator[tuple[list[Row], Plait
 
 def _in_order(
     convert: Convert, batches: Iterable[tuple[list[Row], PlaitError | None]], at_once: int
-) -> Generator[tuple[list[Row], Block], None, None]:
-    """The results, and so the first fault, are those of one batch after another."""
+) -> Generator[tuple[list[Row], TokenizedBatch]]:
+    """Convert several batches at once, but yield results and raise errors in the order of the rows."""
 
-    def work(batch: list[Row], error: PlaitError | None) -> tuple[list[Row], Block]:
+    def work(batch: list[Row], error: PlaitError | None) -> tuple[list[Row], TokenizedBatch]:
         try:
-            block = convert([row for _, row in batch])
-        except RowError:  # Rows are checked a batch at a time, which costs far less, so the faulty one is looked for.
+            tokenized = convert([row for _, row in batch])
+        except RowError:  # Checks run on whole batches, for speed, so the faulty row has yet to be found.
             for place, row in batch:
                 try:
                     convert([row])
@@ -110,9 +109,9 @@ def _in_order(
             raise
         if error:
             raise error
-        return batch, block
+        return batch, tokenized
 
-    pending: deque[Future[tuple[list[Row], Block]]] = deque()
+    pending: deque[Future[tuple[list[Row], TokenizedBatch]]] = deque()
     threads = ThreadPoolExecutor(at_once)
     try:
         for batch, error in batches:

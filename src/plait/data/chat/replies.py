@@ -7,24 +7,24 @@ between the reply's own pieces and its neighbours', so no other message's text i
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
-from plait.data.fields import Fields
-from plait.data.marks import Found, Located, Marked, shared_end, shared_start
-from plait.data.messages import Chat
-from plait.data.rows import RowError
-from plait.data.spans import Span
-from plait.data.turn_format import Markup, TurnFormat
+from plait.data.chat.marks import Interval, Located, Marked, Match, shared_end, shared_start
+from plait.data.chat.messages import Chat
+from plait.data.chat.turn_format import Markup, TurnFormat
+from plait.data.rows import Fields, RowError
 
 Render = Callable[[list[Fields], bool], str]  # Renders some messages, with the generation prompt or without.
 
 
 class Replies:
+    """Finds the trained `intervals` of `text`, and the `stop_tokens` that end the replies."""
+
     def __init__(
         self, chat: Chat, marked: Marked, located: Located, turns: TurnFormat, markup: Markup, render: Render
     ) -> None:
         self._chat, self._marked, self._turns, self._markup, self._render = chat, marked, turns, markup, render
         self._pieces, self._found = marked.pieces, located.found
         self.text = located.text
-        self.spans: list[Span] = []
+        self.intervals: list[Interval] = []
         self.stop_tokens: set[str] = set()
         if turns.missing_ending and self._found and self._role(self._found[-1]) == "assistant":
             self.text += self._next_marker(self._found[-1])
@@ -37,12 +37,13 @@ class Replies:
             if chat.trains(index):
                 self._train(run, previous, self._found[at] if at < len(self._found) else None)
 
-    def _role(self, found: Found) -> str:
+    def _role(self, found: Match) -> str:
         return str(self._chat.messages[self._pieces[found.piece].message]["role"])
 
-    def _train(self, run: list[Found], previous: Found | None, following: Found | None) -> None:
+    def _train(self, run: list[Match], previous: Match | None, following: Match | None) -> None:
+        """Add the intervals of one reply, given its pieces and those on either side."""
         start, end = self._start(run[0], previous), self._end(run[-1], following)
-        start = max(start, self.spans[-1][1]) if self.spans else start
+        start = max(start, self.intervals[-1][1]) if self.intervals else start
         token, usual = map(self._turns.stop_token, (self.text[run[-1].end : end], self._turns.ending))
         if token and (token == usual or self._ends_all_calls(token, run[-1])):
             self.stop_tokens.add(token)
@@ -50,40 +51,36 @@ class Replies:
             self.stop_tokens.add(usual)
         for hole_start, hole_end in sorted(self._untrained(run, start, end)) if self._chat.notes else ():
             if start < hole_start:
-                self.spans.append((start, hole_start))
+                self.intervals.append((start, hole_start))
             start = max(start, hole_end)
         if start < end:
-            self.spans.append((start, end))
+            self.intervals.append((start, end))
 
-    def _ends_all_calls(self, token: str, last: Found) -> bool:
+    def _ends_all_calls(self, token: str, last: Match) -> bool:
         """DeepSeek's first templates give a lone call no end of turn. Generation must not stop at its last tag."""
         *earlier, message = self._marked.messages[: self._pieces[last.piece].message + 1]
         if "tool_calls" not in message or token in self._turns.closing:
             return True
         if token not in self._turns.ends_all_calls:
+            replies = (message | {"tool_calls": message["tool_calls"][:1] * count} for count in (1, 2))
             try:
-                one, two = (
-                    self._render(
-                        [*earlier, message | {"tool_calls": message["tool_calls"][:1] * count}], False
-                    ).rstrip()
-                    for count in (1, 2)
-                )
+                one, two = (self._render([*earlier, reply], False).rstrip() for reply in replies)
             except RowError:
                 return True
             self._turns.ends_all_calls[token] = two.endswith(token) or not one.endswith(token)
         return self._turns.ends_all_calls[token]
 
-    def _rest_of(self, found: Found) -> str:
+    def _rest_of(self, found: Match) -> str:
         """The tags and space that follow a piece in its message."""
         piece = self._pieces[found.piece]
         content: str = self._chat.messages[piece.message]["content"]
         return content[piece.offset + len(piece.text) :] if piece.kind == "content" else ""
 
-    def _past_tags(self, found: Found) -> int:
+    def _past_tags(self, found: Match) -> int:
         rest = self._rest_of(found).rstrip()
         return found.end + len(rest) * self.text.startswith(rest, found.end)
 
-    def _after(self, found: Found, messages: list[Fields], prompt: bool) -> str:
+    def _after(self, found: Match, messages: list[Fields], prompt: bool) -> str:
         """What follows a piece in the rendering of other messages."""
         text, others = self._marked.locate(self._render(messages, prompt))
         ends = [it.end for it in others if it.piece == found.piece]
@@ -94,7 +91,8 @@ class Replies:
             )
         return text[ends[-1] :]
 
-    def _start(self, first: Found, previous: Found | None) -> int:
+    def _start(self, first: Match, previous: Match | None) -> int:
+        """Where a reply starts: after the text that a server would have put in the prompt."""
         turns, at = self._turns, min(self._past_tags(previous), first.start) if previous else 0
         gap = self.text[at : first.start]
         for header in (turns.header, turns.opening if previous and self._role(previous) == "user" else ""):
@@ -110,7 +108,8 @@ class Replies:
             shared = offset + len(units[-1])  # The previous turn closes in another way while it is the last.
         return previous.end + shared
 
-    def _end(self, last: Found, following: Found | None) -> int:
+    def _end(self, last: Match, following: Match | None) -> int:
+        """Where a reply ends: after the token at which generation would stop."""
         turns, markup, at = self._turns, self._markup, self._past_tags(last)
         tail = self.text[at : following.start if following else None]
         tail = tail if following else tail.removesuffix(turns.trailer)
@@ -134,21 +133,20 @@ class Replies:
         marker = markup.through_marker(tail[len(shared) :]) if goes_on and self._role(following) != "assistant" else ""
         return last.end + len(shared + marker if marker else shared.rstrip())
 
-    def _next_marker(self, last: Found) -> str:
+    def _next_marker(self, last: Match) -> str:
         """The marker of the role that would speak next, for a template that has no end of turn."""
         if calls := self._chat.messages[self._pieces[last.piece].message].get("tool_calls"):
             result = {"role": "tool", "content": "x", "name": calls[0]["function"]["name"]}
+            result["tool_call_id"] = calls[0].get("id")
             try:
-                longer = self._after(
-                    last, [*self._marked.messages, result | {"tool_call_id": calls[0].get("id")}], False
-                )
+                longer = self._after(last, [*self._marked.messages, result], False)
             except RowError:
                 return self._turns.missing_ending
             if marker := self._markup.through_marker(longer.removeprefix(self.text[last.end :])):
                 return marker
         return self._turns.missing_ending
 
-    def _untrained(self, run: list[Found], start: int, end: int) -> Iterator[Span]:
+    def _untrained(self, run: list[Match], start: int, end: int) -> Iterator[Interval]:
         """The parts of a reply that the row flags as not to be trained."""
         index = self._pieces[run[0].piece].message
         if not self._chat.notes or index not in self._chat.notes:
@@ -165,15 +163,15 @@ class Replies:
             if not trained:
                 yield self._place(words, first, opens=True), self._place(words, last, opens=False)
 
-    def _hole_end(self, found: Found, following: list[Found], end: int) -> int:
+    def _hole_end(self, found: Match, following: list[Match], end: int) -> int:
         if not following:
             return end
         piece = self._pieces[following[0].piece]
         # What introduces a trained call is trained.
         return found.end if piece.trained and piece.kind == "call" else following[0].start
 
-    def _place(self, words: list[Found], offset: int, opens: bool) -> int:
-        """Where an offset in a message's content lies in the text. If the template adds text there, that is passed."""
+    def _place(self, words: list[Match], offset: int, opens: bool) -> int:
+        """Where an offset in a message's content lies in the text, skipping anything that the template added there."""
         pieces = [self._pieces[found.piece] for found in words]
         content = self._chat.messages[pieces[0].message]["content"]
         passed = sum(piece.offset < offset for piece in pieces)

@@ -9,9 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from plait.data.documents import Columns
-from plait.data.fields import plain_name
-from plait.data.rows import FENCE, MAX_ROW_CHARACTERS, TOO_LARGE, Place, Row, RowError, Tally, parse_json
-from plait.data.sources import format_of
+from plait.data.readers.sources import format_of
+from plait.data.rows import (
+    FENCE,
+    MAX_ROW_CHARACTERS,
+    TOO_LARGE,
+    NoticeCounts,
+    Place,
+    Row,
+    RowError,
+    parse_json,
+    plain_name,
+)
 from plait.errors import PlaitError
 
 ARROW_FORMATS = (".parquet", ".arrow")
@@ -22,7 +31,7 @@ _TEXTS = ("content", "text", "prompt", "completion")
 _NO_DELIMITER = "\ufdd0"  # A lone column does not show its delimiter, and needs none: each record is one cell.
 
 
-def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Tally) -> Iterator[Row]:
+def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, counts: NoticeCounts) -> Iterator[Row]:
     """Every cell stays a string, so that `NA` and `007` are what they were."""
     csv.field_size_limit(sys.maxsize)  # `_records` limits the whole row instead.
     top = list(islice(lines, _HEADER_WITHIN_LINES))
@@ -31,10 +40,10 @@ def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Ta
     above, delimiter = _find_header(top, path, columns)
     spaced = top[above].count(f"{delimiter} ") == top[above].count(delimiter) > 0
     if spaced:
-        tally.add("tables whose cells are read without the spaces after each delimiter", Place(path, above + 1))
+        counts.add("tables whose cells are read without the spaces after each delimiter", Place(path, above + 1))
     for number, line in enumerate(top[:above], 1):
         if line.strip(f" \n{delimiter}"):
-            tally.add("lines above a table's header, left out", Place(path, number))
+            counts.add("lines above a table's header, left out", Place(path, number))
     rest = chain(top[above:], lines)
     records = _records(rest, delimiter, spaced, Place(path, above + 1))
     fences = [found[1] for line in top[:above] if (found := FENCE.match(line))]
@@ -46,7 +55,7 @@ def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Ta
         if fences and re.fullmatch(rf"\s*{fences[-1]}+\s*", "".join(cells)):
             for number, line in enumerate(chain(["`"], rest), place.number):
                 if line.strip():
-                    tally.add("lines from a table's closing Markdown fence on, left out", Place(path, number))
+                    counts.add("lines from a table's closing Markdown fence on, left out", Place(path, number))
             return
         if len(cells) < width or any(cells[len(header) :]):
             raise place.error(
@@ -54,7 +63,7 @@ def delimited_rows(lines: Iterator[str], path: Path, columns: Columns, tally: Ta
                 f"put a cell that holds {delimiter!r} or a line break in double quotes"
             )
         if width > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
-            tally.add("repeats of a table's header, left out", place)
+            counts.add("repeats of a table's header, left out", place)
         else:
             yield place, dict(zip(names, cells, strict=False))
 
@@ -121,10 +130,10 @@ def arrow_rows(stream: Any, path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def _as_written(value: Any, kind: Any, name: str = "") -> Any:
-    """Undo what it took to fit a value in a column.
+    """Undo what Arrow did to a value to fit it in a column.
 
-    Each tool and call got the keys of all the others, as nulls, which a template would write out. Or else values of
-    several shapes became JSON text, as `datasets` makes them.
+    Every tool and call gets the keys of all the others, as nulls, which a template would write out. And `datasets`
+    stores values of mixed types as JSON text.
     """
     if value is not None and getattr(kind, "extension_name", None) == "arrow.json":
         parsed = parse_json(value)

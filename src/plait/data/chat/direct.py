@@ -1,6 +1,6 @@
-"""Running a chat template without `apply_chat_template`, which spends most of its time around the template.
+"""A fast path around `apply_chat_template`, which spends most of its time outside the template.
 
-That call copies messages into plain types and renames their reasoning. `messages.py` leaves it nothing to do.
+That call copies messages into plain types and renames their reasoning, which messages.py has done already.
 """
 
 from collections.abc import Callable
@@ -13,10 +13,10 @@ _HARMLESS = frozenset(("split", "strip", "lstrip", "rstrip", "startswith", "ends
 
 
 def direct_rendering(tokenizer: Any, tools: list[Any] | None) -> Callable[..., str] | None:
-    """A function of a row's options and the other variables, in the sandbox that transformers sets up.
+    """A function that renders a chat in transformers' Jinja sandbox, or None.
 
-    transformers does not publish the way to that, so this gives None unless it is found and renders a probe alike.
-    A model may have another template for chats with tools.
+    It rests on a private function of transformers, so it is used only if it renders a probe as `apply_chat_template`
+    does. `tools` chooses the template, as a model may have another for chats with tools.
     """
     try:
         from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -40,7 +40,7 @@ def direct_rendering(tokenizer: Any, tools: list[Any] | None) -> Callable[..., s
 
 
 def _asked_once(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, Any], bool]:
-    """The sandbox judges an attribute by its name and its owner's type, at length, at each `loop.first`."""
+    """Cache the sandbox's slow check of an attribute, which depends only on its name and its owner's type."""
     verdicts: dict[tuple[type, str], bool] = {}
 
     def remembered(owner: Any, name: str, value: Any) -> bool:
@@ -52,7 +52,7 @@ def _asked_once(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str,
 
 
 def _with_quick_keys(sandbox: Any) -> Callable[[Any, str], Any]:
-    """For `message.role` the sandbox tries the attribute first, and comes to the key by way of an exception."""
+    """For `message.role` the sandbox tries the attribute first, and reaches the key only by a slow exception."""
     checked, undefined = sandbox.getattr, sandbox.undefined
 
     def get(owner: Any, name: str) -> Any:

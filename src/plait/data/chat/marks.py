@@ -7,15 +7,16 @@ from itertools import accumulate
 from os.path import commonprefix
 from typing import Any, Literal, NamedTuple
 
-from plait.data.fields import Fields
-from plait.data.messages import REASONING_KEYS, Chat, Notes
+from plait.data.chat.messages import REASONING_KEYS, Chat, Notes
+from plait.data.rows import Fields
 
-# ASCII with no letters, which neither JSON's escapes nor a change of case will touch. Piece n gets 2n and 2n + 1.
+# A mark is ASCII without letters, so JSON escapes and changes of case keep it. Piece n lies between 2n and 2n + 1.
 _MARK = "~9351742#"
 _MARKS = re.compile(_MARK + "([0-9]{1,9})~")
 _WORDS = re.compile(r"\w+|\s+|.")
 _PLAIN = Notes()
 
+Interval = tuple[int, int]  # A start and an end, in characters or in tokens.
 Kind = Literal["content", "reasoning", "call", "argument"]
 
 
@@ -26,25 +27,27 @@ class Piece(NamedTuple):
     kind: Kind
     text: str
     trained: bool = True
-    offset: int = 0  # In the message's content, if it is of that.
+    offset: int = 0  # Where it starts in the message's content, for a piece of that kind.
 
 
-class Found(NamedTuple):
+class Match(NamedTuple):
+    """Where a piece stands in the rendered text."""
+
     start: int
     end: int
-    piece: int  # Its number.
+    piece: int  # Its index in `Marked.pieces`.
 
 
 class Located(NamedTuple):
     text: str
-    found: list[Found]  # In the order of the text.
+    found: list[Match]  # In the order of the text.
 
 
 class Marked:
     """A chat's pieces, and its messages with marks around those.
 
-    Templates trim messages, and cut them at tags such as </think>. So that the marks change none of that, they stand
-    inside any space, and the content is split at the `tags` that the template knows.
+    Templates strip messages, and split them at tags such as </think>. So that the marks change none of that, they go
+    inside any leading and trailing space, and the content is split into pieces at the `tags` that the template knows.
     """
 
     def __init__(self, chat: Chat, tags: re.Pattern[str]) -> None:
@@ -97,7 +100,7 @@ class Marked:
         return self._mark(index, "argument", value, trained) if isinstance(value, str) and value.strip() else value
 
     def locate(self, rendering: str, text: str | None = None) -> Located:
-        """The pieces in a rendering of the marked messages or, if it is given, in the `text` of the unmarked ones."""
+        """Find the pieces in a `rendering` of the marked messages, or in the unmarked `text` if that is given."""
         parts = _MARKS.split(rendering)
         unmarked, places = "".join(parts[::2]), list(accumulate(map(len, parts[:-1:2])))
         if text is None:
@@ -114,11 +117,11 @@ class Marked:
                 continue  # Some templates repeat a call's name above its result.
             seen.add(number)
             if mark % 2:  # The template has cut off the piece's start.
-                found.append(Found(at - shared_end(piece.text, text[max(0, at - len(piece.text)) : at]), at, number))
+                found.append(Match(at - shared_end(piece.text, text[max(0, at - len(piece.text)) : at]), at, number))
             elif position + 1 < len(marks) and marks[position + 1][0] == mark + 1:
-                found.append(Found(at, marks[position + 1][1], number))
+                found.append(Match(at, marks[position + 1][1], number))
             else:
-                found.append(Found(at, at + shared_start(piece.text, text[at : at + len(piece.text)]), number))
+                found.append(Match(at, at + shared_start(piece.text, text[at : at + len(piece.text)]), number))
         return Located(text, found)
 
 
@@ -135,7 +138,7 @@ def shared_end(one: str, other: str) -> int:
 
 
 def _aligned(source: str, target: str, places: list[int]) -> list[int]:
-    """The places in `target` that match some in `source`."""
+    """Map positions in `source` to the matching ones in `target`, by a diff of their words."""
     head = shared_start(source, target)
     tail = shared_end(source[head:], target[head:])
     words = [_WORDS.findall(text[head : len(text) - tail]) for text in (source, target)]

@@ -16,9 +16,9 @@ from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
 
-from plait.data.convert import Convert, Converter
-from plait.data.corpus import Block
+from plait.data.corpus import TokenizedBatch
 from plait.data.rows import RowError
+from plait.data.tokenizing.convert import Convert, Converter
 from plait.errors import PlaitError
 
 
@@ -55,10 +55,10 @@ def _start(converter: Converter, cores: int, started: ExitStack) -> Connection:
     return ours
 
 
-def _convert(converter: Converter, idle: SimpleQueue[Connection], rows: list[Any]) -> Block:
+def _convert(converter: Converter, idle: SimpleQueue[Connection], rows: list[Any]) -> TokenizedBatch:
     try:
         request = marshal.dumps(rows)
-    except ValueError:  # A table may hold values, such as dates, that cannot travel.
+    except ValueError:  # A table may hold values, such as dates, that `marshal` cannot send.
         return converter(rows)
     pipe = idle.get()
     try:
@@ -71,12 +71,12 @@ def _convert(converter: Converter, idle: SimpleQueue[Connection], rows: list[Any
         ) from None
     finally:
         idle.put(pipe)
-    # A batch with a fault is converted again here, which raises it.
-    return converter(rows) if reply is None else Block(*reply)
+    # If the worker met a fault, converting the batch again here raises it.
+    return converter(rows) if reply is None else TokenizedBatch(*reply)
 
 
 def _serve(pipe: Connection, converter: Converter) -> None:
-    """Until the caller closes the pipe, or dies."""
+    """A worker's loop, which ends when the caller closes the pipe or dies."""
     # Tokenizers need no torch, which would be most of this process's memory and of its start.
     sys.modules["torch"] = None  # type: ignore[assignment]
     with suppress(EOFError, OSError):
