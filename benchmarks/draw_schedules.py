@@ -5,7 +5,7 @@ from pathlib import Path
 from plait.config.train import ScheduleName
 from plait.pipeline.actions import Op
 from plait.pipeline.schedules import build_schedule
-from plait.pipeline.simulator import Costs, Span, simulate
+from plait.pipeline.simulator import Costs, Interval, simulate
 
 PP, MICRO_BATCHES, REDUCE = 4, 8, 2.0  # A stage's forward takes one unit of time, and so does each half of a backward.
 SCHEDULES: list[tuple[ScheduleName, int]] = [("1f1b", 1), ("interleaved", 2), ("zero-bubble", 1)]
@@ -26,9 +26,9 @@ def text(x: float, y: float, words: object, style: str = "") -> str:
     return f'<text x="{x:g}" y="{y:g}" {style}>{words}</text>'
 
 
-def draw_span(span: Span, top: float) -> str:
-    op, chunk, micro_batch = span.action
-    x, width, dark = LEFT + span.start * UNIT, (span.end - span.start) * UNIT - 1, chunk >= PP
+def draw_interval(interval: Interval, top: float) -> str:
+    op, chunk, micro_batch = interval.action
+    x, width, dark = LEFT + interval.start * UNIT, (interval.end - interval.start) * UNIT - 1, chunk >= PP
     if op is Op.REDUCE:
         return box(x, top + 22, width, 5, COLOURS[op][dark])
     style = 'text-anchor="middle" font-size="11"' + (' fill="#fff"' if dark else "")
@@ -43,11 +43,11 @@ def draw_schedule(name: ScheduleName, vpp: int, top: float) -> list[str]:
         f"step {result.step_time:g} · bubble {result.bubble:.0%} · at most {max(result.peak_live):g} micro-batches held"
     )
     parts = [text(LEFT, top, f'<tspan font-weight="700">{flags}</tspan><tspan dx="14" fill="#59636e">{facts}</tspan>')]
-    for stage, spans in enumerate(result.timeline):
+    for stage, intervals in enumerate(result.timeline):
         y = top + 10 + stage * ROW
         parts += [text(16, y + 15, f"stage {stage}", 'font-size="12" fill="#59636e"')]
         parts += [box(LEFT, y, result.step_time * UNIT - 1, 21, "#f0f2f5")]
-        parts += [draw_span(span, y) for span in spans if span.action.op in COLOURS]
+        parts += [draw_interval(interval, y) for interval in intervals if interval.action.op in COLOURS]
     return parts
 
 

@@ -1,8 +1,20 @@
 """The errors that users see."""
 
 from collections.abc import Callable
+from typing import Literal, Self
 
 Notify = Callable[[str], None]  # Tells the user of something that is no reason to stop.
+
+
+class Fallback(str):
+    """A notice that the run takes a slower way. Its event records the cause, which `plait verify` reads."""
+
+    cause: str
+
+    def __new__(cls, cause: Literal["self_check", "snapshot_check", "saver"], text: str) -> Self:
+        notice = super().__new__(cls, text)
+        notice.cause = cause
+        return notice
 
 
 class PlaitError(Exception):

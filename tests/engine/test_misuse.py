@@ -153,7 +153,7 @@ def sharing_memory(model):
         (lambda m: Engine(m.to("meta"), AdamW(m.parameters())), "no values yet"),
         (lambda m: Engine(m.double(), AdamW(m.parameters())), "set precision"),
         (lambda m: Engine(sharing_memory(m), AdamW(m.parameters())), "one memory"),
-        (lambda m: Engine(m, o := AdamW(m.parameters()), scheduler=ReduceLROnPlateau(o)), "cannot replay"),
+        (lambda m: Engine(m, o := AdamW(m.parameters()), scheduler=ReduceLROnPlateau(o)), "cannot resume"),
         (lambda m: Engine(m, AdamW(m.parameters()), scheduler=StepLR(stepped(m), 1)), "another optimizer"),
         (lambda m: Engine(m, AdamW(m.parameters()), save_steps=5), "no output_dir"),
         (lambda m: Engine(m, AdamW(m.parameters()), save_step=5), "did you mean save_steps"),

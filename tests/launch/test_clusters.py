@@ -15,7 +15,7 @@ import pytest
 import torch.distributed as dist
 
 from plait.cli.main import main
-from plait.launch.rendezvous import unused_part
+from plait.launch.rendezvous import fresh_prefix_store
 from tests.ranks import run_on_ranks
 from tests.train.runs import Run, assert_bit_equal, make_model, random_rows, write_rows
 
@@ -147,7 +147,7 @@ def test_a_restart_reads_nothing_that_dead_ranks_left_in_torchruns_store():
 
     def start_ranks():
         with ThreadPoolExecutor(3) as threads:
-            return list(threads.map(lambda rank: unused_part(store, rank, 3), (2, 1, 0), timeout=DEADLINE))
+            return list(threads.map(lambda rank: fresh_prefix_store(store, rank, 3), (2, 1, 0), timeout=DEADLINE))
 
     start_ranks()[0].set("address", "old")
     store.add("plait/tickets", 1)  # A start that only one rank lived to see.

@@ -1,4 +1,4 @@
-"""Replayed micro-batches. On the CPU a list of operations stands in for a CUDA graph, and is as blind to Python."""
+"""Micro-batches as CUDA graphs. On the CPU a list of operations stands in for one, and is as blind to Python."""
 
 import contextlib
 
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from plait import compat
 from plait.data import batch
 from plait.ops import attention
-from plait.pipeline import cuda_graphs as replay
+from plait.pipeline import cuda_graphs
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, SEQ_LEN, Run, assert_bit_equal, make_model, random_rows, write_rows
 
@@ -41,19 +41,19 @@ class Operations(TorchDispatchMode):
                     output.copy_(value)
 
 
-class CpuRecorder:
+class CpuCapturer:
     warm_up = staticmethod(contextlib.nullcontext)
 
     def __init__(self, device):
-        self.recordings = 0
+        self.captures = 0
 
-    def record(self, act):
-        self.recordings += 1
-        assert self.recordings <= 24, "graphs should serve many micro-batches"
+    def capture(self, act):
+        self.captures += 1
+        assert self.captures <= 24, "graphs should serve many micro-batches"
         with Operations() as operations:
             act()
         operations.undo()
-        print("recorded", flush=True)
+        print("captured", flush=True)
         return operations.replay
 
 
@@ -65,9 +65,9 @@ def masked_attention(query, key, value, boundaries, longest, window):
     return torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, enable_gqa=True).transpose(0, 1)
 
 
-def replay_on_the_cpu():
-    replay.has_flash = attention.has_flash = lambda *_: True
-    replay.Recorder, compat.causal_varlen_attention = CpuRecorder, masked_attention
+def graphs_on_the_cpu():
+    cuda_graphs.has_flash = attention.has_flash = lambda *_: True
+    cuda_graphs.Capturer, compat.causal_varlen_attention = CpuCapturer, masked_attention
     batch._FEWEST_FIXED_TOKENS = 32
 
 
@@ -82,15 +82,15 @@ def test_replays_follow_each_batchs_tokens_lengths_and_count_of_targets(model, t
     for number in (0, 1, 8, 9, 14):  # Whole sequences, which take another kind of attention.
         rows[number] = {key: (values * SEQ_LEN)[:SEQ_LEN] for key, values in rows[number].items()}
     run = Run(tmp_path / "run", model, write_rows(tmp_path / "rows.jsonl", rows), f"--max-steps 4 {flags}")
-    Reference(model, rows).assert_matches(run.train(hooks=[replay_on_the_cpu]))
-    assert "recorded" in capfd.readouterr().out
+    Reference(model, rows).assert_matches(run.train(hooks=[graphs_on_the_cpu]))
+    assert "captured" in capfd.readouterr().out
 
 
 def test_packed_batches_and_evaluation_give_what_they_give_without_replays(model, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", random_rows(60, longest=4) + random_rows(60, seed=1))
     flags = "--max-steps 5 --packing --shuffle --micro-batch-size 3 --eval-share 0.1 --eval-steps 2"
     plain = Run(tmp_path / "plain", model, data, flags).train()
-    replayed = Run(tmp_path / "replayed", model, data, flags).train(hooks=[replay_on_the_cpu])
+    replayed = Run(tmp_path / "replayed", model, data, flags).train(hooks=[graphs_on_the_cpu])
     for key in ("loss", "grad_norm", "eval_loss", "tokens"):
         assert [r.get(key, 0) for r in replayed.metrics] == pytest.approx(
             [r.get(key, 0) for r in plain.metrics], rel=2e-5
@@ -99,7 +99,7 @@ def test_packed_batches_and_evaluation_give_what_they_give_without_replays(model
 
 def test_an_fp8_graph_casts_each_steps_own_weights(model, tmp_path, capfd):
     data, flags = write_rows(tmp_path / "rows.jsonl", random_rows(3 * BATCH)), "--max-steps 3 --precision fp8"
-    whole = Run(tmp_path / "whole", model, data, flags).train(hooks=[replay_on_the_cpu])
-    assert "recorded" in capfd.readouterr().out
-    resumed = Run(tmp_path / "resumed", model, data, flags).train("--stop-at-step 2", hooks=[replay_on_the_cpu])
-    assert_bit_equal(whole, resumed.train(hooks=[replay_on_the_cpu]))
+    whole = Run(tmp_path / "whole", model, data, flags).train(hooks=[graphs_on_the_cpu])
+    assert "captured" in capfd.readouterr().out
+    resumed = Run(tmp_path / "resumed", model, data, flags).train("--stop-at-step 2", hooks=[graphs_on_the_cpu])
+    assert_bit_equal(whole, resumed.train(hooks=[graphs_on_the_cpu]))

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.pipeline.actions import Action, Op
-from plait.pipeline.proof import ScheduleError, check
-from plait.pipeline.schedules import build_schedule
+from plait.pipeline.schedules import ScheduleError, build_schedule
 from plait.pipeline.simulator import Costs, simulate
+from tests.pipeline.proof import check
 
 FAMILIES = ["interleaved", "zero-bubble"]  # "1f1b" is "interleaved" with one chunk per stage.
 SHAPES = [(1, 1)] + [(pp, vpp) for pp in range(2, 9) for vpp in range(1, 5)]
@@ -57,16 +57,16 @@ def test_evaluation_runs_forwards_alone_and_keeps_nothing(name, shape, micro_bat
 def test_a_reduction_follows_its_last_gradients_by_the_stages_delay(name, shape, micro_batches, delay_reduce):
     schedule = build_schedule(name, *shape, micro_batches, delay_reduce=delay_reduce)
     check(schedule)
-    landing = Op.WEIGHT_GRAD if name == "zero-bubble" else Op.BACKWARD
+    completing = Op.WEIGHT_GRAD if name == "zero-bubble" else Op.BACKWARD
     for stage, actions in enumerate(schedule):
-        steps = [action for action in actions if action.op is landing]
+        steps = [action for action in actions if action.op is completing]
         for reduce in (action for action in actions if action.op is Op.REDUCE):
-            due = steps.index(Action(landing, reduce.chunk, micro_batches - 1)) + stage * delay_reduce
+            due = steps.index(Action(completing, reduce.chunk, micro_batches - 1)) + stage * delay_reduce
             step = steps[min(due, len(steps) - 1)]
             start, end = actions.index(step), actions.index(reduce)
             between = [action.op for action in actions[start + 1 : end] if action.op is not Op.REDUCE]
             assert start < end
-            assert between == ([Op.SEND_GRADIENT] if landing is Op.BACKWARD and step.chunk else [])
+            assert between == ([Op.SEND_GRADIENT] if completing is Op.BACKWARD and step.chunk else [])
 
 
 def test_the_orders_are_the_published_ones():
@@ -127,14 +127,14 @@ def test_the_timeline_respects_every_dependency_whatever_the_costs(name, shape, 
     pp, vpp = shape
     costs = Costs(*([random.uniform(0.1, 3) for _ in range(pp * vpp)] for _ in range(6)))
     result = simulate(build_schedule(name, pp, vpp, micro_batches), costs)
-    spans = {span.action: span for stage in result.timeline for span in stage}
-    for (op, chunk, micro_batch), span in spans.items():
+    intervals = {interval.action: interval for stage in result.timeline for interval in stage}
+    for (op, chunk, micro_batch), interval in intervals.items():
         if op in SENDS:
             kind, target = (Op.FORWARD, chunk + 1) if op is Op.SEND_ACTIVATION else (Op.BACKWARD, chunk - 1)
-            assert spans[kind, chunk, micro_batch].end <= span.start
-            assert span.end - span.start == pytest.approx(costs.transfer[min(chunk, target)])
-            assert span.end <= spans[kind, target, micro_batch].start
-    assert result.step_time == max(span.end for span in spans.values())
+            assert intervals[kind, chunk, micro_batch].end <= interval.start
+            assert interval.end - interval.start == pytest.approx(costs.transfer[min(chunk, target)])
+            assert interval.end <= intervals[kind, target, micro_batch].start
+    assert result.step_time == max(interval.end for interval in intervals.values())
 
 
 def test_reductions_and_gathers_hide_behind_other_chunks_and_buckets():

@@ -86,10 +86,10 @@ def check_that_copies_are_bit_equal():
 def infinite_gradient(rank, steps):
     expect = GradientReducer.expect
 
-    def poisoned(overlap, *args, **options):
-        if dist.get_rank() == rank and overlap.timeline.step in steps:
-            overlap.buffers.gradients[0] = float("inf")
-        expect(overlap, *args, **options)
+    def poisoned(reducer, *args, **options):
+        if dist.get_rank() == rank and reducer.timeline.step in steps:
+            reducer.buffers.gradients[0] = float("inf")
+        expect(reducer, *args, **options)
 
     GradientReducer.expect = poisoned
 

@@ -37,13 +37,13 @@ def the_reduction_starts_before_its_gradients_are_made():
     after(
         GradientReducer,
         "__init__",
-        lambda overlap: setattr(overlap.comm_stream._stream, "wait_stream", lambda other: None),
+        lambda reducer: setattr(reducer.comm_stream._stream, "wait_stream", lambda other: None),
     )
 
 
 def weights_are_read_before_their_gather_ends():
     await_gathers = GradientReducer.await_gathers
-    GradientReducer.await_gathers = lambda overlap, through=None: await_gathers(overlap) if through is None else None
+    GradientReducer.await_gathers = lambda reducer, through=None: await_gathers(reducer) if through is None else None
 
 
 def a_tensor_is_freed_while_it_is_being_sent():
@@ -64,8 +64,8 @@ def json_travels_by_nccl():
 
 
 def one_rank_sums_before_it_reduces():
-    def sum_over_world(overlap):
-        overlap.mesh.world.all_reduce(torch.zeros(1, device=overlap.mesh.device))
+    def sum_over_world(reducer):
+        reducer.mesh.world.all_reduce(torch.zeros(1, device=reducer.mesh.device))
 
     after(GradientReducer, "finish_reduction" if dist.get_rank() else "expect", sum_over_world)
 
@@ -113,7 +113,7 @@ def copy_as_late_as_the_trainer_allows():
 def the_update_does_not_wait_for_the_copy():
     """But for the run's first snapshot, whose checksums would stop the run."""
     before_update = CheckpointManager.before_update
-    CheckpointManager.before_update = lambda vault: before_update(vault) if vault._step < 2 else None
+    CheckpointManager.before_update = lambda manager: before_update(manager) if manager._step < 2 else None
 
 
 @pytest.mark.gpu

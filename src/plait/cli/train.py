@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from plait.cli.flags import add_flags, read_settings
 from plait.config.train import TrainConfig
 from plait.errors import PlaitError, ProcessFailed
-from plait.launch.launcher import outside_world_size, run_ranks, warm_up
+from plait.launch.launcher import outside_world_size, run_ranks, start_fork_server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _launch(config: TrainConfig) -> None:
-    warm_up()
+    start_fork_server()
     from plait.checkpoint.history.destination import Destination
     from plait.snapshot.emergency import await_emergency_save
     from plait.train import loop, run_folder

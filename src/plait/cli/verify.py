@@ -7,7 +7,7 @@ from functools import partial
 from plait.cli.flags import add_flags, read_settings
 from plait.config.verify import VerifySettings
 from plait.errors import PlaitError
-from plait.launch.launcher import warm_up
+from plait.launch.launcher import start_fork_server
 from plait.layout.degrees import DATA_AXES
 
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args, VerifySettings)
-    warm_up()
+    start_fork_server()
     from plait.verify.check import TOLERANCES, verify
 
     asked, checked, differences = verify(settings, partial(print, flush=True))

@@ -61,7 +61,8 @@ def choose_device(kind: str | None, parameters: Mapping[str, Tensor]) -> torch.d
     kind = kind or own.type
     if kind not in ("cuda", "cpu") or (kind == "cuda" and not torch.cuda.is_available()):
         raise PlaitError(f'cannot train on {kind!r} here; device is "cpu" or, where torch sees a GPU, "cuda"')
-    # A loop written for one process puts every rank's model on the first GPU. One that made its own group knows better.
+    # A script written for one process puts every rank's model on GPU 0, so under a launcher that choice is overruled.
+    # It stands if the script named another GPU or made its own process group.
     if kind == own.type == "cuda" and (own.index or dist.is_initialized() or outside_world_size() is None):
         torch.cuda.set_device(own)
         return own

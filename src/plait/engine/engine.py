@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from plait.checkpoint.coordination import all_or_fail
 from plait.config.train import default_bucket_size
-from plait.engine import arguments as setup
+from plait.engine import arguments
 from plait.engine.user_optimizer import UserOptimizer
 from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
@@ -73,16 +73,16 @@ class Engine:
         check_bindable(model)
         parameters = plain_parameters(model)
         self._optimizer = UserOptimizer(optimizer, scheduler, parameters)
-        settings, dtype = setup.saving_settings(saving, output_dir), setup.choose_dtype(precision, parameters)
-        setup.check_positive(
+        settings, dtype = arguments.saving_settings(saving, output_dir), arguments.choose_dtype(precision, parameters)
+        arguments.check_positive(
             max_grad_norm=max_grad_norm or None, sharding=sharding, bucket_size=bucket_size, timeout=timeout
         )
         self._max_grad_norm = max_grad_norm
-        chosen, layout = setup.choose_device(device, parameters), setup.join_job(sharding)
+        chosen, layout = arguments.choose_device(device, parameters), arguments.join_job(sharding)
         specs = parameter_specs(model, self._optimizer.trained)
         plan = ShardPlan(specs, layout, bucket_size or default_bucket_size(chosen.type))
         self._mesh = mesh = Mesh(layout, chosen, timeout)
-        setup.check_ranks_agree(model, plan, dtype, settings, mesh)
+        arguments.check_ranks_agree(model, plan, dtype, settings, mesh)
         if chosen.type == "cuda":
             SelfChecks(mesh, self._notify).of_engine(max(it.numel() for it in parameters.values()), dtype)
         with ExitStack() as held, tempfile.TemporaryDirectory() as scratch:
@@ -91,8 +91,8 @@ class Engine:
                 folder = Path(output_dir).expanduser().absolute()
                 lock = run_folder.locked(folder, self._notify)
                 all_or_fail(mesh.control, lambda: None if mesh.rank else held.enter_context(lock))
-                files = setup.model_files(model, Path(scratch))
-                self._saving = Saving(settings, folder, setup.identity(plan), files, lambda _: None)
+                files = arguments.model_files(model, Path(scratch))
+                self._saving = Saving(settings, folder, arguments.identity(plan), files, lambda _: None)
             self._train = train = TrainState(plan, dtype, mesh, self._saving, self._notify, overlap=overlap)
             held.callback(train.abandon)
             resumed = train.restore(partial(take_first_ranks_weights, parameters, mesh))
@@ -102,7 +102,7 @@ class Engine:
             self._steps_at_close: int | None = None  # The train state is gone by then.
             self._optimizer.fast_forward(self.step_count)
             self._held: ExitStack | None = held.pop_all()
-        self._take_up(resumed.trainer if resumed else {})
+        self._resume_own_state(resumed.trainer if resumed else {})
         self._loss = torch.zeros((), dtype=torch.float64, device=chosen)
 
     @property
@@ -177,7 +177,7 @@ class Engine:
             if self._saving and self._train.checkpoints and self.world_size == 1:
                 await_emergency_save(self._train.checkpoints.folder, self._notify, self._saving.settings.save_timeout)
 
-    def _take_up(self, saved: Mapping[str, Any]) -> None:
+    def _resume_own_state(self, saved: Mapping[str, Any]) -> None:
         self.state = _as_json(saved.get("user", {}))
         # What was frozen until now has no moments, so its bias correction starts with them.
         counts = self._train.adamw.counts()

@@ -21,7 +21,7 @@ class UserOptimizer:
             )
         if isinstance(scheduler, ReduceLROnPlateau):
             raise PlaitError(
-                "the engine cannot replay ReduceLROnPlateau; leave scheduler= out, and keep the rate in engine.state"
+                "the engine cannot resume ReduceLROnPlateau; leave scheduler= out, and keep the rate in engine.state"
             )
         if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
             raise PlaitError("the scheduler belongs to another optimizer; make it for the one that you give the engine")
@@ -36,7 +36,7 @@ class UserOptimizer:
         return self._scheduler is None and any("initial_lr" in group for group in self._optimizer.param_groups)
 
     def fast_forward(self, steps: int) -> None:
-        """Replaying needs no saved state, and lets a resumed run change its schedule."""
+        """Step the scheduler up to a resumed step. That needs no saved state, and lets the run change its schedule."""
         if self._scheduler:
             with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
                 for _ in range(_steps_of(self._scheduler), steps):

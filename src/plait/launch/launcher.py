@@ -24,9 +24,9 @@ from plait.errors import PlaitError, ProcessFailed
 from plait.host.waiting import to_stderr
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# The last is what autograd imports in the first backward pass.
+# What the fork server imports, once for all ranks. The last is what autograd imports in the first backward pass.
 PRELOADED = ["plait.launch.rendezvous", "plait.train.loop", "torch.fx.experimental.symbolic_shapes"]
-_HEARTBEAT = 0.5
+_HEARTBEAT = 0.5  # Seconds, as is the next.
 _LONGEST_SILENCE = 60.0
 _say_once = cache(to_stderr)
 
@@ -64,7 +64,7 @@ def _typed_in_slurms_shell() -> bool:
         return True
 
 
-def warm_up() -> None:
+def start_fork_server() -> None:
     """Start the process that ranks are forked from. It imports torch once for all, while the caller works on."""
     multiprocessing.set_forkserver_preload(PRELOADED)
     resource_tracker.ensure_running()
@@ -83,7 +83,7 @@ def run_ranks(
 
     The first failure ends all ranks and is raised here, as is a job that lasts more than `deadline` seconds.
     """
-    warm_up()
+    start_fork_server()
     ranks: list[_Rank] = []
     try:
         with socket.create_server(("127.0.0.1", 0), backlog=world_size + 128) as listener:
@@ -116,7 +116,8 @@ class _Rank:
     number: int
     process: BaseProcess
     pipe: Connection
-    silence: float = 0.0
+    silence: float = 0.0  # Seconds since its last heartbeat, which is a report of null.
+    # Its last word: a "result", or else the "time" of a user's "mistake" or of a "failure" that a restart may mend.
     report: dict[str, Any] | None = None
 
     def listen(self) -> None:
@@ -232,7 +233,7 @@ def _rank_main(
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     sending = threading.Lock()
-    threading.Thread(target=_beat, args=(pipe, sending), daemon=True).start()
+    threading.Thread(target=_send_heartbeats, args=(pipe, sending), daemon=True).start()
     try:
         join_local_job(listener)
         report = json.dumps({"result": target(json.loads(payload))})
@@ -251,7 +252,7 @@ def _rank_main(
     threading.Event().wait()
 
 
-def _beat(pipe: Connection, sending: threading.Lock) -> None:
+def _send_heartbeats(pipe: Connection, sending: threading.Lock) -> None:
     with suppress(OSError):
         while True:
             with sending:

@@ -25,7 +25,7 @@ def join_outside_job() -> Group:
     _share_cores()
     with waiting_for(_describe_others(), _ARRIVAL_TIMEOUT.total_seconds()):
         store, rank, size = next(dist.rendezvous("env://", timeout=_ARRIVAL_TIMEOUT))
-        store = unused_part(store, rank, size)
+        store = fresh_prefix_store(store, rank, size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_ARRIVAL_TIMEOUT)
     return Group(range(size), rank, dist.group.WORLD)
 
@@ -49,7 +49,7 @@ def leave_outside_job() -> None:
     dist.destroy_process_group()
 
 
-def unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
+def fresh_prefix_store(store: dist.Store, rank: int, world_size: int) -> dist.Store:
     """torchrun keeps its store over restarts, so a rank could read there the address of a peer that has died.
 
     Machines do not agree on the count of restarts. So rank 0 names a new prefix, and each other rank asks for it

@@ -27,7 +27,7 @@ Record = dict[str, Any]
 class MetricsLog:
     """The open metrics.jsonl of a run that goes on from `resumed_step`.
 
-    The file may be ahead of the state that was resumed, or a step behind it. Opening it mends both.
+    After a crash the file may be ahead of the resumed state, or lack that step's line. Opening it mends both.
     """
 
     def __init__(self, run_folder: Path, resumed_step: int, resumed_record: Record | None) -> None:

@@ -13,7 +13,7 @@ class LossScale:
     dynamic: bool
     value: float = 1.0
     good_steps: int = 0
-    skips_in_a_row: int = 0
+    skips_in_a_row: int = 0  # Counted once the scale is down to 1, since above that an overflow is to be expected.
 
     @classmethod
     def initial(cls, *, dynamic: bool) -> "LossScale":

@@ -18,7 +18,7 @@ from plait.state.reducer import GradientReducer
 
 GRAPHS = "cuda_graphs"
 Replay = Callable[[], None]
-Shape = tuple[int, int, bool]
+Shape = tuple[int, int, bool]  # Tokens, document boundaries, and whether all documents are equally long.
 
 
 def can_capture(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
@@ -31,15 +31,15 @@ def can_capture(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool
     )
 
 
-class Recorder:
-    """Its graphs share their memory, so each backward pass must follow its forward pass at once."""
+class Capturer:
+    """Captures CUDA graphs in one memory pool. As they share it, a backward pass must directly follow its forward."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     @contextmanager
     def warm_up(self) -> Iterator[None]:
-        """Kernels compile and libraries set up on first use, which a recording does not allow.
+        """Kernels compile and libraries set up on first use, which a capture does not allow.
 
         This takes the memory of all earlier graphs, which must have been dropped.
         """
@@ -50,7 +50,7 @@ class Recorder:
             yield
         torch.cuda.current_stream().wait_stream(self._stream)
 
-    def record(self, act: Callable[[], None]) -> Replay:
+    def capture(self, act: Callable[[], None]) -> Replay:
         """The kernels of `act` do not run meanwhile."""
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog goes on polling its events in a thread of its own.
@@ -60,13 +60,16 @@ class Recorder:
 
 
 class GraphExecutor:
-    """Takes the executor's place in training steps."""
+    """Takes the executor's place in training steps, where the model is one chunk.
+
+    The first micro-batch of each shape runs normally, as a warm-up. The second is captured, as a graph for each pass.
+    """
 
     def __init__(self, stage: Stage, reducer: GradientReducer, seq_len: int, sequences: int) -> None:
         self._stage, self._reducer, self._seq_len, self._sequences = stage, reducer, seq_len, sequences
         self._device = reducer.mesh.device
-        self._recorder = Recorder(self._device)
-        self._batches: dict[Shape, MicroBatch] = {}
+        self._capturer = Capturer(self._device)
+        self._batches: dict[Shape, MicroBatch] = {}  # The memory that the graphs read their input from.
         self._graphs: dict[Shape, list[Replay]] = {}
         self._scale = torch.zeros((), device=self._device)
         self._loss = torch.zeros((), dtype=torch.float64, device=self._device)
@@ -84,12 +87,12 @@ class GraphExecutor:
             if shape not in self._batches:
                 self._batches[shape] = batch
                 self._graphs.clear()
-                with self._recorder.warm_up():
+                with self._capturer.warm_up():
                     self._run_passes(number, *self._passes(batch))
                 continue
             self._batches[shape].copy_from(batch)
             if shape not in self._graphs:
-                self._graphs[shape] = [self._recorder.record(act) for act in self._passes(self._batches[shape])]
+                self._graphs[shape] = [self._capturer.capture(act) for act in self._passes(self._batches[shape])]
             self._run_passes(number, *self._graphs[shape])
         return self._loss.clone()
 
@@ -99,13 +102,13 @@ class GraphExecutor:
                 run()
 
     def _passes(self, batch: MicroBatch) -> tuple[Replay, Replay]:
-        unfinished: list[tuple[Tensor, Tensor | None]] = []
+        awaiting_backward: list[tuple[Tensor, Tensor | None]] = []
 
         def forward() -> None:
             with self._stage.fixed_weights():  # Afresh, so that each graph casts the weights as it finds them.
                 hidden = self._stage.forward(0, None, batch)
             loss, gradient = self._stage.loss(hidden, batch, self._scale)
             self._loss += loss
-            unfinished.append((hidden, gradient))
+            awaiting_backward.append((hidden, gradient))
 
-        return forward, lambda: torch.autograd.backward(*unfinished.pop())
+        return forward, lambda: torch.autograd.backward(*awaiting_backward.pop())

@@ -13,12 +13,12 @@ from plait.pipeline.actions import Action, Op
 from plait.pipeline.stage import Stage
 from plait.state.reducer import GradientReducer
 
-# A schedule is safe even if every transfer blocks, so waiting for an old send never deadlocks; it frees its tensor.
+# Beyond this many, the oldest send is awaited, which frees its tensor. No schedule deadlocks if a transfer blocks.
 _SENDS_IN_FLIGHT = 4
 
 
 @dataclass
-class _Flight:
+class _InFlight:
     """One micro-batch in one chunk, from its arrival until its last gradient has left."""
 
     input: Tensor | None = None
@@ -43,8 +43,9 @@ class Executor:
     def run(self, actions: Sequence[Action]) -> Tensor:
         """Returns this rank's part of the loss, summed over the targets."""
         defer = any(action.op is Op.WEIGHT_GRAD for action in actions)
+        # By chunk and micro-batch. Each entry is dropped after its last action, which frees its tensors.
         last_use = {action[1:]: place for place, action in enumerate(actions)}
-        flights = {key: _Flight() for key in last_use}
+        flights = {key: _InFlight() for key in last_use}
         with torch.set_grad_enabled(self._scale is not None), self._stage.fixed_weights():
             for place, action in enumerate(actions):
                 self._do(action, flights[action[1:]], defer)
@@ -53,7 +54,7 @@ class Executor:
         self._await_sends(leave=0)
         return self._loss
 
-    def _do(self, action: Action, flight: _Flight, defer: bool) -> None:
+    def _do(self, action: Action, flight: _InFlight, defer: bool) -> None:
         op, chunk, batch = action.op, action.chunk, self._batches[action.micro_batch]
         if op in (Op.FORWARD, Op.BACKWARD) and flight.arriving:
             with self._timeline.span("pipeline_wait", chunk=chunk):
@@ -81,7 +82,7 @@ class Executor:
                     self._send(chunk - 1, flight.input_gradient)
                     flight.input_gradient = None
 
-    def _forward(self, chunk: int, flight: _Flight, batch: MicroBatch, defer: bool) -> None:
+    def _forward(self, chunk: int, flight: _InFlight, batch: MicroBatch, defer: bool) -> None:
         if flight.input is not None:
             flight.input.requires_grad_(self._scale is not None)
         flight.output = self._stage.forward(chunk, flight.input, batch, flight.weight_gradients if defer else None)
@@ -89,7 +90,7 @@ class Executor:
             loss, flight.output_gradient = self._stage.loss(flight.output, batch, self._scale)
             self._loss += loss
 
-    def _backward(self, flight: _Flight) -> None:
+    def _backward(self, flight: _InFlight) -> None:
         assert flight.output is not None
         flight.output.backward(flight.output_gradient)
         flight.input_gradient = None if flight.input is None else flight.input.grad

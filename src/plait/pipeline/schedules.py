@@ -10,12 +10,16 @@ from collections import deque
 from plait.config.train import ScheduleName
 from plait.pipeline.actions import Action, Op
 
-Schedule = list[list[Action]]
+Schedule = list[list[Action]]  # By stage.
 
-# The clock that orders transfers. A forward, an input gradient and a weight gradient take a pass each. Were transfers
-# free, neighbours would finish in the same tick, and one of them would post each receive too late to overlap it.
+# The made-up times of the clock that orders transfers. A forward, an input gradient and a weight gradient are one pass
+# each. Were transfers free, neighbours would finish in the same tick, and one would post its receives too late.
 _PASS_TICKS = 8
 _TRANSFER_TICKS = 1
+
+
+class ScheduleError(ValueError):
+    """A schedule is incomplete, out of order, or can deadlock."""
 
 
 def build_schedule(
@@ -30,14 +34,14 @@ def build_schedule(
         raise ValueError(f"there is no schedule for pp {pp}, vpp {vpp} and {micro_batches} micro-batches")
     rounds = _rounds(pp, micro_batches)
     if forward_only:
-        orders = [_sweep(Op.FORWARD, stage, pp, vpp, rounds) for stage in range(pp)]
+        orders = [_all_of(Op.FORWARD, stage, pp, vpp, rounds) for stage in range(pp)]
         return _with_transfers(orders, pp * vpp, backward_ticks=0)
     split = name == "zero-bubble"
     orders = [_training_order(stage, pp, vpp, rounds, split) for stage in range(pp)]
     schedule = _with_transfers(orders, pp * vpp, backward_ticks=_PASS_TICKS if split else 2 * _PASS_TICKS)
-    landing = Op.WEIGHT_GRAD if split else Op.BACKWARD
+    completing = Op.WEIGHT_GRAD if split else Op.BACKWARD
     return [
-        _with_reduces(actions, landing, micro_batches - 1, delay=stage if delay_reduce else 0)
+        _with_reduces(actions, completing, micro_batches - 1, delay=stage if delay_reduce else 0)
         for stage, actions in enumerate(schedule)
     ]
 
@@ -53,22 +57,25 @@ def _rounds(pp: int, micro_batches: int) -> list[range]:
     return [range(edges[index], edges[index + 1]) for index in range(count)]
 
 
-def _sweep(op: Op, stage: int, pp: int, vpp: int, rounds: list[range]) -> list[Action]:
+def _all_of(op: Op, stage: int, pp: int, vpp: int, rounds: list[range]) -> list[Action]:
     """All of a stage's actions of one kind, in their order."""
     chunks = range(stage, pp * vpp, pp)[:: 1 if op is Op.FORWARD else -1]
     return [Action(op, chunk, micro_batch) for group in rounds for chunk in chunks for micro_batch in group]
 
 
 def _training_order(stage: int, pp: int, vpp: int, rounds: list[range], split: bool) -> list[Action]:
-    """Some forwards, then a forward and a backward in turn, then the backwards that remain."""
+    """1F1B: the warm-up's forwards, then a forward and a backward in turn, then the backwards that remain.
+
+    With `split`, as in zero-bubble, the weight gradients are actions of their own, which fill the idle time.
+    """
     # Interleaving sends vpp times as much, and a second forward of lead over each later stage hides those transfers.
     # Zero-bubble spends that memory on its deferred weight gradients.
     lead_per_stage = 2 if vpp > 1 and not split else 1
     warm_up = (vpp - 1) * len(rounds[0]) + lead_per_stage * (pp - 1 - stage)
-    forwards = _sweep(Op.FORWARD, stage, pp, vpp, rounds)
-    weight_grads = deque(_sweep(Op.WEIGHT_GRAD, stage, pp, vpp, rounds) if split else ())
+    forwards = _all_of(Op.FORWARD, stage, pp, vpp, rounds)
+    weight_grads = deque(_all_of(Op.WEIGHT_GRAD, stage, pp, vpp, rounds) if split else ())
     order = forwards[:warm_up]
-    for index, backward in enumerate(_sweep(Op.BACKWARD, stage, pp, vpp, rounds)):
+    for index, backward in enumerate(_all_of(Op.BACKWARD, stage, pp, vpp, rounds)):
         order += forwards[warm_up + index : warm_up + index + 1]
         order.append(backward)
         # Stage s holds s fewer micro-batches than the first, so it can owe s weight gradients within the same memory.
@@ -122,13 +129,16 @@ def _end_times(orders: Schedule, chunks: int, backward_ticks: int) -> list[tuple
                     ended[chunk].append(clocks[stage])
                 ends.append((clocks[stage], stage, queue.popleft()))
         if len(ends) == before:
-            raise RuntimeError(f"the stages wait for each other at {[queue[0] for queue in pending if queue]}")
+            raise ScheduleError(f"the stages wait for each other at {[queue[0] for queue in pending if queue]}")
     return ends
 
 
-def _with_reduces(actions: list[Action], landing: Op, last_micro_batch: int, delay: int) -> list[Action]:
-    """Add each chunk's REDUCE `delay` backward steps after its last gradients land, or failing that at the end."""
-    steps = [index for index, action in enumerate(actions) if action.op is landing]
+def _with_reduces(actions: list[Action], completing: Op, last_micro_batch: int, delay: int) -> list[Action]:
+    """Add each chunk's REDUCE `delay` backward steps after its last one, or failing that at the end.
+
+    `completing` is the kind of action that makes weight gradients.
+    """
+    steps = [index for index, action in enumerate(actions) if action.op is completing]
     result = list(actions)
     # From the back, so that the positions still to be used do not move.
     for step, index in reversed(list(enumerate(steps))):

@@ -1,13 +1,12 @@
-"""Prices a schedule without running a model."""
+"""A schedule's step time, bubble and live micro-batches, worked out from its actions' costs with no model."""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from plait.pipeline.actions import Action, Op
-from plait.pipeline.proof import ScheduleError, other_end
-from plait.pipeline.schedules import Schedule
+from plait.pipeline.actions import Action, Op, other_end
+from plait.pipeline.schedules import Schedule, ScheduleError
 
 PerChunk = float | Sequence[float]
 
@@ -23,10 +22,10 @@ class Costs:
     reduce: PerChunk = 0.0
     gather: PerChunk = 0.0  # The chunk's parameters, which its first forward waits for.
     size: PerChunk = 1.0  # What a live micro-batch holds in this chunk, in any unit of memory.
-    buckets: int = 1  # Per chunk. All but the last can start while the chunk's last gradients are still landing.
+    buckets: int = 1  # Per chunk. All but the last can start while the chunk's last gradients are being made.
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     action: Action
     start: float
     end: float
@@ -34,7 +33,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
-    timeline: list[list[Span]]  # Per stage: computation, and beside it the stage's sends and reductions.
+    timeline: list[list[Interval]]  # Per stage: computation, and beside it the stage's sends and reductions.
     step_time: float
     bubble: float  # The share of the stages' time, up to the last computation's end, in which they compute nothing.
     exposed_reduce: float  # How long reductions go on after that end.
@@ -55,7 +54,7 @@ def simulate(schedule: Schedule, costs: Costs) -> Simulation:
     step_time = max(computed, *(stage.collectives_end for stage in step.stages))
     busy = sum(stage.busy for stage in step.stages)
     return Simulation(
-        timeline=[stage.spans for stage in step.stages],
+        timeline=[stage.intervals for stage in step.stages],
         step_time=step_time,
         bubble=max(0.0, 1 - busy / (len(schedule) * computed)) if computed else 0.0,
         exposed_reduce=step_time - computed,
@@ -67,8 +66,8 @@ def simulate(schedule: Schedule, costs: Costs) -> Simulation:
 class _Stage:
     index: int
     todo: deque[Action]
-    spans: list[Span] = field(default_factory=list)
-    last_computed: Span | None = None
+    intervals: list[Interval] = field(default_factory=list)
+    last_computed: Interval | None = None
     clock: float = 0.0
     collectives_end: float = 0.0
     busy: float = 0.0
@@ -141,8 +140,8 @@ class _Step:
         start = max(stage.clock, ready)
         stage.clock = start + cost
         stage.busy += cost
-        stage.last_computed = Span(action, start, stage.clock)
-        stage.spans.append(stage.last_computed)
+        stage.last_computed = Interval(action, start, stage.clock)
+        stage.intervals.append(stage.last_computed)
         if action.op is Op.FORWARD:
             stage.live += self.size[action.chunk]
             stage.peak = max(stage.peak, stage.live)
@@ -150,12 +149,12 @@ class _Step:
             stage.live -= self.size[action.chunk]
 
     def _reduce(self, stage: _Stage, action: Action) -> None:
-        cost, first_bucket, landing = self.reduce[action.chunk], stage.clock, stage.last_computed
-        if landing and landing.action.chunk == action.chunk:
-            first_bucket = landing.start + (landing.end - landing.start) / self.buckets
+        cost, first_bucket, last = self.reduce[action.chunk], stage.clock, stage.last_computed
+        if last and last.action.chunk == action.chunk:
+            first_bucket = last.start + (last.end - last.start) / self.buckets
         start = max(stage.collectives_end, first_bucket)
         stage.collectives_end = max(start + cost, stage.clock + cost / self.buckets)
-        stage.spans.append(Span(action, start, stage.collectives_end))
+        stage.intervals.append(Interval(action, start, stage.collectives_end))
 
     def _post(self, stage: _Stage, action: Action) -> None:
         peer = other_end(action).chunk % len(self.stages)
@@ -169,4 +168,4 @@ class _Step:
         start = max(link.free_at, posted, stage.clock)
         link.free_at = start + self.transfer[min(send.chunk, receive.chunk)]
         self.arrivals[receive.op is Op.RECV_GRADIENT, receive.chunk, receive.micro_batch] = link.free_at
-        sender.spans.append(Span(send, start, link.free_at))
+        sender.intervals.append(Interval(send, start, link.free_at))

@@ -20,7 +20,7 @@ from plait.checkpoint.history.health import magnitude, measured
 from plait.checkpoint.history.job import JobHistory
 from plait.checkpoint.trainer_state import TrainerState
 from plait.config.snapshot import FlashSettings
-from plait.errors import Notify, PlaitError
+from plait.errors import Fallback, Notify, PlaitError
 from plait.host.waiting import asked_to_stop, to_stderr
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.mesh import Mesh
@@ -215,7 +215,9 @@ class CheckpointManager:
             if settings.keeps_snapshots:
                 flag = "--flash-steps" if settings.flash_steps else "--ema-decay"
                 raise PlaitError(f"no room for snapshots: {shortage}. {remedy}, or drop {flag}.")
-            self._notify(f"no room to save in the background, so each save will block: {shortage}. {remedy}.")
+            self._notify(
+                Fallback("saver", f"no room to save in the background, so each save will block: {shortage}. {remedy}.")
+            )
             wanted = False
         all_or_fail(self._peers, lambda: self._shm.hold() if wanted or self._shm.exists() else None)
         if wanted:
@@ -258,8 +260,11 @@ class CheckpointManager:
         saver.await_rendezvous()
         if ranks := [rank for rank, problem in enumerate(problems) if problem]:
             self._notify(
-                f"the savers of ranks {ranks} cannot map their buffers ({problems[ranks[0]]}), so those ranks make "
-                "their own copies, on a side stream"
+                Fallback(
+                    "saver",
+                    f"the savers of ranks {ranks} cannot map their buffers ({problems[ranks[0]]}), so those ranks make "
+                    "their own copies, on a side stream",
+                )
             )
 
     def _metadata(self, run_id: str | None) -> SnapshotMetadata:

@@ -1,4 +1,4 @@
-"""Where a run's news goes: the terminal, its folder and any trackers. Only rank 0 has anything to write."""
+"""The logger: metrics and notices go to the terminal, the run's folder and any trackers. Only rank 0 writes."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from plait.checkpoint.history.destination import OpenFolder
 from plait.checkpoint.trainer_state import TrainerState
-from plait.errors import PlaitError
+from plait.errors import Fallback, PlaitError
 from plait.monitor.display import Display
 from plait.monitor.metrics import MetricsLog, Record, log_event, read_events, roll_back
 from plait.monitor.trackers import Trackers
@@ -23,7 +23,8 @@ class Logger(ExitStack):
             self.callback(self._open_folder.close)
         self._display = Display(0)  # Prints plain lines until the length of the run is known.
         self._metrics: MetricsLog | None = None
-        # Held back until the start is accepted, so that a refused one leaves the run's records as they were.
+        # Held back until `begin`, whose refusal must leave the run's records as they were. That refusal cannot come
+        # in the preflight: only the ranks' search of every machine's disk and RAM shows that nothing can be resumed.
         self._early: list[tuple[str, dict[str, Any]]] | None = []
         self.callback(self._log_early_events)
 
@@ -33,6 +34,7 @@ class Logger(ExitStack):
         return self._open_folder.path if self._open_folder else self._job.config.output_dir
 
     def begin(self, resumed: TrainerState | None, total_steps: int, *, rolled_back: bool = False) -> None:
+        """Open the metrics, the trackers and the display, at the step that the run goes on from."""
         if not self._active:
             return
         job, step = self._job, resumed.step if resumed else 0
@@ -65,6 +67,7 @@ class Logger(ExitStack):
             self._trackers.log(record)
 
     def saved(self, step: int) -> None:
+        """A checkpoint is committed. Any thread may call this."""
         if self._metrics:
             with suppress(PlaitError):  # The next step's line will report it, on the main thread.
                 self._metrics.sync()
@@ -73,7 +76,7 @@ class Logger(ExitStack):
     def notice(self, text: str) -> None:
         if self._active:
             self._display.notice(text)
-            self.event("notice", text=text)
+            self.event("notice", text=text, **({"fallback": text.cause} if isinstance(text, Fallback) else {}))
 
     def event(self, kind: str, **fields: Any) -> None:
         if (early := self._early) is not None and kind != "save":

@@ -181,13 +181,13 @@ class Loop:
             self.logger.notice(f"could not write the trace: {error}")
 
 
-# Settings that say where things are, or that a checkpoint makes needless.
-_NOT_NEWS = ("model", "chat_template", "output_dir", "resume_from", "stop_at_step", "restart_epoch")
+# A resume reports each changed setting but these, which say where things are or which its checkpoint makes needless.
+_MAY_CHANGE_SILENTLY = ("model", "chat_template", "output_dir", "resume_from", "stop_at_step", "restart_epoch")
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     for name, old in before.get("settings", {}).items():
-        if (new := now["settings"].get(name, old)) != old and name not in _NOT_NEWS:
+        if (new := now["settings"].get(name, old)) != old and name not in _MAY_CHANGE_SILENTLY:
             yield f"{name} has changed from {'unset' if old is None else old} to {'unset' if new is None else new}"
 
 

@@ -40,7 +40,10 @@ _RESERVED = re.compile(rf"{MANIFEST}|{SOURCE_MAP}|source(/.*)?|({'|'.join(get_ar
 
 @contextmanager
 def model_files(job: Job, peers: Group, notify: Notify) -> Iterator[dict[str, Path]]:
-    """The files for every save, once all that does not train lies beside the checkpoints. A collective."""
+    """The small files that go into every checkpoint. A collective.
+
+    Untrained tensors and large files are first stored beside the checkpoints, once for all of them.
+    """
     files, made = description_files(job.data.description), [b""]
 
     def describe() -> None:
@@ -61,7 +64,7 @@ def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
     """The map, and the small files beside the config and the tokenizer by their names in a checkpoint."""
     folder, is_checkpoint = job.model_folder, as_checkpoint(job.model_folder) is not None
     from_weights = not job.config.from_scratch and has_weights(folder)
-    # What an earlier checkpoint says still holds, unless it knows less than there is to know now.
+    # Reuse an earlier checkpoint's map, unless it was made without the source's weights and we have those now.
     for earlier in filter(None, (job.saved_files, folder if from_weights and is_checkpoint else None)):
         source = _map_in(earlier)
         if (earlier / SOURCE_MAP).is_file() and (source.config or not from_weights):

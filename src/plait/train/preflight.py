@@ -28,7 +28,8 @@ from plait.snapshot.start import peek
 from plait.train import run_folder
 from plait.train.job import Job, ModelIdentity
 
-_MAKE_A_RUN = ("data", "seed", "global_batch_size", *OptimizerSettings.model_fields)
+# Two commands that differ in one of these are two runs.
+_DEFINE_A_RUN = ("data", "seed", "global_batch_size", *OptimizerSettings.model_fields)
 
 
 def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Job:
@@ -37,12 +38,12 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     device = _choose_device(config)
     layout = _choose_layout(config, device, world_size, notify)
     config = settle_precision(config, device, notify)
-    peeked = _find_state(config, sees_all_machines=world_size is None)
-    saved = ModelIdentity.model_validate(peeked.trainer["model"]) if peeked and "model" in peeked.trainer else None
+    preview = _find_state(config, sees_all_machines=world_size is None)
+    saved = ModelIdentity.model_validate(preview.trainer["model"]) if preview and "model" in preview.trainer else None
     earlier = saved or run_folder.recorded_model(config.output_dir)
     commits = dict(earlier.commits) if earlier else {}
     source = _find_source(config, saved, commits, notify)
-    described = peeked.copy_description() if peeked else None
+    described = preview.copy_description() if preview else None
     folder = source or described
     if folder is None:
         raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
@@ -50,8 +51,8 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     vocab_size = train_module_for(folder).check(config, layout, folder, from_weights, notify)
     config = fit_to_memory(config, layout, device, folder, notify)
     model = _identify(config, source, earlier)
-    if peeked and described:
-        data = prepare_resumed(config, folder, vocab_size, notify, described, peeked.trainer, commits)
+    if preview and described:
+        data = prepare_resumed(config, folder, vocab_size, notify, described, preview.trainer, commits)
     else:
         data = prepare(config, folder, vocab_size, notify, commits)
     model = model.model_copy(update={"commits": commits})
@@ -63,7 +64,7 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
         model=model,
         data=data,
         saved_files=described,
-        resumes_engine=bool(peeked and not saved),
+        resumes_engine=bool(preview and not saved),
     )
 
 
@@ -111,21 +112,22 @@ def _choose_layout(config: TrainConfig, device: str, world_size: int | None, not
 
 
 def _find_state(config: TrainConfig, sees_all_machines: bool) -> ResumePreview | None:
-    """What the run would resume from. The ranks look again, and speak for themselves."""
-    survey = CheckpointSearch(config, History(config, config.output_dir, Group()), Group(), lambda _: None)
+    """What the run would resume from. This is silent, since the ranks search again and report it."""
+    search = CheckpointSearch(config, History(config, config.output_dir, Group()), Group(), lambda _: None)
     if sees_all_machines:
-        survey.refuse_sharing()
-    peeked = peek(survey)
-    # With the folder empty, only the command tells a job on a new machine from another run.
-    before = peeked.trainer.get("settings", {}) if peeked and survey.is_adopted and not survey.names_present else {}
+        search.refuse_sharing()
+    preview = peek(search)
+    # Checkpoints that this folder has no record of are either this run's, restarted on a new machine, or another
+    # run's. Only the settings tell which.
+    before = preview.trainer.get("settings", {}) if preview and search.is_adopted and not search.names_present else {}
     now = config.model_dump(mode="json")
-    for name in (name for name in _MAKE_A_RUN if before.get(name, now[name]) != now[name]):
+    for name in (name for name in _DEFINE_A_RUN if before.get(name, now[name]) != now[name]):
         raise PlaitError(
             f"{config.checkpoint_dir} holds a run with another {flag_of(name)} ({before[name]}), and is left "
             f"untouched. Give this run a --checkpoint-dir of its own, or continue that one with --resume-from "
             f"{config.checkpoint_dir}"
         )
-    return peeked
+    return preview
 
 
 def _find_source(config: TrainConfig, saved: ModelIdentity | None, commits: Commits, notify: Notify) -> Path | None:

@@ -9,7 +9,7 @@ import torch
 from plait.data.cache import cache_root
 from plait.device import fast_paths
 from plait.device.self_check import Check, Checker, Result
-from plait.errors import Notify
+from plait.errors import Fallback, Notify
 from plait.model.setup import Setup
 from plait.model.train_module import train_module_for
 from plait.optim.checks import adamw_check
@@ -74,7 +74,7 @@ class SelfChecks:
         self.results |= new
         faults = [(path, fault) for path, ranks in new.items() if (fault := self._describe_fault(ranks))]
         for fault, alike in groupby(faults, key=lambda pair: pair[1]):  # A missing compiler fails every kernel.
-            self._notify(f"warning: self-check: {', '.join(path for path, _ in alike)} {fault}")
+            self._notify(Fallback("self_check", f"warning: self-check: {', '.join(path for path, _ in alike)} {fault}"))
 
     def _describe_fault(self, results: dict[int, Result]) -> str | None:
         ranks = [rank for rank, result in results.items() if result.problem]

@@ -44,12 +44,10 @@ def check_cards(settings: VerifySettings, folder: Path, layout: Layout, ranks: L
 
 def fallbacks(run: Path) -> Iterator[str]:
     """Of a run that has saved in the background. Its first snapshot is the one check that needs a real run."""
-    notices = [event["text"] for event in read_events(run) if event["kind"] == "notice"]
-    failed = [text.removeprefix("warning: self-check: ") for text in notices if text.startswith("warning: self-check")]
-    yield from (f"FAILED in that run: {text}" for text in failed)
-    if other_ways := [text for text in notices if text.startswith(("no room", "the savers"))]:
-        yield from other_ways
-    elif not any("snapshot" in text for text in failed):
+    notices = [(event["fallback"], event["text"]) for event in read_events(run) if "fallback" in event]
+    for cause, text in notices:
+        yield text if cause == "saver" else f"FAILED in that run: {text.removeprefix('warning: self-check: ')}"
+    if all(cause == "self_check" for cause, _ in notices):
         yield "its first snapshot, copied by CUDA IPC, has the GPU's own checksums"
 
 

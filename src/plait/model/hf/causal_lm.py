@@ -14,8 +14,9 @@ from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
 
 _PADDING_MATTERS = ("cpmant", "prophetnet")
-_TEXT_MODELS = ("language_model", "text_model")  # What a model that also sees or hears calls the one that it wraps.
-_TOWERS = ("vision_model", "image_encoder", "visual_projection", "embed_tokens_extend")  # In those that wrap none.
+_TEXT_MODELS = ("language_model", "text_model")  # The names of the text model within a multimodal one.
+# The parts that text does not reach, in a multimodal model that keeps its text model under neither name.
+_TOWERS = ("vision_model", "image_encoder", "visual_projection", "embed_tokens_extend")
 
 
 def load_config(folder: Path) -> Any:
@@ -67,7 +68,10 @@ def build_meta(folder: Path, *, with_towers: bool = False) -> Any:
 
 
 def trained_names(model: Any) -> set[str]:
-    """As the class declares it, less what text never reaches. `from_pretrained` would thaw even a table of sines."""
+    """The parameters that the class makes trainable, less those that text never reaches.
+
+    `model` must not come from `from_pretrained`, which unfreezes even a fixed table of positions.
+    """
     parts = dict(model.named_children()) | dict(model.base_model.named_children())
     if text := [parts[name] for name in _TEXT_MODELS if name in parts]:
         reached = set(torch.nn.ModuleList([*text, model.get_output_embeddings()]).parameters())

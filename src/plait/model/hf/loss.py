@@ -20,12 +20,13 @@ from plait.model.hf.causal_lm import short_length
 from plait.ops import attention
 from plait.parallel.timeline import Timeline
 
-# Autograd keeps some 14 bytes for each.
+# Autograd keeps some 14 bytes for each logit.
 LOGITS_AT_ONCE = {"cuda": 1 << 28, "cpu": 1 << 24}
 _MOST_PADDING = 0.2  # Of a forward pass's tokens. Beyond that, another pass costs less.
-_MOST_LEAK = 1e-4  # Of a gradient's norm. Rounding in a state-space scan stays below it.
+# The share of a gradient's norm that may reach later tokens in a causal model, by rounding in a state-space scan.
+_MOST_LEAK = 1e-4
 
-# Takes a loss, a further term that is scaled already, and whether this pass is the last for these documents.
+# Takes a slice's loss, a term to add once that is scaled (see `earlier_slices_term`), and whether it is the last.
 Backward = Callable[[Tensor, Tensor | None, bool], None]
 
 
@@ -48,7 +49,7 @@ def unpack(samples: Mapping[int, Sample]) -> Iterator[Document]:
 
 
 def group_by_length(documents: list[Document], short_length: int | None) -> list[list[Document]]:
-    """Rows for a forward pass each. A row to itself is the one way to keep a document apart in every architecture."""
+    """A group for each forward pass. Only a row of its own keeps a document apart in every architecture."""
     groups: list[list[Document]] = []
     width = tokens = 0
     for document in sorted(documents, key=lambda document: -len(document.input_ids)):
@@ -67,7 +68,7 @@ class CausalLoss:
 
     def __init__(self, model: Any, device: torch.device, timeline: Timeline, seq_len: int) -> None:
         self._model, self._device, self._timeline = model.eval(), device, timeline
-        self._limits = seq_len, short_length(model.config) or seq_len  # Padding takes no row past either.
+        self._limits = seq_len, short_length(model.config) or seq_len  # No row is padded past either.
         masks.skip_padding_warning(model)
         probe = _probe(len(model.get_input_embeddings().weight)).to(device)
         with _explaining_failure(model), attention.back_ends(device):
@@ -85,7 +86,7 @@ class CausalLoss:
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         slicer = _Slicer(self._model, ids, places) if self._can_slice else None
         starts = range(0, max(1, len(places)), self._at_once if slicer else ids.numel())
-        unpacked = masks.answering(lambda positions: None) if self._skips_packing_test else nullcontext()
+        unpacked = masks.replacing_packing_test(lambda positions: None) if self._skips_packing_test else nullcontext()
         with torch.set_grad_enabled(backward is not None), attention.back_ends(self._device), unpacked:
             for start in starts:
                 rows, last = slice(start, start + starts.step), start == starts[-1]
@@ -95,7 +96,7 @@ class CausalLoss:
                     del logits
                 total += loss.detach()
                 if backward:
-                    backward(loss, slicer.owed() if slicer and last else None, last)
+                    backward(loss, slicer.earlier_slices_term() if slicer and last else None, last)
         return total
 
 
@@ -103,48 +104,49 @@ class _Slicer:
     """Logits for some of a batch's tokens.
 
     Models scale and cap logits in their own ways, so each slice comes from the model's own forward pass, in which the
-    decoder repeats its first answer and the head is handed the slice's rows.
+    decoder's output is reused and the head is handed the slice's rows alone.
     """
 
     def __init__(self, model: Any, ids: Tensor, places: Tensor) -> None:
         self._model, self._ids, self._places = model, ids, places
-        self._answers: list[Any] = []
+        self._decoder_output: list[Any] = []
         self._hidden: Tensor | None = None
-        self._cut_off: list[Tensor] = []
+        self._detached: list[Tensor] = []
 
     def logits(self, rows: slice, last: bool) -> Tensor:
-        """Only the `last` slice's backward pass goes on into the decoder; see `owed`."""
+        """The decoder's backward pass is to run once, so all slices but the `last` are detached from it."""
 
-        def hand_over(_head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        def select_rows(_head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
             if self._hidden is None:
                 self._hidden = _pick(arguments[0], self._ids, self._places)
             if last or not self._hidden.requires_grad:
                 return self._hidden[None, rows]
-            self._cut_off.append(self._hidden[rows].detach().requires_grad_())
-            return self._cut_off[-1][None]
+            self._detached.append(self._hidden[rows].detach().requires_grad_())
+            return self._detached[-1][None]
 
         head, decoder = self._model.get_output_embeddings(), self._model.get_decoder()
         if decoder in (head, self._model):  # That method goes by attribute names, and can guess wrong.
             decoder = self._model.model
-        with head.register_forward_pre_hook(hand_over), _repeating(decoder, self._answers):
+        with head.register_forward_pre_hook(select_rows), _computing_once(decoder, self._decoder_output):
             return _logits(self._model, self._ids).squeeze(0)
 
-    def owed(self) -> Tensor | None:
-        """A term whose gradient is what the earlier slices' backward passes left for the decoder."""
-        if not self._cut_off or self._hidden is None:
+    def earlier_slices_term(self) -> Tensor | None:
+        """Added to the last slice's loss, this carries the detached slices' gradients on into the decoder."""
+        if not self._detached or self._hidden is None:
             return None
-        gradient = torch.cat([rows.grad for rows in self._cut_off if rows.grad is not None])
+        gradient = torch.cat([rows.grad for rows in self._detached if rows.grad is not None])
         return (self._hidden[: len(gradient)] * gradient).sum(dtype=torch.float32)
 
 
 @contextmanager
-def _repeating(module: nn.Module, answers: list[Any]) -> Iterator[None]:
+def _computing_once(module: nn.Module, output: list[Any]) -> Iterator[None]:
+    """Meanwhile the module's first result is kept in `output`, and later calls return that."""
     compute = module.forward
 
     def forward(*arguments: Any, **options: Any) -> Any:
-        if not answers:
-            answers.append(compute(*arguments, **options))
-        return answers[0]
+        if not output:
+            output.append(compute(*arguments, **options))
+        return output[0]
 
     vars(module)["forward"] = forward
     try:

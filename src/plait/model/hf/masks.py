@@ -1,4 +1,4 @@
-"""Two questions that transformers asks the device about a batch's rows, and for whose answers the host would wait."""
+"""Skipping two tests that transformers makes of each batch, for padding and for packing. Both make the host wait."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ def skip_padding_warning(model: Any) -> None:
 def never_packs(model: Any, ids: Tensor) -> bool:
     """Whether transformers always finds one document to a row, and so need not look.
 
-    Our rows hold no more. But RoBERTa's kin skip the padding's positions, which looks like packing.
+    Our rows do hold one. But RoBERTa and its like do not number padding tokens, and that gap looks like packing.
     """
     find, answers = masking_utils.find_packed_sequence_indices, []
 
@@ -30,15 +30,15 @@ def never_packs(model: Any, ids: Tensor) -> bool:
 
     ids, padding = ids.clone(), getattr(model.config.get_text_config(), "pad_token_id", None)
     ids[:, 2] = (padding or 0) % len(model.get_input_embeddings().weight)
-    with answering(record):
+    with replacing_packing_test(record):
         model(input_ids=ids, use_cache=False)
     return all(answer is None for answer in answers)
 
 
 @contextmanager
-def answering(answer: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
-    """`answer` takes the positions, and gives each token's document, or None if no row has two."""
-    find, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, answer
+def replacing_packing_test(test: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+    """`test` takes the positions, and gives each token's document, or None if no row has two."""
+    find, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, test
     try:
         yield
     finally:

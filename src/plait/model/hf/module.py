@@ -118,8 +118,8 @@ class HfModule:
         if self._mesh.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _backward(self, scale: float, is_last_batch: bool, loss: Tensor, owed: Tensor | None, last: bool) -> None:
-        scaled = loss * scale if owed is None else loss * scale + owed
+    def _backward(self, scale: float, is_last_batch: bool, loss: Tensor, extra: Tensor | None, last: bool) -> None:
+        scaled = loss * scale if extra is None else loss * scale + extra
         with self._timeline.span("backward", chunk=0):
             self._bound.backward(scaled, last=last and is_last_batch)
 

@@ -1,7 +1,7 @@
 """Which stored tensor each element of a transformers model comes from.
 
 transformers renames, fuses and splits tensors as it loads them, and its way back is not always the way that it came. So
-its loading steps are run here on tensors whose elements are their own numbers, which shows where each one lands.
+its loading steps are run here on tensors whose elements are their own numbers, which shows where each one goes.
 """
 
 import math
@@ -33,7 +33,7 @@ from plait.checkpoint.loading.read import read_range
 from plait.errors import Notify, first_line
 from plait.state.module_tensors import plain_parameters, saved_buffers, state_names
 
-# Numbers travel as the bits of fp32 values, which no move changes. These are the bits of the ordinary positive ones.
+# An element's number is the bit pattern of an fp32 value, which copying keeps. These are the normal positive values.
 _NUMBERS = range(0x00800000, 0x7F800000)
 _JOINS = (MergeModulelist, Concatenate)
 
@@ -145,15 +145,15 @@ class _Conversion:
 
     def _follow_numbers(self, shapes: list[tuple[int, ...]]) -> Iterator[list[Region]]:
         """The regions are named by the places of their tensors among those that are made."""
-        landed, ends = self._landing_places(shapes)
-        for places in np.split(landed, list(accumulate(map(math.prod, shapes)))[:-1]):
+        destinations, ends = self._destinations(shapes)
+        for places in np.split(destinations, list(accumulate(map(math.prod, shapes)))[:-1]):
             regions = []
             for number, (start, stop) in enumerate(pairwise([0, *ends])):
                 if len(stored := np.flatnonzero((start <= places) & (places < stop))):
                     regions += find_regions(str(number), stored, places[stored] - start)
             yield regions
 
-    def _landing_places(self, shapes: list[tuple[int, ...]]) -> tuple[np.ndarray, list[int]]:
+    def _destinations(self, shapes: list[tuple[int, ...]]) -> tuple[np.ndarray, list[int]]:
         """For each stored element, its place in all that is made, or -1; and where each made tensor ends."""
         sizes = [math.prod(shape) for shape in shapes]
         total = sum(sizes)
@@ -164,12 +164,12 @@ class _Conversion:
         kind, first = numbers.dtype, int(numbers[0])
         as_floats = numbers.view(torch.float32 if kind == torch.int32 else torch.float64)
         made = self._run([part.view(shape) for part, shape in zip(as_floats.split(sizes), shapes, strict=True)])
-        landed, ends = torch.full((total,), -1, dtype=kind), list(accumulate(it.numel() for it in made.values()))
+        destinations, ends = torch.full((total,), -1, dtype=kind), list(accumulate(it.numel() for it in made.values()))
         for tensor, end in zip(made.values(), ends, strict=True):
             origins = tensor.flatten().view(kind) - first
             if tensor.dtype != as_floats.dtype or not 0 <= origins.min() <= origins.max() < total:
                 raise ValueError("transformers changes its values as it loads them")
-            landed.numpy()[origins.numpy()] = torch.arange(end - len(origins), end, dtype=kind).numpy()
-        if np.count_nonzero(landed.numpy() >= 0) != ends[-1]:
+            destinations.numpy()[origins.numpy()] = torch.arange(end - len(origins), end, dtype=kind).numpy()
+        if np.count_nonzero(destinations.numpy() >= 0) != ends[-1]:
             raise ValueError("transformers repeats its values as it loads them")
-        return landed.numpy(), ends
+        return destinations.numpy(), ends

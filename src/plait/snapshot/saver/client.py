@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from plait.device.transfers import download
-from plait.errors import Notify, PlaitError, ProcessFailed, first_line
+from plait.errors import Fallback, Notify, PlaitError, ProcessFailed, first_line
 from plait.host.waiting import waiting_for
 from plait.parallel.mesh import Mesh
 from plait.snapshot import checksums
@@ -167,8 +167,11 @@ class SaverClient:
     def _agree_on_copying(self) -> None:
         if ranks := [rank for rank, was_wrong in enumerate(self._peers.gather_json(self._copied_wrongly)) if was_wrong]:
             self._notify(
-                f"warning: self-check: a snapshot's fast copy gave wrong bytes on ranks {ranks}, so every rank makes "
-                "its own copies, to memory that is not pinned; steps may wait for those"
+                Fallback(
+                    "snapshot_check",
+                    f"warning: self-check: a snapshot's fast copy gave wrong bytes on ranks {ranks}, so every rank "
+                    "makes its own copies, to memory that is not pinned; steps may wait for those",
+                )
             )
             if not self._copied_wrongly:
                 self._sender.submit(self._copy_plainly)

@@ -3,7 +3,7 @@
 from collections import deque
 
 from plait.pipeline.actions import Action, Op
-from plait.pipeline.schedules import Schedule
+from plait.pipeline.schedules import Schedule, ScheduleError
 
 REPLICAS = 2
 
@@ -11,26 +11,10 @@ REPLICAS = 2
 _Call = tuple[tuple[int, ...], object]
 
 
-class ScheduleError(ValueError):
-    """A schedule is incomplete, out of order, or can deadlock."""
-
-
 def check(schedule: Schedule) -> None:
     """Raise `ScheduleError` unless the schedule is complete and runs to its end when every communication blocks."""
     _check_complete(schedule)
     _check_progress([_calls(schedule, stage, replica) for replica in range(REPLICAS) for stage in range(len(schedule))])
-
-
-def other_end(transfer: Action) -> Action:
-    """The receive that takes this send, or the send that fills this receive."""
-    op, chunk, micro_batch = transfer
-    if op is Op.SEND_ACTIVATION:
-        return Action(Op.RECV_ACTIVATION, chunk + 1, micro_batch)
-    if op is Op.RECV_ACTIVATION:
-        return Action(Op.SEND_ACTIVATION, chunk - 1, micro_batch)
-    if op is Op.SEND_GRADIENT:
-        return Action(Op.RECV_GRADIENT, chunk - 1, micro_batch)
-    return Action(Op.SEND_GRADIENT, chunk + 1, micro_batch)
 
 
 def _check_complete(schedule: Schedule) -> None:
