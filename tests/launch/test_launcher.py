@@ -88,7 +88,7 @@ def test_a_job_restarts_by_itself_and_ends_as_an_unbroken_one(new_run, tmp_path,
 def test_a_signal_to_one_rank_makes_all_save_the_same_step(new_run, name):
     flags = "--max-steps 5 --pp 2"
     run = new_run(flags).train(hooks=[partial(hooks.misbehave, 1, 2, name)])
-    assert [path.name for path in run.folder.glob("checkpoint-*")] == ["checkpoint-3"]
+    assert [path.name for path in run.folder.glob("checkpoint-*")] == ["checkpoint-2"]
     assert_bit_equal(new_run(flags).train(), run.train())
 
 
