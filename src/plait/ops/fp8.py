@@ -29,7 +29,8 @@ class Cast(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor, dtype: torch.dtype) -> "Cast":
-        return cls(*cast(values, dtype, FP8_ALIGNMENT), len(values))
+        codes, transposed, unit = cast(values, dtype, FP8_ALIGNMENT)
+        return cls(codes, transposed, unit, len(values))
 
     @property
     def kept(self) -> Kept:
