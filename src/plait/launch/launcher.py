@@ -67,6 +67,8 @@ def _typed_in_slurms_shell() -> bool:
 def start_fork_server() -> None:
     """Start the process that ranks are forked from. It imports torch once for all, while the caller works on."""
     multiprocessing.set_forkserver_preload(PRELOADED)
+    # A process that has started CUDA cannot fork. With this, an import that asks whether there is a GPU does not.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     resource_tracker.ensure_running()
     # It reports how each rank ended, so it has to outlive a signal to the whole process group.
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
