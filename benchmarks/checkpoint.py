@@ -29,7 +29,7 @@ from plait.launch.launcher import run_ranks
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.model.families import read_architecture
-from plait.model.shapes import assign_layers, parameter_specs
+from plait.model.stages import assign_layers
 from plait.parallel.group import Group
 from plait.state.buffers import STATE_ROWS
 from plait.state.owned import Owned
@@ -41,7 +41,7 @@ SAVED_ON, LOADED_ON = Layout(sharding=2), Layout(tp=2)
 
 def plan_for(layout: Layout, copies: int) -> ShardPlan:
     model = read_architecture(SMOLLM2)
-    specs = parameter_specs(model, layout.tp, assign_layers(model, layout, 2048))
+    specs = model.parameter_specs(layout.tp, assign_layers(model, layout, 2048))
     copied = (
         replace(spec, name=f"{n}.{spec.name}", tensors=tuple(replace(t, name=f"{n}.{t.name}") for t in spec.tensors))
         for n in range(copies)

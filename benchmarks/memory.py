@@ -24,9 +24,8 @@ from plait.cli.flags import Parser, add_flags, read_settings
 from plait.config.train import TrainConfig
 from plait.launch.launcher import run_ranks
 from plait.model.families import read_architecture
-from plait.model.shapes import parameter_specs
 from plait.plan.memory import memory
-from plait.plan.settings import describe_workload
+from plait.plan.workload import describe_workload
 from plait.train import loop
 from plait.train.job import Job
 from plait.train.preflight import preflight
@@ -74,7 +73,7 @@ def write_model(folder: Path, hidden: int, layers: int, vocabulary: int) -> int:
     """Returns its count of parameters."""
     config = {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": vocabulary}
     config |= {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
-    specs = parameter_specs(read_architecture(config), 1, [range(layers)])
+    specs = read_architecture(config).parameter_specs()
     tensors = {t.name: (torch.randn(t.shape) / 50).bfloat16() for spec in specs for t in spec.tensors}
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))

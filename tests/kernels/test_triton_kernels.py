@@ -10,7 +10,7 @@ from plait.device.comparison import Comparison
 from plait.device.self_check import judge
 from plait.ops import fp8, kernels
 from plait.ops.kernel_calls import copy_of, kernel_calls
-from plait.ops.widths import Widths
+from plait.ops.widths import HeadShape, LinearShape, NormShape, Widths
 from plait.optim.adamw import Hyperparameters, Operands, fused_adamw
 from plait.optim.checks import adamw_check
 from plait.triton_kernels import norm
@@ -20,17 +20,24 @@ from tests.ops.steps import CPU, every_bf16_up_to, logits_with_minus_infinity
 MOST_BYTES = 1.1  # Times the least possible.
 
 
-def widths(hidden, heads, head_dim, inner, vocabulary, qk_norm=False):
+def widths(hidden, heads, head_dim, inner, vocabulary, qk_norm=False, offset=0):
     # The interpreter is slow, so there are few rows. The code is the same for any number. None fills its last block.
-    rows = {"seq_len": 15, "tokens": 15, "segment": 5, "residual": 63, "logit_rows": 2}
-    sizes = {"hidden": hidden, "head_dim": head_dim, "inner": inner, "vocabulary": vocabulary}
-    return Widths(**rows, **sizes, projected=heads, attended=heads, qk_norm=qk_norm, eps=1e-5)
+    shape = HeadShape(15, *heads, head_dim)
+    return Widths(
+        linears=(LinearShape(5, 2 * inner, hidden), LinearShape(5, hidden, inner)),
+        logits=(LinearShape(2, vocabulary, hidden),),
+        norms=(NormShape(63, hidden, 1e-5, offset),),
+        head_norms=((shape, 1e-5, offset),) * qk_norm,
+        swiglus=((5, inner),),
+        rotations=(shape,),
+    )
 
 
 RUNS = {  # The widths, the precision, and whether the matmuls are in fp8.
     "smollm2-135m": (widths(576, (9, 3), 64, 1536, 49152), torch.bfloat16, False),
     "llama-1b": (widths(2048, (32, 8), 64, 8192, 128256), torch.bfloat16, True),
     "qwen3-8b-tp2": (widths(4096, (16, 4), 128, 6144, 75904, qk_norm=True), torch.bfloat16, False),
+    "gemma3-1b": (widths(1152, (4, 1), 256, 6912, 262144, qk_norm=True, offset=1), torch.bfloat16, False),
     "llama-70b-tp8": (widths(8192, (8, 1), 128, 3584, 16032), torch.float16, False),
     "odd": (widths(1001, (7, 1), 10, 1003, 50257, qk_norm=True), torch.float32, False),
     "odd-fp8": (widths(1001, (4, 1), 16, 1003, 101), torch.bfloat16, True),

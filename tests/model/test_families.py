@@ -7,9 +7,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
-from plait.model import shapes
+from plait.model import stages
 from plait.model.families import FAMILIES, read_architecture
-from plait.model.rotary import rotary_table
 from plait.ops import kernels
 
 SCALINGS = [
@@ -43,7 +42,7 @@ def test_a_bare_config_means_what_it_means_to_transformers(family):
     assert ours == read_architecture(config.to_dict())
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(config)
-    specs = shapes.parameter_specs(ours, 1, [range(ours.num_hidden_layers)])
+    specs = ours.parameter_specs()
     assert {t.name: t.shape for spec in specs for t in spec.tensors} == {
         n: p.shape for n, p in theirs.named_parameters()
     }
@@ -58,7 +57,7 @@ def test_rotary_scaling_matches_transformers_at_long_positions(scaling, spelling
     else:
         renamed = {"type" if key == "rope_type" else key: value for key, value in scaling.items()}
         config |= {"rope_theta": 5e5, "rope_scaling": scaling if spelling == "old" else renamed}
-    table = rotary_table(read_architecture({"model_type": "llama"} | config).rope, 64, 32001)[POSITIONS]
+    table = read_architecture({"model_type": "llama"} | config).rotaries[0].table(32001)[POSITIONS]
     cos, sin = LlamaRotaryEmbedding(AutoConfig.for_model("llama", **copy.deepcopy(config)))(table, POSITIONS[None])
     # One rounding of a frequency, times the position, is all that the angles may differ by.
     allowed = 1e-6 + 2**-23 * POSITIONS[:, None, None]
@@ -66,7 +65,7 @@ def test_rotary_scaling_matches_transformers_at_long_positions(scaling, spelling
 
 
 def test_a_bf16_run_rotates_by_the_fp32_table_rounded_once():
-    table = rotary_table(read_architecture({"model_type": "llama"}).rope, 64, 32001)[POSITIONS]
+    table = read_architecture({"model_type": "llama", "head_dim": 64}).rotaries[0].table(32001)[POSITIONS]
     unit = torch.cat((torch.ones(32), torch.zeros(32))).expand(len(POSITIONS), 3, 64).bfloat16()
     assert torch.equal(kernels.split_and_rotate(unit, table, 1, 1)[0][:, 0], table.flatten(1).bfloat16())
 
@@ -95,7 +94,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(setting, named):
 def test_stages_are_balanced_with_the_head_counted():
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
     model = read_architecture({"model_type": "llama", "num_key_value_heads": 8} | sizes)
-    assert shapes.head_flops(model) / shapes.layer_flops(model, 4096) == pytest.approx(3.8, abs=0.05)
-    assert [len(layers) for layers in shapes.assign_layers(model, Layout(pp=4), 4096)] == [5, 5, 5, 1]
-    assert [len(layers) for layers in shapes.assign_layers(model, Layout(pp=2, vpp=2), 4096)] == [5, 5, 5, 1]
-    assert shapes.assign_layers(model, Layout(pp=2), 4096, [3, 13]) == [range(3), range(3, 16)]
+    assert model.head.flops() / model.layer_flops(4096) == pytest.approx(3.8, abs=0.05)
+    assert [len(layers) for layers in stages.assign_layers(model, Layout(pp=4), 4096)] == [5, 5, 5, 1]
+    assert [len(layers) for layers in stages.assign_layers(model, Layout(pp=2, vpp=2), 4096)] == [5, 5, 5, 1]
+    assert stages.assign_layers(model, Layout(pp=2), 4096, [3, 13]) == [range(3), range(3, 16)]

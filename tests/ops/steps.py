@@ -8,10 +8,8 @@ import torch
 
 from plait.device.kernel import Kernel
 from plait.layout.degrees import Layout
-from plait.model import shapes
 from plait.model.decoder import Decoder
 from plait.model.families import read_architecture
-from plait.ops.widths import Widths
 from plait.parallel.mesh import Mesh
 
 CPU = torch.device("cpu")
@@ -30,12 +28,12 @@ class SmallDecoder:
     def __init__(self, family, dtype, seq_len, *, fp8=False, recompute=False, **changes):
         torch.manual_seed(0)
         model = read_architecture({"model_type": family, **SIZES, **changes})
-        layers = [range(model.num_hidden_layers)]
-        weights = {spec.name: _weight(spec.local_shape(0), dtype) for spec in shapes.parameter_specs(model, 1, layers)}
+        layers = [range(len(model.layers))]
+        weights = {spec.name: _weight(spec.local_shape(0), dtype) for spec in model.parameter_specs()}
         self.decoder = Decoder(
             model, layers, weights, Mesh(Layout(), CPU), seq_len=seq_len, seed=0, recompute=recompute, fp8=fp8
         )
-        self.widths = Widths.of(model, Layout(), 0, (seq_len, 1), CPU, fp8)
+        self.widths = model.widths(model.sizes(Layout(), 0, (seq_len, 1), "fp8" if fp8 else "bf16", "cpu"))
 
     def train(self, batch, scale=0.5):
         with self.decoder.fixed_weights():

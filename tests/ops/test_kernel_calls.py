@@ -25,6 +25,8 @@ def variant(kernel, args):
         ("qwen2", torch.float16, {"recompute": True, "num_key_value_heads": 1}),
         ("qwen3", torch.float32, {}),
         ("qwen3", torch.bfloat16, {"fp8": True, "recompute": True, "num_key_value_heads": 4}),
+        ("smollm3", torch.bfloat16, {"no_rope_layers": [1, 0]}),
+        ("gemma3_text", torch.bfloat16, {"sliding_window_pattern": 2, "sliding_window": 9}),
     ],
 )
 def test_the_samples_are_of_exactly_the_variants_that_steps_call(family, dtype, options):

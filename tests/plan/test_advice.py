@@ -9,6 +9,8 @@ import torch
 from plait.config.train import TrainConfig
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
+from plait.model.setup import Setup
+from plait.model.train_module import choose_module
 from plait.plan import advice
 from plait.train import loop
 from tests.plan.models import LLAMA_8B, write_config
@@ -54,15 +56,18 @@ def test_training_warns_of_a_layout_that_will_not_fit_and_goes_on(run, monkeypat
     assert "warning" not in capfd.readouterr().out
 
 
+def on_8_gpus(folder, model, **settings):
+    config = TrainConfig(data=["rows"], output_dir=folder, **settings)
+    setup = Setup(config=config, layout=Layout(sharding=8), device="cuda", model_folder=write_config(folder, model))
+    return choose_module(setup, False, lambda _: None)[0]
+
+
 def test_a_micro_batch_left_open_shrinks_until_it_fits(tmp_path, monkeypatch):
     gpu = SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=79 << 30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-    folder = write_config(tmp_path, LLAMA_8B)
     for given, chosen, words in ((None, 1, "using --micro-batch-size 1"), (4, 4, "will not fit")):
-        config, notices = TrainConfig(data=["rows"], output_dir=tmp_path, micro_batch_size=given), []
-        assert (
-            advice.fit_to_memory(config, Layout(sharding=8), "cuda", folder, notices.append).micro_batch_size == chosen
-        )
+        setup, notices = on_8_gpus(tmp_path, LLAMA_8B, micro_batch_size=given), []
+        assert advice.fit_to_memory(setup, notices.append).micro_batch_size == chosen
         assert [words in notice for notice in notices] == [True]
 
 
@@ -73,8 +78,7 @@ def test_a_micro_batch_left_open_shrinks_until_it_fits(tmp_path, monkeypatch):
 def test_cudas_error_is_explained_from_the_gpus_own_memory(tmp_path, monkeypatch, model, expected):
     gpu = SimpleNamespace(name="NVIDIA A100-SXM4-40GB", total_memory=40 << 30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-    config, folder = TrainConfig(data=["rows"], output_dir=tmp_path), write_config(tmp_path, model)
-    job = SimpleNamespace(config=config, layout=Layout(sharding=8), device="cuda", model_folder=folder)
+    job = on_8_gpus(tmp_path, model, seq_len=1024 if model["model_type"] == "gpt2" else 2048)
     with pytest.raises(PlaitError, match=expected), advice.explaining_out_of_memory(job):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
@@ -86,11 +90,7 @@ def test_after_running_out_the_fastest_layout_that_leaves_room_is_offered(tmp_pa
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 30, gpu.total_memory))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: (77 - others_hold) << 30)
-    config, folder = (
-        TrainConfig(data=["rows"], output_dir=tmp_path, micro_batch_size=1),
-        write_config(tmp_path, LLAMA_8B),
-    )
-    job = SimpleNamespace(config=config, layout=Layout(sharding=8), device="cuda", model_folder=folder)
+    job = on_8_gpus(tmp_path, LLAMA_8B, micro_batch_size=1)
     with pytest.raises(PlaitError) as raised, advice.explaining_out_of_memory(job):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
     _, flags, after = str(raised.value).split("`")

@@ -1,17 +1,17 @@
 """The planner's counts against what real ranks allocate and send."""
 
+from dataclasses import asdict, dataclass, field, replace
+
 import pytest
 import torch
-from pydantic import TypeAdapter
 
 from plait.data.batch import MicroBatch
 from plait.data.samples import Sample
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
-from plait.model import shapes
+from plait.model import stages
 from plait.model.decoder import Decoder
-from plait.model.families import read_architecture
-from plait.ops import vocabulary
+from plait.model.families import build_architecture, resolve_config
 from plait.ops.fp8 import Fp8Gradients
 from plait.optim.adamw import Hyperparameters
 from plait.parallel.mesh import Mesh
@@ -36,24 +36,32 @@ AWKWARD = {
     "head_dim": 8,
     "tie_word_embeddings": True,
 }
+GEMMA = AWKWARD | {"model_type": "gemma3_text", "sliding_window_pattern": 2, "sliding_window": 9}
 # The planner leaves out the padding of fp8's casts, which real widths do not need.
 UNPADDED = AWKWARD | {"hidden_size": 96, "intermediate_size": 256, "head_dim": 16, "num_hidden_layers": 3}
 
 
+@dataclass(frozen=True)
+class Described(Workload):
+    resolved: dict = field(default_factory=dict, compare=False)  # What the ranks build the model from.
+
+
 def workload(layout, config=AWKWARD, **changes):
     values = {"seq_len": 21, "micro_batch_size": 2, "micro_batches": 3, "device": "cpu", "bucket_size": 4096}
-    return Workload(read_architecture(config), layout, **values | changes)
+    resolved = resolve_config(config)
+    return Described(build_architecture(resolved), layout, **values | changes, resolved=resolved)
 
 
 def on_ranks(function, work):
-    return run_on_ranks(function, work.layout.world_size, TypeAdapter(Workload).dump_python(work, mode="json"))
+    return run_on_ranks(function, work.layout.world_size, asdict(replace(work, model=None)))
 
 
 def build(described):
-    work = TypeAdapter(Workload).validate_python(described)
+    model, layout = build_architecture(described["resolved"]), Layout(**described["layout"])
+    work = Described(**described | {"model": model, "layout": layout, "pp_split": ()})
     layout, mesh = work.layout, Mesh(work.layout, torch.device("cpu"), 60)
-    layers = shapes.assign_layers(work.model, layout, work.seq_len)
-    plan = ShardPlan(shapes.parameter_specs(work.model, layout.tp, layers), layout, work.bucket_size)
+    layers = stages.assign_layers(work.model, layout, work.seq_len)
+    plan = ShardPlan(work.model.parameter_specs(layout.tp, layers), layout, work.bucket_size)
     in_fp8 = work.precision == "fp8"
     state = TrainState(plan, DTYPES["bf16" if in_fp8 else work.precision], mesh, None, print)
     options = {"seq_len": work.seq_len, "seed": 0, "recompute": work.recompute, "fp8": in_fp8}
@@ -87,6 +95,7 @@ def one_step(described):
         workload(Layout(tp=2, sep=2, pp=2), seq_len=43, recompute=True),
         workload(Layout(tp=2, pp=2, vpp=2), precision="fp32", schedule="zero-bubble"),
         workload(Layout(sep=4), seq_len=63, precision="fp8"),
+        workload(Layout(tp=2, sep=2), GEMMA, seq_len=43, recompute=True),
     ],
     ids=Workload.flags,
 )
@@ -101,7 +110,8 @@ def kept_by_a_forward_pass(described):
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None), decoder.fixed_weights():
         output = decoder.forward(0, None, batch)
     storages = [tensor.untyped_storage() for tensor in (*kept, output, decoder.loss(output, batch, 1.0)[1])]
-    angles = 4 * work.tokens * work.model.head_dim  # Autograd is not told of these.
+    # Autograd is not told of the rotary angles.
+    angles = 4 * len(batch.positions) * sum(rotary.dim for rotary in work.model.rotaries)
     return angles + sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -115,12 +125,14 @@ def kept_by_a_forward_pass(described):
         workload(Layout(), AWKWARD | {"attention_dropout": 0.1}, seq_len=60),
         workload(Layout(), UNPADDED, seq_len=64, precision="fp8"),
         workload(Layout(tp=2), UNPADDED, seq_len=64, precision="fp8"),
+        workload(Layout(tp=2), GEMMA, seq_len=60),
+        workload(Layout(), AWKWARD | {"model_type": "smollm3"}, seq_len=60, precision="fp32"),
     ],
-    ids=["plain", "split", "recompute", "window", "dropout", "fp8", "fp8-split"],
+    ids=["plain", "split", "recompute", "window", "dropout", "fp8", "fp8-split", "gemma3", "smollm3"],
 )
 def test_activations_are_what_autograd_keeps(work):
     real = on_ranks(kept_by_a_forward_pass, work)
-    estimated = [memory.Activations(work, work.share(rank)).kept(0) for rank in range(len(real))]
+    estimated = [memory.Activations(work, rank).saved(0) for rank in range(len(real))]
     assert estimated == pytest.approx(real, rel=0.05)
 
 
@@ -141,10 +153,5 @@ def weight_casts_of_a_step(described):
 
 def test_each_stage_counts_the_fp8_casts_of_its_weights():
     work = workload(Layout(pp=2), UNPADDED, seq_len=64, precision="fp8")
-    estimated = [memory.Activations(work, work.share(0)).weight_casts(stage) for stage in range(2)]
+    estimated = [memory.Activations(work, 0).weight_casts(stage) for stage in range(2)]
     assert estimated == pytest.approx(on_ranks(weight_casts_of_a_step, work), rel=0.01)
-
-
-def test_the_constants_are_those_of_the_code_that_runs():
-    assert memory.LOGITS_AT_ONCE == vocabulary.LOGITS_AT_ONCE
-    assert memory.SENDS_IN_FLIGHT == executor._SENDS_IN_FLIGHT

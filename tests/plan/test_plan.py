@@ -1,7 +1,5 @@
 import json
 import math
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,13 +47,10 @@ def train_config(*words):
     return read_settings(parser.parse_args(words), TrainConfig)
 
 
-def test_70b_on_1024_gpus_is_ranked_without_torch(tmp_path):
-    code = (
-        "import sys, plait.cli.main as cli; sys.exit(cli.main() or bool({'torch', 'transformers'} & set(sys.modules)))"
-    )
-    flags = "--gpus 1024 --seq-len 8192 --global-batch-size 2048 --top 3 --json"
-    command = [sys.executable, "-c", code, "plan", "--model", write_config(tmp_path, LLAMA_70B), *flags.split()]
-    found = json.loads(subprocess.check_output(command))
+def test_70b_on_1024_gpus_is_ranked(plan):
+    status, out, _ = plan(LLAMA_70B, "--gpus 1024 --seq-len 8192 --global-batch-size 2048 --top 3 --json")
+    assert status == 0
+    found = json.loads(out)
     times = [layout["estimates"]["step_seconds"] for layout in found["layouts"]]
     assert len(times) == 3
     assert times[0] < 1.1 * min(times)
@@ -119,7 +114,7 @@ def test_launches_are_free_only_where_training_would_replay_them(config, ranks, 
 
 def test_fp32_attention_on_a_gpu_takes_memory_in_proportion_to_the_length():
     works = [Workload(read_architecture(LLAMA_8B), Layout(), length, precision="fp32") for length in (4096, 8192)]
-    short, long = (Activations(work, work.share(0)).kept(0) for work in works)
+    short, long = (Activations(work, 0).saved(0) for work in works)
     assert long == 2 * short
 
 
@@ -223,7 +218,7 @@ def test_groups_cross_machines_where_their_ranks_do(layout, crossing):
 def test_a_shortened_schedule_stands_for_the_whole(monkeypatch, schedule, vpp, count):
     def figures():
         work = replace(whole)
-        peaks = [Activations(work, work.share(0)).play(stage)[1] for stage in range(4)]
+        peaks = [Activations(work, 0).play(stage)[1] for stage in range(4)]
         return [Prices(work, Cluster(GPUS["H100"], 4, GIB)).simulated().seconds, *peaks]
 
     whole = Workload(read_architecture(LLAMA_8B), Layout(pp=4, vpp=vpp), 4096, 1, count, schedule=schedule)

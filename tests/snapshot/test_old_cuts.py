@@ -6,7 +6,8 @@ import signal
 import torch.distributed as dist
 
 from plait.layout.degrees import split
-from plait.model import shapes
+from plait.model.parts import mlp
+from plait.model.parts import vocabulary as parts
 from plait.ops import vocabulary
 from tests.train import hooks
 from tests.train.reference import Reference
@@ -22,7 +23,7 @@ def cut_evenly_and_crash_in_step_3():
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    shapes.aligned_split = vocabulary.aligned_split = split
+    mlp.aligned_split = parts.aligned_split = vocabulary.aligned_split = split
     hooks.around_update(before=before)
 
 

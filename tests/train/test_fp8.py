@@ -5,7 +5,7 @@ import torch
 
 from plait.hub.download import read_config
 from plait.ops import fp8
-from plait.ops.layers import ColumnLinear
+from plait.ops.linear import ColumnLinear
 from tests.train.reference import relative_error
 from tests.train.runs import assert_bit_equal, make_model, read_tensors
 

@@ -5,7 +5,7 @@ import pytest
 from plait.cli.main import main
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
-from plait.model.families import read_architecture
+from plait.model.families import read_architecture, resolve_config
 from plait.ops import kernels
 from plait.optim import adamw
 from plait.train import loop
@@ -30,6 +30,7 @@ QWEN = {
     "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192},
     "torch_dtype": "bfloat16",
 }
+GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 4, "sliding_window_pattern": 2, "sliding_window": 512}
 
 
 @pytest.fixture
@@ -124,22 +125,36 @@ def test_other_models_are_checked_on_the_data_axes(verify, config):
     assert "--sharding 2 on the CPU" in out
 
 
+def test_a_family_whose_layers_differ_is_checked_on_the_model_axes(verify):
+    status, out, err = verify(GEMMA, "--tp 2 --pp 2")
+    assert (status, err) == (0, "")
+    assert "in 4 layers" in out
+
+
 def test_what_training_refuses_is_refused(verify):
     status, _, err = verify(QWEN, "--tp 4 --sep 4")
     assert status == 1
     assert "only 14 query heads" in err
 
 
-@pytest.mark.parametrize("config", [QWEN, LLAMA_70B])
+@pytest.mark.parametrize("config", [QWEN, LLAMA_70B, GEMMA, {"model_type": "smollm3"}])
 @pytest.mark.parametrize("tp", [1, 3, 8])
 def test_shrinking_keeps_all_that_decides_the_splits(config, tp):
     full = read_architecture(config)
-    small = read_architecture(shrink_decoder(config, full.num_hidden_layers, tp, 4096, 48))
-    changed = {name for name, value in full if getattr(small, name) != value}
+    shrunk = shrink_decoder(config, full, len(full.layers), tp, 4096, 48)
+    before, after = resolve_config(config), resolve_config(shrunk)
+    changed = {name for name, value in before.items() if after[name] != value}
     widths = {"vocab_size", "intermediate_size", "hidden_size", "head_dim"}
-    assert widths <= changed <= widths | {"windows", "pad_token_id", "attention_dropout"}
-    assert (small.vocab_size % tp, small.intermediate_size % tp) == (full.vocab_size % tp, full.intermediate_size % tp)
-    assert list(small.windows) == [window and 12 for window in full.windows]
+    assert widths <= changed <= widths | {"sliding_window", "pad_token_id", "attention_dropout"}
+    assert [after[key] % tp for key in ("vocab_size", "intermediate_size")] == [
+        before[key] % tp for key in ("vocab_size", "intermediate_size")
+    ]
+    assert (after["pad_token_id"] or 0) < after["vocab_size"]
+
+    def windows(model):
+        return [layer.parts[1].window for layer in model.layers]
+
+    assert windows(read_architecture(shrunk)) == [window and 12 for window in windows(full)]
 
 
 @pytest.mark.parametrize(

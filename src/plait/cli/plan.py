@@ -6,15 +6,10 @@ from plait.cli.flags import add_flags, read_settings
 from plait.config.train import TrainConfig
 from plait.device.datasheets import check_fp8
 from plait.errors import PlaitError
-from plait.hub.download import find_config
+from plait.hub.download import find_config, read_config
 from plait.layout.degrees import AXES, Layout
-from plait.model.families import FAMILIES
-from plait.model.shapes import check_layout
-from plait.plan.advice import remedy, shortfall, shrunk_to_fit
 from plait.plan.cluster import MOST_GPUS
-from plait.plan.search import estimate, search
-from plait.plan.settings import PlanSettings, describe_workload, planned_architecture
-from plait.plan.table import as_json, as_text
+from plait.plan.settings import PlanSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from plait.model.families import FAMILIES, read_architecture
+    from plait.model.stages import check_layout
+    from plait.plan.advice import remedy, shortfall, shrunk_to_fit
+    from plait.plan.search import estimate, search
+    from plait.plan.table import as_json, as_text
+    from plait.plan.workload import describe_workload
+
     settings = read_settings(args, PlanSettings, ignore=TrainConfig.model_fields)
     given = settings.layout(1) if any(getattr(settings, axis) for axis in AXES) else None
     if not (gpus := settings.gpus or (given and given.world_size)):
@@ -34,14 +36,15 @@ def run(args: argparse.Namespace) -> int:
         raise PlaitError(f"the degrees take {gpus:,} ranks, and the planner's limit is {MOST_GPUS:,}")
     if given and gpus % given.world_size:
         raise PlaitError(f"the degrees take {given.world_size} ranks, which does not divide --gpus {gpus}")
-    cluster, model = settings.cluster(gpus), planned_architecture(find_config(settings.model))
+    cluster, stored = settings.cluster(gpus), read_config(find_config(settings.model))
     if settings.precision == "fp8":
         check_fp8(f"--gpu {settings.gpu}", cluster.gpu.capability)
-    if model is None:
+    if stored["model_type"] not in FAMILIES:
         raise PlaitError(
             f"plait plan knows the {', '.join(FAMILIES)} families. Other models train on dp and sharding alone: "
             f"use --sharding {gpus}, whose buffers take {6 + 12 / gpus:.3g} bytes per parameter in bf16"
         )
+    model = read_architecture(stored)
     if given:
         check_layout(model, given)
     work, batch = describe_workload(settings, model, given or Layout()), settings.global_batch_size

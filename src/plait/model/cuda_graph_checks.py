@@ -1,6 +1,7 @@
 """The self-check of CUDA graphs: a two-layer decoder at the run's widths, replayed and run as it is."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,9 +13,8 @@ from plait.device.comparison import Comparison, normal
 from plait.device.self_check import Check
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
-from plait.model import shapes
+from plait.model.architecture import Architecture
 from plait.model.decoder import Decoder
-from plait.model.families import Architecture
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
 from plait.pipeline import cuda_graphs
@@ -23,8 +23,7 @@ from plait.pipeline.schedules import build_schedule
 from plait.state.buffers import FlatBuffers
 from plait.state.reducer import GradientReducer
 
-_LAYERS = 2  # In fp8 the last is unlike the others.
-_MICRO_BATCHES = 3  # The first warms up, the second is recorded, and the third shows that a replay reads new tokens.
+_MICRO_BATCHES = 3  # The first warms up, the second is captured, and the third shows that a replay reads new tokens.
 # Both run the same kernels. But attention adds its gradients in any order, which changes a few roundings further on.
 _LIMIT, _FP8_LIMIT = 2**-6, 2**-3
 
@@ -33,7 +32,8 @@ def graph_check(
     model: Architecture, size: tuple[int, int], dtype: torch.dtype, device: torch.device, *, recompute: bool, fp8: bool
 ) -> Check:
     """`size` is the length of a sequence, and the most of them in a micro-batch."""
-    small = model.model_copy(update={"num_hidden_layers": _LAYERS, "windows": (model.windows[0], model.windows[-1])})
+    kinds = list(model.kinds)
+    small = replace(model, layers=(kinds[0], kinds[-1]))  # Two, since in fp8 the last is unlike the others.
     cost = "the host launches every kernel, and a GPU waits for it on a model this small"
     trial = partial(_trial, small, *size, dtype, device, recompute, fp8)
     return Check(cuda_graphs.GRAPHS, f"{small} {size} {dtype} {recompute} {fp8}", cost, trial)
@@ -48,22 +48,22 @@ def _trial(
     recompute: bool,
     fp8: bool,
 ) -> Iterator[Comparison]:
-    mesh, layers = Mesh(Layout(), device), [range(_LAYERS)]
-    buffers = FlatBuffers(ShardPlan(shapes.parameter_specs(model, 1, layers), mesh.layout, 1 << 25), 0, dtype, device)
+    mesh, layers = Mesh(Layout(), device), [range(len(model.layers))]
+    buffers = FlatBuffers(ShardPlan(model.parameter_specs(), mesh.layout, 1 << 25), 0, dtype, device)
     buffers.parameters.copy_(normal(0, buffers.parameters.shape, dtype, device)).mul_(0.02)
-    overlap = GradientReducer(buffers, mesh, Timeline(device))
-    for weight in overlap.weights.values():
-        if weight.name.endswith("norm.weight"):
-            weight.value.add_(1)
-    decoder = Decoder(model, layers, overlap.weights, mesh, seq_len=seq_len, seed=0, recompute=recompute, fp8=fp8)
+    reducer = GradientReducer(buffers, mesh, Timeline(device))
+    for weight in reducer.weights.values():
+        if constant := model.constants.get(weight.name):
+            weight.value.add_(constant)
+    decoder = Decoder(model, layers, reducer.weights, mesh, seq_len=seq_len, seed=0, recompute=recompute, fp8=fp8)
     # Whole sequences take another kind of attention than packed ones, and so a graph of their own.
     cuts = [seq_len // (number + 2) for number in range(_MICRO_BATCHES)] + [0] * _MICRO_BATCHES
-    micro_batches = [_samples(seed, cut, model.vocab_size, seq_len, sequences) for seed, cut in enumerate(cuts)]
-    replayed_loss = cuda_graphs.GraphExecutor(decoder, overlap, seq_len, sequences).run(micro_batches, 1.0)
+    micro_batches = [_samples(seed, cut, model.head.vocabulary, seq_len, sequences) for seed, cut in enumerate(cuts)]
+    replayed_loss = cuda_graphs.GraphExecutor(decoder, reducer, seq_len, sequences).run(micro_batches, 1.0)
     replayed = buffers.gradients.clone()
     buffers.gradients.zero_()
     batches = [MicroBatch.of_fixed_shape(samples, device, seq_len, sequences) for samples in micro_batches]
-    loss = Executor(decoder, overlap, batches, 1.0).run(build_schedule("1f1b", 1, 1, len(batches))[0])
+    loss = Executor(decoder, reducer, batches, 1.0).run(build_schedule("1f1b", 1, 1, len(batches))[0])
     yield Comparison(replayed_loss, loss, 1e-3)
     yield Comparison(replayed, buffers.gradients, _FP8_LIMIT if fp8 else _LIMIT)
 

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,21 +13,19 @@ from plait.checkpoint.format.regions import Region
 from plait.checkpoint.format.source_map import Shapes
 from plait.checkpoint.hf.pretrained import are_different, check_model, load_model
 from plait.checkpoint.hf.source_tensors import Traced
-from plait.config.train import TrainConfig
 from plait.data.batch import MicroBatch, MicroBatches
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
-from plait.layout.degrees import Layout
-from plait.model import scratch, shapes
+from plait.model import scratch, stages
+from plait.model.architecture import Architecture
 from plait.model.cuda_graph_checks import graph_check
 from plait.model.decoder import Decoder
-from plait.model.families import Architecture, read_architecture
+from plait.model.parts.vocabulary import EMBEDDING, HEAD
 from plait.model.setup import Setup
 from plait.ops import attention
 from plait.ops.attention_checks import AttentionShape, attention_checks
 from plait.ops.checks import kernel_checks, matmul_checks
-from plait.ops.widths import Widths
 from plait.optim.checks import adamw_check
 from plait.parallel.mesh import Mesh
 from plait.pipeline import cuda_graphs
@@ -42,45 +39,45 @@ class DecoderModule:
     def __init__(self, setup: Setup, mesh: Mesh, notify: Notify) -> None:
         config, layout = setup.config, setup.layout
         self._setup, self._mesh = setup, mesh
-        self._model = model = read_architecture(read_config(setup.model_folder))
-        self._chunk_layers = shapes.assign_layers(model, layout, config.seq_len, config.pp_split)
-        self.specs = shapes.parameter_specs(model, layout.tp, self._chunk_layers)
-        self.no_decay = {spec.name for spec in self.specs if len(spec.tensors[0].shape) == 1}
-        self.flops_per_token = shapes.training_flops(model, config.seq_len)
+        self._model = model = setup.architecture()
+        self._chunk_layers = stages.assign_layers(model, layout, config.seq_len, config.pp_split)
+        self.specs = model.parameter_specs(layout.tp, self._chunk_layers)
+        self.no_decay = {spec.name for spec in self.specs if spec.tensors[0].name in model.constants}
+        self.flops_per_token = model.training_flops(config.seq_len)
         self._schedule = cache(partial(build_schedule, config.schedule_name, layout.pp, layout.vpp))
 
     @staticmethod
-    def check(config: TrainConfig, layout: Layout, folder: Path, has_weights: bool, notify: Notify) -> int:
-        model = read_architecture(read_config(folder))
-        shapes.check_layout(model, layout)
-        specs = shapes.parameter_specs(model, 1, shapes.assign_layers(model, layout, config.seq_len, config.pp_split))
-        if config.seq_len > model.max_position_embeddings:
-            excess = f"--seq-len {config.seq_len} is above the model's {model.max_position_embeddings} positions"
-            if model.rope.rope_type == "dynamic":
-                raise PlaitError(f"{excess}, where dynamic rotary scaling would depend on the batch; use another kind")
-            notify(f"warning: {excess}")
+    def check(setup: Setup, has_weights: bool, notify: Notify) -> int:
+        model, config, folder = setup.architecture(), setup.config, setup.model_folder
+        stages.check_layout(model, setup.layout)
+        specs = model.parameter_specs(1, stages.assign_layers(model, setup.layout, config.seq_len, config.pp_split))
         if has_weights:
             tensors = {tensor.name: tensor for spec in specs for tensor in spec.tensors}
-            check_model(folder, tensors, partial(_is_beside_decoder, read_config(folder)))
-            if model.tie_word_embeddings and are_different(folder, shapes.HEAD, shapes.EMBEDDING):
+            check_model(folder, tensors, partial(_is_beside_decoder, read_config(folder), len(model.layers)))
+            if model.head.tied and are_different(folder, HEAD, EMBEDDING):
                 raise PlaitError(
                     "the model's config ties its embedding to its head, but its files hold two different matrices; "
                     "set tie_word_embeddings to false in its config.json"
                 )
-        return model.vocab_size
+        if config.seq_len > model.max_position_embeddings:
+            excess = f"--seq-len {config.seq_len} is above the model's {model.max_position_embeddings} positions"
+            if any(rotary.rope_type == "dynamic" for rotary in model.rotaries):
+                raise PlaitError(f"{excess}, where dynamic rotary scaling would depend on the batch; use another kind")
+            notify(f"warning: {excess}")
+        return model.head.vocabulary
 
     @staticmethod
-    def trace(folder: Path, stored: Shapes | None, notify: Notify) -> Traced:
-        model, stored = read_architecture(read_config(folder)), stored or {}
-        specs = shapes.parameter_specs(model, 1, [range(model.num_hidden_layers)])
+    def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
+        model, stored = setup.architecture(), stored or {}
+        specs = model.parameter_specs()
         own = {tensor.name: tensor for spec in specs for tensor in spec.tensors}
-        taken = {shapes.HEAD: own[shapes.EMBEDDING]} | own
+        taken = {HEAD: own[EMBEDDING]} | own
         regions = {key: (Region.whole(taken[key].name, taken[key].numel),) if key in taken else () for key in stored}
         return Traced(stored, regions, {name: tensor.shape for name, tensor in own.items()})
 
     @staticmethod
     def self_checks(setup: Setup, rank: int, device: torch.device) -> Iterator[Iterable[Check]]:
-        model, fp8 = read_architecture(read_config(setup.model_folder)), setup.precision == "fp8"
+        model, fp8 = setup.architecture(), setup.precision == "fp8"
         yield _op_checks(setup, model, rank % setup.layout.world_size, device)
         if uses_cuda_graphs(setup, model, device):  # Last, since a graph holds the paths that the ranks agreed on.
             yield [graph_check(model, setup.size, setup.dtype, device, recompute=setup.config.recompute, fp8=fp8)]
@@ -123,33 +120,33 @@ class DecoderModule:
 
 
 def uses_cuda_graphs(setup: Setup, model: Architecture, device: torch.device) -> bool:
-    specs = shapes.parameter_specs(model, 1, [range(model.num_hidden_layers)])
+    specs = model.parameter_specs()
     gradient_bytes = 4 * sum(math.prod(spec.local_shape(0)) for spec in specs)
     return (
         setup.config.cuda_graphs
-        and shapes.suits_replay(model, setup.layout, *setup.size, gradient_bytes)
-        and cuda_graphs.can_capture(device, setup.dtype, model.head_dim)
+        and stages.suits_cuda_graphs(model, setup.layout, *setup.size, gradient_bytes)
+        and all(cuda_graphs.can_capture(device, setup.dtype, part.dim) for part in model.attentions)
     )
 
 
 def _op_checks(setup: Setup, model: Architecture, rank: int, device: torch.device) -> Iterator[Check]:
-    dtype, fp8, (seq_len, sequences) = setup.dtype, setup.precision == "fp8", setup.size
-    widths = Widths.of(model, setup.layout, rank, setup.size, device, fp8)
+    dtype, fp8 = setup.dtype, setup.precision == "fp8"
+    widths = model.widths(model.sizes(setup.layout, rank, setup.size, setup.precision, device.type))
     yield from kernel_checks(widths, dtype, fp8, device)
     yield from matmul_checks(widths, dtype, fp8, device)
-    windows = tuple(dict.fromkeys(window if window and window < seq_len else None for window in model.windows))
-    shape = AttentionShape.of(seq_len, sequences, *widths.attended, model.head_dim, windows)
-    paths = [attention.CUDNN] * (attention.suits_cudnn(device, dtype, model.head_dim) and None in windows)
-    paths += [attention.VARLEN] * attention.has_flash(device, dtype, model.head_dim)
-    yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
-    yield adamw_check(2 * widths.inner * widths.hidden, dtype, device)
+    for heads in dict.fromkeys(heads for heads, _ in widths.attentions):
+        windows = tuple(window for its, window in widths.attentions if its == heads)
+        shape = AttentionShape.of(*setup.size, heads.queries, heads.keys, heads.dim, windows)
+        paths = [attention.CUDNN] * (attention.suits_cudnn(device, dtype, heads.dim) and None in windows)
+        paths += [attention.VARLEN] * attention.has_flash(device, dtype, heads.dim)
+        yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
+    yield adamw_check(max(linear.outputs * linear.inputs for linear in widths.linears), dtype, device)
 
 
-def _is_beside_decoder(config: Mapping[str, Any], name: str) -> bool:
+def _is_beside_decoder(config: Mapping[str, Any], layers: int, name: str) -> bool:
     """Whether a tensor that the decoder lacks is a part of its own, and not a sign of a config that does not fit."""
-    if name == shapes.HEAD or name.endswith("rotary_emb.inv_freq"):
+    if name == HEAD or name.endswith("rotary_emb.inv_freq"):
         return True
     if layer := re.match(r"model\.layers\.(\d+)\.", name):  # Some store multi-token prediction as further layers.
-        first = read_architecture(config).num_hidden_layers
-        return first <= int(layer[1]) < first + (config.get("num_nextn_predict_layers") or 0)
+        return layers <= int(layer[1]) < layers + (config.get("num_nextn_predict_layers") or 0)
     return not name.startswith(("lm_head.", "model.embed_tokens.", "model.norm."))

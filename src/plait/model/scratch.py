@@ -7,8 +7,8 @@ import torch
 import xxhash
 
 from plait.layout.shard_map import Extent
-from plait.model.families import Architecture
-from plait.model.shapes import EMBEDDING
+from plait.model.architecture import Architecture
+from plait.model.parts.vocabulary import EMBEDDING
 from plait.state.buffers import FlatBuffers
 
 _BLOCK = 1 << 16  # Elements per seed, so that a rank draws little more than it owns.
@@ -16,18 +16,19 @@ _BATCH = 1 << 20  # Elements that a thread draws at once.
 
 
 def initialise(model: Architecture, buffers: FlatBuffers, seed: int) -> None:
-    """Fill the owned masters as transformers would: normal matrices, norms of one, zero biases and padding row."""
+    """Fill the owned masters as transformers would: normal matrices, norms that scale by one, and zero biases."""
+    constants, embedding = model.constants, model.embedding
 
     def draw(name: str, start: int, stop: int) -> np.ndarray:
-        if len(buffers.plan.tensors[name].shape) == 1:
-            return np.full(stop - start, 0.0 if name.endswith("bias") else 1.0, np.float32)
+        if name in constants:
+            return np.full(stop - start, constants[name], np.float32)
         key = [seed % 2**64, xxhash.xxh3_64_intdigest(name.encode())]
         blocks = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
         drawn = np.concatenate([np.random.default_rng([*key, n]).standard_normal(_BLOCK, np.float32) for n in blocks])
         values = drawn[start % _BLOCK :][: stop - start] * np.float32(model.initializer_range)
-        if name == EMBEDDING and model.pad_token_id is not None:
-            row = model.pad_token_id % model.vocab_size * model.hidden_size - start
-            values[max(row, 0) : max(row + model.hidden_size, 0)] = 0
+        if name == EMBEDDING and embedding.pad_token_id is not None:  # Its row is zero too.
+            row = embedding.pad_token_id % embedding.vocabulary * embedding.hidden - start
+            values[max(row, 0) : max(row + embedding.hidden, 0)] = 0
         return values
 
     def fill(extent: Extent) -> None:

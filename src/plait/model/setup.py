@@ -2,13 +2,15 @@
 
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel
 
 from plait.config.train import TrainConfig, default_bucket_size, default_micro_batch_size
 from plait.layout.degrees import DATA_AXES, Layout
+from plait.model.architecture import Architecture
+from plait.model.families import build_architecture
 from plait.state.buffers import DTYPES
 
 
@@ -17,6 +19,11 @@ class Setup(BaseModel):
     layout: Layout
     device: Literal["cuda", "cpu"]
     model_folder: Path
+    decoder_config: dict[str, Any] | None = None  # As transformers resolved it. None if its own class trains the model.
+
+    def architecture(self) -> Architecture:
+        assert self.decoder_config is not None
+        return build_architecture(self.decoder_config)
 
     @property
     def precision(self) -> str:

@@ -1,7 +1,6 @@
 """What training needs of a model, and the choice between Plait's own decoder and the classes of transformers."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -9,15 +8,13 @@ from torch import Tensor
 
 from plait.checkpoint.format.source_map import Shapes
 from plait.checkpoint.hf.source_tensors import Traced
-from plait.config.train import TrainConfig
 from plait.data.batch import MicroBatches
 from plait.device.self_check import Check
-from plait.errors import Notify
+from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
-from plait.layout.degrees import Layout
 from plait.layout.specs import ParameterSpec
 from plait.model.decoder_module import DecoderModule
-from plait.model.families import FAMILIES
+from plait.model.families import FAMILIES, NO_FALLBACK, resolve_config
 from plait.model.setup import Setup
 from plait.parallel.mesh import Mesh
 from plait.state.buffers import FlatBuffers
@@ -35,11 +32,11 @@ class TrainModule(Protocol):
     def __init__(self, setup: Setup, mesh: Mesh, notify: Notify) -> None: ...
 
     @staticmethod
-    def check(config: TrainConfig, layout: Layout, folder: Path, has_weights: bool, notify: Notify) -> int:
+    def check(setup: Setup, has_weights: bool, notify: Notify) -> int:
         """Refuse what cannot be trained, before any rank starts. Returns the size of the vocabulary."""
 
     @staticmethod
-    def trace(folder: Path, stored: Shapes | None, notify: Notify) -> Traced:
+    def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
         """How the model takes its weights from the `stored` tensors, or else from those that it would be saved as."""
 
     @staticmethod
@@ -56,9 +53,31 @@ class TrainModule(Protocol):
         """This rank's term of the loss, summed over the targets. It adds the gradient of `scale * loss`, if given."""
 
 
-def train_module_for(folder: Path) -> type[TrainModule]:
-    if read_config(folder)["model_type"] in FAMILIES:
+def train_module_for(setup: Setup) -> type[TrainModule]:
+    if setup.decoder_config is not None:
         return DecoderModule
     from plait.model.hf.module import HfModule  # It imports transformers, which takes seconds.
 
     return HfModule
+
+
+def choose_module(setup: Setup, has_weights: bool, notify: Notify) -> tuple[Setup, int]:
+    """Settle, before any rank starts, which module trains the model. Also returns the size of its vocabulary.
+
+    That is the decoder, if it has the family and can honour the config and the files. Otherwise it is transformers'
+    own class, which has only the data axes and no fp8.
+    """
+    stored, refusal = read_config(setup.model_folder), None
+    if stored["model_type"] in FAMILIES:
+        try:
+            chosen = setup.model_copy(update={"decoder_config": resolve_config(stored)})
+            return chosen, DecoderModule.check(chosen, has_weights, notify)
+        except PlaitError as error:
+            needs_decoder = setup.layout.size("pp", "tp", "sep") > 1 or setup.precision == "fp8"
+            if needs_decoder or stored["model_type"] in NO_FALLBACK:
+                raise
+            refusal = error
+    vocab_size = train_module_for(setup).check(setup, has_weights, notify)
+    if refusal:
+        notify(f"transformers' own class trains this model, on dp and sharding alone, since {refusal}")
+    return setup, vocab_size

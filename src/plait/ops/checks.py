@@ -48,8 +48,7 @@ def _kernel_trial(kernel: Kernel, calls: Calls) -> Iterator[Comparison]:
 
 
 def _addmm_trial(widths: Widths, dtype: torch.dtype, device: torch.device) -> Iterator[Comparison]:
-    head = widths.logit_rows, widths.vocabulary, widths.hidden
-    for tokens, outputs, inputs in (*_linears(widths), head):
+    for tokens, outputs, inputs in (*widths.linears, *widths.logits):
         gradient, x = _operands(tokens, outputs, inputs, dtype, device)
         total = normal(2, (outputs, inputs), torch.float32, device).mul_(tokens**0.5)  # As large as the product.
         rows = spread(outputs, _ROWS_COMPARED, device)
@@ -59,7 +58,7 @@ def _addmm_trial(widths: Widths, dtype: torch.dtype, device: torch.device) -> It
 
 
 def _scaled_mm_trial(widths: Widths, dtype: torch.dtype, device: torch.device) -> Iterator[Comparison]:
-    for tokens, outputs, inputs in _linears(widths):
+    for tokens, outputs, inputs in widths.linears:
         wide, precise = _operands(tokens, outputs, inputs, dtype, device)
         gradient, x = fp8.Cast.of(wide, fp8.WIDE), fp8.Cast.of(precise, fp8.PRECISE)
         weight = fp8.Cast.of(normal(2, (outputs, inputs), dtype, device), fp8.PRECISE)
@@ -73,13 +72,6 @@ def _scaled_mm_trial(widths: Widths, dtype: torch.dtype, device: torch.device) -
             yield Comparison(
                 got, fp8.plain_product(left, right, left_unit, right_unit), _FAST_SUM_LIMIT if fast else None
             )
-
-
-def _linears(widths: Widths) -> list[tuple[int, int, int]]:
-    """The tokens, outputs and inputs of a block's four matmuls."""
-    (queries, keys), hidden, inner, dim = widths.projected, widths.hidden, widths.inner, widths.head_dim
-    shapes = ((queries + 2 * keys) * dim, hidden), (hidden, queries * dim), (2 * inner, hidden), (hidden, inner)
-    return [(widths.segment, *shape) for shape in shapes]
 
 
 def _operands(

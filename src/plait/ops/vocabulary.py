@@ -19,13 +19,13 @@ LOGITS_AT_ONCE = {"cuda": 1 << 29, "cpu": 1 << 22}
 Scale = float | Tensor
 
 
-def logit_rows(vocab_size: int, tp: int, device: torch.device) -> int:
+def logit_rows(vocab_size: int, tp: int, device: str) -> int:
     """How many tokens' logits exist at once. It goes by the widest share, since all tp ranks must slice alike."""
     widest = max(map(len, aligned_split(vocab_size, tp)))
-    return max(256, LOGITS_AT_ONCE[device.type] // widest // 256 * 256)
+    return max(256, LOGITS_AT_ONCE[device] // widest // 256 * 256)
 
 
-class Embedding:
+class LookUp:
     def __init__(self, weight: Weight, tp: Group, vocab_size: int, pad_token_id: int | None) -> None:
         self.weight = weight
         self.tp = tp
@@ -39,7 +39,7 @@ class Embedding:
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _anchor: Tensor, ids: Tensor, table: Embedding) -> Tensor:
+    def forward(ctx: Any, _anchor: Tensor, ids: Tensor, table: LookUp) -> Tensor:
         rows, here = _within(ids, table.rows)
         ctx.table, ctx.rows = table, rows
         ctx.trained = here & (ids != table.pad_token_id)  # As in transformers, look-ups do not train the padding row.
@@ -54,20 +54,20 @@ class _LookUp(torch.autograd.Function):
         return None, None, None
 
 
-class Head:
+class HeadAndLoss:
     """The output matrix and the cross entropy in one, a slice of rows at a time, so the full logits never exist."""
 
     def __init__(self, weight: Weight, tp: Group, vocab_size: int) -> None:
         self.weight = weight
         self.tp = tp
         self.columns = aligned_split(vocab_size, tp.size)[tp.index]
-        self._at_once = logit_rows(vocab_size, tp.size, weight.value.device)
+        self._at_once = logit_rows(vocab_size, tp.size, weight.value.device.type)
 
     @torch.no_grad()
     def __call__(self, hidden: Tensor, batch: MicroBatch, scale: Scale | None) -> tuple[Tensor, Tensor | None]:
         """This rank's part of the summed loss.
 
-        With a `scale`, the gradient of `scale * loss` is made in the same sweep: the weight's is added to its
+        With a `scale`, the gradient of `scale * loss` is made at the same time: the weight's is added to its
         buffer, and that of `hidden` is returned.
         """
         everything, targets = self.tp.concatenate(hidden.detach()), batch.targets[batch.segment]
@@ -77,7 +77,7 @@ class Head:
         gradient = torch.empty_like(inputs)
         for start in range(0, len(inputs), self._at_once):
             rows = slice(start, start + self._at_once)
-            loss += self._sweep(matrix, inputs[rows], targets[rows], scale, gradient[rows])
+            loss += self._loss_of_rows(matrix, inputs[rows], targets[rows], scale, gradient[rows])
         if scale is None:
             return loss, None
         self.weight.gradient_ready()
@@ -85,7 +85,7 @@ class Head:
             gradient = torch.zeros_like(everything).index_copy_(0, picked, gradient)
         return loss, self.tp.reduce_scatter(gradient)
 
-    def _sweep(
+    def _loss_of_rows(
         self, matrix: Tensor, inputs: Tensor, targets: Tensor, scale: Scale | None, input_gradient: Tensor
     ) -> Tensor:
         logits = matmul(inputs, matrix.T)

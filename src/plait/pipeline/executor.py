@@ -14,7 +14,7 @@ from plait.pipeline.stage import Stage
 from plait.state.reducer import GradientReducer
 
 # Beyond this many, the oldest send is awaited, which frees its tensor. No schedule deadlocks if a transfer blocks.
-_SENDS_IN_FLIGHT = 4
+SENDS_IN_FLIGHT = 4
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Executor:
         assert tensor is not None
         tensor = tensor.detach().contiguous()
         self._sends.append((self._mesh.pp.send(tensor, to_chunk % self._mesh.pp.size), tensor))
-        self._await_sends(leave=_SENDS_IN_FLIGHT)
+        self._await_sends(leave=SENDS_IN_FLIGHT)
 
     def _await_sends(self, leave: int) -> None:
         while len(self._sends) > leave:

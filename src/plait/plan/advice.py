@@ -5,20 +5,20 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Literal, Protocol
+
+import torch
 
 from plait.config.train import TrainConfig
 from plait.device.datasheets import GPUS, Gpu, find_gpu
 from plait.errors import Notify, PlaitError, first_line
 from plait.host.limits import memory_under_ulimit, total_memory
-from plait.layout.degrees import Layout
+from plait.model.setup import Setup
 from plait.plan.cluster import Cluster, usable
 from plait.plan.memory import fullest
 from plait.plan.search import Estimate, fewest_gpus, search
-from plait.plan.settings import PlanSettings, describe_workload, planned_architecture
+from plait.plan.settings import PlanSettings
 from plait.plan.table import gib
-from plait.plan.workload import Workload
+from plait.plan.workload import Workload, describe_workload
 
 # Of CUDA and its allocator, of cuBLAS and cuDNN, and of the CPU's allocator.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
@@ -28,11 +28,15 @@ _AFTER_FAILURE = 0.85
 _ANY_CPU = Gpu(flops=1e11, memory=0, memory_speed=1e10, link_speed=2e9, capability=(0, 0))
 
 
-def fit_to_memory(config: TrainConfig, layout: Layout, device: str, folder: Path, notify: Notify) -> TrainConfig:
+def fit_to_memory(setup: Setup, notify: Notify) -> TrainConfig:
     """Lower a micro-batch size that the user left open until the layout fits, or else warn that it will not."""
-    if (model := planned_architecture(folder)) is None:
+    config, layout, device = setup.config, setup.layout, setup.device
+    if setup.decoder_config is None:  # There is no knowing what another class keeps.
         return config
-    work, cluster = describe_workload(config, model, layout, device), _this_cluster(device, layout.world_size)
+    work, cluster = (
+        describe_workload(config, setup.architecture(), layout, device),
+        _this_cluster(device, layout.world_size),
+    )
     if (fitting := shrunk_to_fit(config, work, cluster)) is None:
         notify(f"warning: {shortfall(work, cluster)}. {remedy(work, config.global_batch_size, cluster)}")
     elif fitting != work:
@@ -51,17 +55,8 @@ def shrunk_to_fit(settings: PlanSettings | TrainConfig, work: Workload, cluster:
     return work
 
 
-class Run(Protocol):
-    """What the advice needs to know of a running job."""
-
-    config: TrainConfig
-    layout: Layout
-    device: Literal["cuda", "cpu"]
-    model_folder: Path
-
-
 @contextmanager
-def explaining_out_of_memory(job: Run) -> Iterator[None]:
+def explaining_out_of_memory(job: Setup) -> Iterator[None]:
     allowed = memory_under_ulimit()
     try:
         yield
@@ -91,10 +86,13 @@ def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
     return "No layout fits; shorten --seq-len, or use more memory or a smaller model"
 
 
-def _after_running_out(job: Run, had: float) -> str:
-    if (model := planned_architecture(job.model_folder)) is None:
+def _after_running_out(job: Setup, had: float) -> str:
+    if job.decoder_config is None:
         return "Lower --micro-batch-size or --seq-len, add --recompute, or give --sharding more GPUs"
-    work, batch = describe_workload(job.config, model, job.layout, job.device), job.config.global_batch_size
+    work, batch = (
+        describe_workload(job.config, job.architecture(), job.layout, job.device),
+        job.config.global_batch_size,
+    )
     cluster = _this_cluster(job.device, job.layout.world_size)
     if (peak := fullest(work).peak) > cluster.room and had >= cluster.room:
         return remedy(work, batch, cluster)
@@ -106,8 +104,6 @@ def _after_running_out(job: Run, had: float) -> str:
 
 def _left_by_others() -> float:
     """Of this rank's GPU: what is free, and what its own allocator holds."""
-    import torch
-
     with suppress(RuntimeError):  # After some errors CUDA answers nothing more.
         if torch.cuda.is_initialized():
             return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
@@ -122,8 +118,6 @@ def _this_cluster(device: str, ranks: int) -> Cluster:
     here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or ranks)
     if device == "cpu":
         return Cluster(_ANY_CPU, ranks, total_memory() // here, here)
-    import torch
-
     properties = torch.cuda.get_device_properties(0)  # This makes no context on the GPU.
     gpu = (find_gpu(properties.name) or GPUS["L40S"])._replace(memory=properties.total_memory)
     return Cluster(gpu, ranks, usable(gpu.memory), here if ranks > here else max(here, 8))

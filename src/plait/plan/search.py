@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from plait.layout.degrees import AXES, DATA_AXES, Layout, deal
-from plait.model.shapes import fits
+from plait.model.stages import fits
 from plait.plan.cluster import MOST_GPUS, Cluster
 from plait.plan.memory import Activations, Memory, fullest_rank, memory, rough_buffers, rough_peak
 from plait.plan.timing import Prices, Timing
@@ -158,7 +158,7 @@ def _choices(fixed: Mapping[str, Any], name: str, otherwise: Any) -> Any:
 
 def _least_memory(work: Workload) -> float:
     """A floor that needs no schedule: the first stage holds pp micro-batches in each of its chunks."""
-    sizes, flying = Activations(work, work.busiest_share), min(work.layout.pp, work.micro_batches)
+    sizes, flying = Activations(work, work.busiest), min(work.layout.pp, work.micro_batches)
     return (
-        rough_buffers(work, 0) + sizes.weight_casts(0) + flying * sum(sizes.kept(chunk) for chunk in work.chunks_of(0))
+        rough_buffers(work, 0) + sizes.weight_casts(0) + flying * sum(sizes.saved(chunk) for chunk in work.chunks_of(0))
     )

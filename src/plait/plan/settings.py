@@ -1,19 +1,15 @@
-"""The settings of `plait plan`, and the workload that they, or a run's, describe."""
+"""The settings of `plait plan`. They import no torch, so that --help is quick."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
 from plait.config.base import Settings
-from plait.config.train import LayoutSettings, TrainConfig, default_bucket_size, default_micro_batch_size
+from plait.config.train import LayoutSettings, TrainConfig
 from plait.device.datasheets import GIB, GPUS, find_gpu
 from plait.errors import PlaitError
-from plait.hub.download import read_config
-from plait.layout.degrees import AXES, DATA_AXES, Layout, deal
-from plait.model.families import FAMILIES, Architecture, read_architecture
+from plait.layout.degrees import AXES
 from plait.plan.cluster import MOST_GPUS, Cluster, usable
-from plait.plan.workload import Workload
 
 _TRAIN = TrainConfig.model_fields
 
@@ -64,30 +60,3 @@ class PlanSettings(ClusterSettings, LayoutSettings):
         given = {name: value for name in varied if (value := getattr(self, name)) is not None}
         # A split of the layers holds for one number of chunks only.
         return {"pp": max(1, len(self.pp_split) // self.vpp), "vpp": self.vpp} | given if self.pp_split else given
-
-
-def planned_architecture(folder: Path) -> Architecture | None:
-    """None for a model that trains through its own class, whose activations we cannot know."""
-    config = read_config(folder)
-    return read_architecture(config) if config["model_type"] in FAMILIES else None
-
-
-def describe_workload(
-    settings: PlanSettings | TrainConfig, model: Architecture, layout: Layout, device: str = "cuda"
-) -> Workload:
-    """With the defaults that `plait train` would fill in."""
-    size = settings.micro_batch_size or default_micro_batch_size(device, layout, settings.seq_len)
-    return Workload(
-        model,
-        layout,
-        settings.seq_len,
-        *deal(settings.global_batch_size, layout.size(*DATA_AXES), size),
-        precision=settings.precision or ("bf16" if device == "cuda" else "fp32"),
-        recompute=settings.recompute,
-        schedule=settings.schedule_name,
-        device=device,
-        deterministic=settings.deterministic,
-        overlap=settings.overlap,
-        pp_split=tuple(settings.pp_split),
-        bucket_size=settings.bucket_size or default_bucket_size(device),
-    )

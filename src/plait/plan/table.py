@@ -8,7 +8,6 @@ from typing import Any
 
 from plait.device.datasheets import GIB
 from plait.layout.degrees import SHARD_AXES, Axis
-from plait.model.shapes import parameter_specs
 from plait.plan.cluster import Cluster
 from plait.plan.search import Estimate
 from plait.plan.settings import PlanSettings
@@ -43,8 +42,7 @@ def as_json(estimates: Sequence[Estimate], cluster: Cluster) -> str:
 
 
 def _heading(settings: PlanSettings, work: Workload, cluster: Cluster) -> str:
-    specs = parameter_specs(work.model, 1, [range(work.model.num_hidden_layers)])
-    parameters = sum(tensor.numel for spec in specs for tensor in spec.tensors)
+    parameters = sum(tensor.numel for spec in work.model.parameter_specs() for tensor in spec.tensors)
     size = f"{parameters / 1e9:.3g}B" if parameters >= 999.5e6 else f"{parameters / 1e6:.3g}M"
     machines = f", {cluster.per_machine} to a machine, {settings.network_gbps:g} Gb/s each between machines"
     return (

@@ -1,24 +1,19 @@
 """An estimate of a step's time: each chunk's work and traffic, priced and then played by the simulator."""
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
-from plait.layout.alignment import suits_flash
 from plait.layout.degrees import SHARD_AXES
-from plait.model import shapes
+from plait.model.stages import suits_cuda_graphs
 from plait.pipeline.simulator import Costs, simulate
 from plait.plan.cluster import Cluster, Link
-from plait.plan.traffic import sep_bytes, tp_bytes
 from plait.plan.workload import Workload
 
 # Assumed, not measured.
 _MATMUL_EFFICIENCY = 0.55
 _FP32_SPEED = 1 / 15  # Without tensor cores.
-_FP8_SPEED = 1.5  # Of the blocks' matmuls: twice the peak, less the casts.
+_FP8_SPEED = 1.5  # Of the layers' matmuls: twice the peak, less the casts.
 _LAUNCH = 4e-4  # The host's seconds to queue one pass through one layer.
-# A search asks for the same one again and again.
-_layer_flops = lru_cache(8)(shapes.layer_flops)
 
 
 class Timing(NamedTuple):
@@ -31,6 +26,7 @@ class Prices:
 
     def __init__(self, work: Workload, cluster: Cluster) -> None:
         self.work, self.cluster, layout = work, cluster, work.layout
+        self._sizes, self._costs = work.sizes(work.busiest), work.costs(work.busiest)
         self.parameters = work.chunk_parameters
         self.flops = cluster.gpu.flops * _MATMUL_EFFICIENCY * (_FP32_SPEED if work.precision == "fp32" else 1)
         layer = self._layer()
@@ -38,12 +34,12 @@ class Prices:
             [len(layers) * seconds for layers in work.chunk_layers] for seconds in layer
         )
         # The head makes its gradients in its forward pass.
-        head = work.busiest_share.vocabulary * work.model.hidden_size
+        head = self._costs.head.weights
         self.forward[-1] += self._matmul(6 * head, 12 * head)
         shards, ring, tree = layout.size(*SHARD_AXES), cluster.ring(layout, *SHARD_AXES), cluster.tree(layout, "dp")
         cut, buckets = 1 / shards, 1 / work.bucket_size
         reduce = ring.seconds(4 * (1 - cut), buckets) + tree.seconds(8 * cut * (1 - 1 / layout.dp), buckets)
-        gather = ring.seconds(work.itemsize * (1 - cut), buckets)
+        gather = ring.seconds(self._sizes.itemsize * (1 - cut), buckets)
         self.reduce, self.gather = ([count * each for count in self.parameters] for each in (reduce, gather))
         self.busy = self._by_stage(self.forward, self.backward, self.weight_grad)
 
@@ -73,38 +69,35 @@ class Prices:
         return Timing(pipeline + reducing + self._gathering() + self._update(), max(0.0, bubble))
 
     def _layer(self) -> tuple[float, float, float]:
-        """One micro-batch's forward pass, input gradients and weight gradients."""
-        work, cluster, model = self.work, self.cluster, self.work.model
-        share, tp, sep = work.busiest_share, tp_bytes(work), sep_bytes(work, work.busiest)
-        weights, cost = share.layer_parameters, 2 / (_FP8_SPEED if work.precision == "fp8" else 1)
-        attention = (_layer_flops(model, work.seq_len) - _layer_flops(model, 1)) * work.tokens / self.flops
-        attention *= len(share.attended.query) / model.num_attention_heads
-        ring, trade = cluster.ring(work.layout, "tp"), cluster.all_to_all(work.layout, "sep")
-        forward = self._matmul(cost * weights, work.itemsize * weights) + attention
+        """One micro-batch's forward pass, input gradients and weight gradients in the mean layer."""
+        work, layer, itemsize = self.work, self._costs.mean, self._sizes.itemsize
+        per_weight, attention = 2 / (_FP8_SPEED if work.precision == "fp8" else 1), layer.attention_flops / self.flops
+        tp, sep = self.cluster.ring(work.layout, "tp"), self.cluster.all_to_all(work.layout, "sep")
+        forward = self._matmul(per_weight * layer.weights, itemsize * layer.weights) + attention
         backward = forward + 1.5 * attention  # Flash attention makes its scores again.
-        forward += ring.seconds(tp.forward, 4) + trade.seconds(sep.forward, 2)
-        # Four of the backward pass's six tp collectives run beside a matmul; two, if weight gradients are put off.
-        exposed = 4 if work.schedule == "zero-bubble" else 2
-        backward += ring.seconds(tp.backward * exposed / 6, exposed) + trade.seconds(sep.backward, 2)
-        if work.recompute:  # The replay stops short of down_proj.
-            down = share.inner * model.hidden_size
-            backward += forward - self._matmul(cost * down, work.itemsize * down) - ring.seconds(tp.forward / 4)
-        launch = 0 if self._replays() else _LAUNCH
-        return max(forward, launch), max(backward, launch), self._matmul(cost * weights, 8 * weights)
+        forward += tp.seconds(layer.tp_forward, layer.tp_calls) + sep.seconds(layer.sep_forward, layer.sep_calls)
+        # Two in three of the backward pass's tp collectives overlap a matmul; one, if weight gradients are put off.
+        exposed = 2 if work.schedule == "zero-bubble" else 1
+        tp_seconds = tp.seconds(layer.tp_backward * exposed / 3, layer.tp_calls * exposed / 2)
+        backward += tp_seconds + sep.seconds(layer.sep_backward, layer.sep_calls)
+        if work.recompute:
+            skipped = self._matmul(per_weight * layer.skipped_weights, itemsize * layer.skipped_weights)
+            backward += forward - skipped - tp.seconds(layer.skipped_tp, bool(layer.skipped_weights))
+        launch = 0 if self._uses_cuda_graphs() else _LAUNCH
+        return max(forward, launch), max(backward, launch), self._matmul(per_weight * layer.weights, 8 * layer.weights)
 
-    def _replays(self) -> bool:
-        """Whether the micro-batches would run as CUDA graphs."""
+    def _uses_cuda_graphs(self) -> bool:
         work, gradient_bytes = self.work, 4 * sum(self.parameters)
-        has_flash = work.device == "cuda" and work.precision != "fp32" and suits_flash(work.model.head_dim)
-        suits = shapes.suits_replay(work.model, work.layout, work.seq_len, work.micro_batch_size, gradient_bytes)
-        return suits and has_flash and not work.deterministic
+        can_capture = work.device == "cuda" and work.precision != "fp32" and not work.deterministic
+        size = work.seq_len, work.micro_batch_size
+        return can_capture and suits_cuda_graphs(work.model, work.layout, *size, gradient_bytes)
 
     def _matmul(self, flops_per_token: float, moved: float) -> float:
         """Weights are read, and gradients read and written, however few the tokens. The slower of the two dominates."""
-        return math.hypot(flops_per_token * self.work.segment / self.flops, moved / self.cluster.gpu.memory_speed)
+        return math.hypot(flops_per_token * self._sizes.segment / self.flops, moved / self.cluster.gpu.memory_speed)
 
     def _transfer(self, chunk: int) -> float:
-        return self._between(chunk, chunk + 1).seconds(self.work.residual_bytes)
+        return self._between(chunk, chunk + 1).seconds(self._sizes.residual)
 
     def _between(self, *chunks: int) -> Link:
         layout = self.work.layout
@@ -118,9 +111,8 @@ class Prices:
         """AdamW reads and writes its cut; all gradients are cleared; the ends of a pipeline trade a tied weight's."""
         work, shards = self.work, self.work.layout.size(*SHARD_AXES)
         seconds = max(self._by_stage(self.parameters)) * (4 + 38 / shards) / self.cluster.gpu.memory_speed
-        if work.model.tie_word_embeddings and work.layout.pp > 1:
-            tied = work.busiest_share.vocabulary * work.model.hidden_size
-            seconds += self._between(0, -1).seconds(4 * tied / shards)
+        if work.model.head.tied and work.layout.pp > 1:
+            seconds += self._between(0, -1).seconds(4 * self._costs.head.weights / shards)
         return seconds
 
     def _by_stage(self, *rows: list[float] | list[int]) -> list[float]:

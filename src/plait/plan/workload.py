@@ -4,17 +4,20 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
-from typing import NamedTuple
+from itertools import accumulate
+from operator import sub
 
-from plait.config.train import ScheduleName
-from plait.layout.alignment import token_multiple
-from plait.layout.degrees import Layout, aligned_split
-from plait.layout.heads import Heads
+from plait.config.train import ScheduleName, TrainConfig, default_bucket_size, default_micro_batch_size
+from plait.layout.degrees import DATA_AXES, Layout, deal
 from plait.layout.shard_map import ShardMap
 from plait.layout.shard_plan import DEFAULT_BUCKET_SIZE, ShardPlan
-from plait.model.families import Architecture
-from plait.model.shapes import assign_layers, parameter_specs
+from plait.model.architecture import Architecture
+from plait.model.parts import Layer
+from plait.model.parts.part import Cost, Part, Sizes
+from plait.model.parts.vocabulary import Head
+from plait.model.stages import assign_layers
 from plait.pipeline.schedules import Schedule, build_schedule
+from plait.plan.settings import PlanSettings
 
 
 @dataclass(frozen=True)
@@ -35,25 +38,12 @@ class Workload:
     pp_split: tuple[int, ...] = ()
     bucket_size: int = DEFAULT_BUCKET_SIZE
 
-    @property
-    def itemsize(self) -> int:
-        return 4 if self.precision == "fp32" else 2
+    def sizes(self, rank: int) -> Sizes:
+        size = self.seq_len, self.micro_batch_size
+        return self.model.sizes(self.layout, rank, size, self.precision, self.device, self.deterministic)
 
-    @cached_property
-    def tokens(self) -> int:
-        """Of a micro-batch, with its padding."""
-        multiple = token_multiple(self.layout, self.device, self.precision == "fp8")
-        return math.ceil(self.micro_batch_size * self.seq_len / multiple) * multiple
-
-    @property
-    def segment(self) -> int:
-        """The tokens that go through a rank's matmuls."""
-        return self.tokens // self.layout.sep
-
-    @property
-    def residual_bytes(self) -> int:
-        """A rank's part of what passes from layer to layer, and from stage to stage."""
-        return self.segment // self.layout.tp * self.model.hidden_size * self.itemsize
+    def costs(self, rank: int) -> "RankCosts":
+        return _costs(self.model, self.sizes(rank))
 
     @cached_property
     def chunk_layers(self) -> list[range]:
@@ -62,31 +52,23 @@ class Workload:
     def chunks_of(self, stage: int) -> range:
         return range(stage, self.layout.chunks, self.layout.pp)
 
-    def share(self, rank: int) -> "Share":
-        shares = _shares(self.model, self.layout.tp, self.layout.sep)
-        return shares[rank % len(shares)]
-
     @cached_property
     def busiest(self) -> int:
         """The rank of the first stage with the most weights and heads. Where all divides, that is rank 0."""
         return _busiest(self.model, self.layout.tp, self.layout.sep)
 
     @cached_property
-    def busiest_share(self) -> "Share":
-        return self.share(self.busiest)
-
-    @cached_property
     def shard_map(self) -> Callable[[int], ShardMap]:
-        specs = parameter_specs(self.model, self.layout.tp, self.chunk_layers)
+        specs = self.model.parameter_specs(self.layout.tp, self.chunk_layers)
         return cache(ShardPlan(specs, self.layout, self.bucket_size).map)
 
     @cached_property
     def chunk_parameters(self) -> list[int]:
         """What each chunk holds on its busiest rank, less the shard map's padding, and far quicker to get."""
-        share, hidden = self.busiest_share, self.model.hidden_size
-        counts = [len(layers) * share.layer_parameters for layers in self.chunk_layers]
-        counts[0] += share.vocabulary * hidden
-        counts[-1] += 0 if self.model.tie_word_embeddings and self.layout.pp == 1 else share.vocabulary * hidden
+        costs = self.costs(self.busiest)
+        counts = [costs.of_layers(layers).weights for layers in self.chunk_layers]
+        counts[0] += costs.embedding.weights
+        counts[-1] += 0 if self.model.head.tied and self.layout.pp == 1 else costs.head.weights
         return counts
 
     @property
@@ -114,19 +96,52 @@ class Workload:
         )
 
 
-class Share(NamedTuple):
-    """Of a layer, at one place on tp and sep."""
+class RankCosts:
+    """What a micro-batch costs one rank in each part of the model."""
 
-    projected: Heads  # Those that its matrices make.
-    attended: Heads  # Those that it attends with, after the sep ranks' trade.
-    traded: int  # The fused heads that all of its sep ranks attend with, together.
-    inner: int
-    vocabulary: int
-    layer_parameters: int
+    def __init__(self, model: Architecture, sizes: Sizes) -> None:
+        def of(part: Part | Layer | Head) -> Cost:
+            return part.cost(sizes)._replace(weights=_weights(part, sizes.tp)[sizes.tp_index])
+
+        self.embedding, self.final_norm, self.head = of(model.embedding), of(model.final_norm), of(model.head)
+        layers = [Cost()] * len(model.layers)
+        for kind, numbers in model.kinds.items():
+            cost = of(kind)
+            for number in numbers:
+                layers[number] = cost
+        fields = list(zip(*layers, strict=True))
+        self.most = Cost._make(map(max, fields))  # Of any layer, field by field.
+        self.mean = Cost._make(sum(field) / len(layers) for field in fields)
+        self._before = list(zip(*(accumulate(field, initial=0) for field in fields), strict=True))
+
+    def of_layers(self, layers: range) -> Cost:
+        return Cost._make(map(sub, self._before[layers.stop], self._before[layers.start]))
+
+
+def describe_workload(
+    settings: PlanSettings | TrainConfig, model: Architecture, layout: Layout, device: str = "cuda"
+) -> Workload:
+    """With the defaults that `plait train` would fill in."""
+    size = settings.micro_batch_size or default_micro_batch_size(device, layout, settings.seq_len)
+    return Workload(
+        model,
+        layout,
+        settings.seq_len,
+        *deal(settings.global_batch_size, layout.size(*DATA_AXES), size),
+        precision=settings.precision or ("bf16" if device == "cuda" else "fp32"),
+        recompute=settings.recompute,
+        schedule=settings.schedule_name,
+        device=device,
+        deterministic=settings.deterministic,
+        overlap=settings.overlap,
+        pp_split=tuple(settings.pp_split),
+        bucket_size=settings.bucket_size or default_bucket_size(device),
+    )
 
 
 # A search meets the same few of each again and again.
 _build_schedule = lru_cache(64)(build_schedule)
+_costs = lru_cache(1024)(RankCosts)
 
 
 @lru_cache(256)
@@ -135,22 +150,16 @@ def _assign_layers(model: Architecture, pp: int, vpp: int, seq_len: int, counts:
 
 
 @lru_cache(256)
-def _shares(model: Architecture, tp: int, sep: int) -> list[Share]:
-    """By rank: tp and sep are the fastest axes."""
-    projected = Heads.of(model.num_attention_heads, model.num_key_value_heads, tp)
-    attended = Heads.of(model.num_attention_heads, model.num_key_value_heads, tp * sep)
-    layer = [spec for spec in parameter_specs(model, tp, [range(1)]) if spec.name.startswith("model.layers.")]
-    shares = []
-    for index, (inner, vocabulary) in enumerate(
-        zip(aligned_split(model.intermediate_size, tp), aligned_split(model.vocab_size, tp), strict=True)
-    ):
-        peers = attended[index * sep :][:sep]
-        sizes = len(inner), len(vocabulary), sum(math.prod(spec.local_shape(index)) for spec in layer)
-        shares.append([Share(projected[index], heads, sum(peer.fused for peer in peers), *sizes) for heads in peers])
-    return [share for same_sep in zip(*shares, strict=True) for share in same_sep]
+def _weights(part: Part | Layer | Head, tp: int) -> list[int]:
+    """The elements that each tp rank holds."""
+    tensors = [tensor for parameter in part.parameters(tp) for tensor in parameter.tensors]
+    return [sum(math.prod(tensor.local_shape(index)) for tensor in tensors) for index in range(tp)]
 
 
 @lru_cache(256)
 def _busiest(model: Architecture, tp: int, sep: int) -> int:
-    shares = _shares(model, tp, sep)
-    return max(range(tp * sep), key=lambda rank: (shares[rank].layer_parameters, shares[rank].attended.fused))
+    def load(rank: int) -> tuple[int, int]:
+        mean = RankCosts(model, model.sizes(Layout(tp=tp, sep=sep), rank, (1, 1), "bf16", "cuda")).mean
+        return mean.weights, mean.heads
+
+    return max(range(tp * sep), key=load)

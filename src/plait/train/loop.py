@@ -49,7 +49,7 @@ def train(job_json: Any) -> None:
             taken = SelfChecks(mesh, logger.notice).of_run(job).taken()
             logger.event("fast_paths", paths=taken, text=" ".join(path for path in taken if taken[path]))
         with model_files(job, mesh.control, logger.notice) as files:
-            module = train_module_for(job.model_folder)(job, mesh, logger.notice)
+            module = train_module_for(job)(job, mesh, logger.notice)
             plan = ShardPlan(module.specs, job.layout, job.bucket_size)
             saving = Saving(config, config.output_dir, job.model.fingerprint, files, logger.saved)
             state = TrainState(plan, job.dtype, mesh, saving, logger.notice, overlap=config.overlap)

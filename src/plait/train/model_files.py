@@ -71,7 +71,7 @@ def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
             small = {name: earlier / name for name in source.files.keys() - source.shared.keys()}
             source, added = _add_files(source, _other_files(job, {}, notify) if earlier != job.saved_files else {})
             return source, {name: path for name, path in (small | added).items() if path.is_file()}
-    trace = partial(train_module_for(folder).trace, folder, notify=notify)
+    trace = partial(train_module_for(job).trace, job, notify=notify)
     if from_weights:
         reader, stored = stored_tensors(folder)
         traced = trace({key: it.shape for key, it in stored.items()})

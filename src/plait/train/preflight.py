@@ -20,7 +20,8 @@ from plait.hub.download import Commits, find_model, is_hub_id
 from plait.hub.identity import fingerprint
 from plait.launch.rendezvous import ranks_share_a_gpu
 from plait.layout.degrees import Layout
-from plait.model.train_module import train_module_for
+from plait.model.setup import Setup
+from plait.model.train_module import choose_module
 from plait.monitor.trackers import check_installed
 from plait.parallel.group import Group
 from plait.plan.advice import fit_to_memory
@@ -48,8 +49,9 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     if folder is None:
         raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
     from_weights = source is not None and not config.from_scratch
-    vocab_size = train_module_for(folder).check(config, layout, folder, from_weights, notify)
-    config = fit_to_memory(config, layout, device, folder, notify)
+    setup = Setup(config=config, layout=layout, device=device, model_folder=folder)
+    setup, vocab_size = choose_module(setup, from_weights, notify)
+    config = fit_to_memory(setup, notify)
     model = _identify(config, source, earlier)
     if preview and described:
         data = prepare_resumed(config, folder, vocab_size, notify, described, preview.trainer, commits)
@@ -61,6 +63,7 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
         layout=layout,
         device=device,
         model_folder=folder,
+        decoder_config=setup.decoder_config,
         model=model,
         data=data,
         saved_files=described,

@@ -29,7 +29,7 @@ class SelfChecks:
         """Call before the run's buffers exist: the trials need some of their memory."""
         device = self._mesh.device
         self._check_nccl()
-        for checks in train_module_for(setup.model_folder).self_checks(setup, self._mesh.rank, device):
+        for checks in train_module_for(setup).self_checks(setup, self._mesh.rank, device):
             self._run(checks)
         gc.collect()  # The trial's graphs must be gone before the run records its own, or they take cuBLAS's workspace.
         torch.cuda.empty_cache()

@@ -23,16 +23,13 @@ from plait.train.preflight import settle_precision
 from plait.train.self_checks import SelfChecks
 
 
-def check_cards(settings: VerifySettings, folder: Path, layout: Layout, ranks: Layout) -> Iterator[str]:
-    """Lines of text. The checks take their widths from `layout`, and run on `ranks`, which fits this machine."""
-    settled = fit_to_memory(settle_precision(settings, "cuda", lambda _: None), layout, "cuda", folder, lambda _: None)
-    yield f"self-checks in {settled.precision or 'bf16'} on {ranks.flags() or 'one rank'}, at the job's own widths"
-    job = {
-        "settings": settled.model_dump(mode="json"),
-        "folder": str(folder),
-        "layouts": [asdict(layout), asdict(ranks)],
-    }
-    reports = run_ranks(_check_one_card, ranks.world_size, job, timeout=settings.ddp_timeout)
+def check_cards(setup: Setup, ranks: Layout) -> Iterator[str]:
+    """Lines of text. The checks take their widths from `setup`, and run on `ranks`, which fits this machine."""
+    setup = setup.model_copy(update={"config": settle_precision(setup.config, "cuda", lambda _: None)})
+    setup.config = fit_to_memory(setup, lambda _: None)
+    yield f"self-checks in {setup.precision} on {ranks.flags() or 'one rank'}, at the job's own widths"
+    job = {"setup": setup.model_dump(mode="json"), "ranks": asdict(ranks)}
+    reports = run_ranks(_check_one_card, ranks.world_size, job, timeout=setup.config.ddp_timeout)
     for described, count in Counter(report["card"] for report in reports).items():
         yield f"{count} x {described}"
     yield f"\n{'fast path':26}{'worst relative error':>21}{'limit':>9}  result"
@@ -52,11 +49,10 @@ def fallbacks(run: Path) -> Iterator[str]:
 
 
 def _check_one_card(job: Any) -> dict[str, Any]:
-    settings = VerifySettings.model_validate(job["settings"])
+    settings = VerifySettings.model_validate(job["setup"]["config"])
+    setup = Setup.model_validate(job["setup"] | {"config": settings})
     device = claim_device("cuda", deterministic=settings.deterministic)
-    layout, ranks = (Layout(**degrees) for degrees in job["layouts"])
-    setup = Setup(config=settings, layout=layout, device="cuda", model_folder=job["folder"])
-    checks = SelfChecks(Mesh(ranks, device, settings.ddp_timeout), lambda _: None, remember=False)
+    checks = SelfChecks(Mesh(Layout(**job["ranks"]), device, settings.ddp_timeout), lambda _: None, remember=False)
     try:
         checks.of_run(setup)
     except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""Two steps of real training on a small twin of the user's job, held against the reference."""
+"""Two steps of real training on a small version of the user's job, held against the reference."""
 
 import io
 import json
@@ -25,10 +25,10 @@ from plait.hub.download import find_config, read_config
 from plait.launch.launcher import run_ranks
 from plait.launch.rendezvous import ranks_share_a_gpu
 from plait.layout.degrees import DATA_AXES, Layout, deal
-from plait.model.shapes import assign_layers
-from plait.model.train_module import train_module_for
+from plait.model.setup import Setup
+from plait.model.stages import assign_layers
+from plait.model.train_module import choose_module
 from plait.monitor.metrics import read_metrics
-from plait.plan.settings import planned_architecture
 from plait.storage.store import LocalStore
 from plait.train import loop
 from plait.train.job import Job
@@ -65,14 +65,15 @@ def verify(settings: VerifySettings, notify: Notify) -> tuple[Layout, Layout, li
 
     cards = torch.cuda.device_count() if settings.device == "cuda" else 0
     folder, layout = find_config(settings.model), settings.layout(cards or 2)
-    train_module_for(folder).check(settings, layout, folder, False, notify)
+    setup = Setup(config=settings, layout=layout, device="cuda" if cards else "cpu", model_folder=folder)
+    setup, _ = choose_module(setup, False, notify)
     small, device = _choose_ranks(settings, layout, cards, notify)
     if cards:
-        for line in check_cards(settings, folder, layout, small if device == "cuda" else Layout(sharding=cards)):
+        for line in check_cards(setup, small if device == "cuda" else Layout(sharding=cards)):
             notify(line)
     with _scratch() as scratch:
-        config = _small_run(settings, folder, layout, small, device, scratch)
-        model = reference.make_model(_small_model(settings, folder, config), scratch / "model", settings.seed)
+        config = _small_run(settings, setup, small, device, scratch)
+        model = reference.make_model(_small_model(setup, config), scratch / "model", settings.seed)
         _write_rows(config, model.config.get_text_config().vocab_size)
         with redirect_stderr(io.StringIO()):
             job = preflight(config, None, lambda _: None)
@@ -124,16 +125,15 @@ def _choose_ranks(settings: VerifySettings, layout: Layout, cards: int, notify: 
     return small, "cuda" if on_gpus else "cpu"
 
 
-def _small_run(
-    settings: VerifySettings, folder: Path, layout: Layout, small: Layout, device: str, scratch: Path
-) -> TrainConfig:
+def _small_run(settings: VerifySettings, setup: Setup, small: Layout, device: str, scratch: Path) -> TrainConfig:
+    layout = setup.layout
     data_ranks = layout.size(*DATA_AXES)
     asked = settings.micro_batch_size or default_micro_batch_size(settings.device or "cuda", layout, settings.seq_len)
     size, count = deal(settings.global_batch_size, data_ranks, asked)
     # Two rounds of the pipeline and the same remainder; and a batch that divides evenly only if the user's does.
     size, count = min(size, 2), min(count, 2 * layout.pp + count % layout.pp)
     uneven = settings.global_batch_size % data_ranks > 0
-    model = planned_architecture(folder)
+    model = None if setup.decoder_config is None else setup.architecture()
     # The split is made for the full model, whose head weighs differently.
     layers = assign_layers(model, layout, settings.seq_len, settings.pp_split) if model else []
     return TrainConfig.parse(
@@ -157,12 +157,13 @@ def _small_run(
     )
 
 
-def _small_model(settings: VerifySettings, folder: Path, run: TrainConfig) -> Config:
-    if planned_architecture(folder):
-        return shrink_decoder(read_config(folder), sum(run.pp_split), run.tp or 1, settings.seq_len, run.seq_len)
+def _small_model(setup: Setup, run: TrainConfig) -> Config:
+    folder, lengths = setup.model_folder, (setup.config.seq_len, run.seq_len)
+    if setup.decoder_config is not None:
+        return shrink_decoder(read_config(folder), setup.architecture(), sum(run.pp_split), run.tp or 1, *lengths)
     from plait.model.hf.causal_lm import load_config
 
-    return shrink_other(json.loads(load_config(folder).to_json_string(use_diff=False)), settings.seq_len, run.seq_len)
+    return shrink_other(json.loads(load_config(folder).to_json_string(use_diff=False)), *lengths)
 
 
 def _write_rows(config: TrainConfig, vocab_size: int) -> None:

@@ -1,17 +1,16 @@
-"""A small twin of a model and of a layout, with all that decides how the work is divided."""
+"""A small version of a model and of a layout, with all that decides how the work is divided."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
-from plait.model.families import Architecture, read_architecture
+from plait.model.architecture import Architecture
 
 Config = dict[str, Any]
 
-_VOCABULARY, _INNER, _HEAD_DIM, _HIDDEN = 211, 53, 16, 32
+_VOCABULARY, _HIDDEN = 211, 32
 # What other architectures call these.
 _NAMES = {
     "hidden": ("hidden_size", "n_embd", "n_embed", "d_model"),
@@ -44,29 +43,17 @@ def shrink_split(model: Architecture, counts: Sequence[int]) -> list[int]:
     """
     held = [count for count in counts if count]
     spare = min(min(held) - 1, max(held) - 2, (sum(held) - _LAYERS) // len(held))
-    cut = max(0, spare) if len(set(model.windows)) == 1 else 0
+    cut = max(0, spare) if len(model.kinds) == 1 else 0
     return [count and count - cut for count in counts]
 
 
-def shrink_decoder(config: Config, layers: int, tp: int, seq_len: int, short_len: int) -> Config:
-    """Heads, biases, tying and rotary scaling stay, and each width keeps its remainder over the tp ranks."""
-    model = read_architecture(config)
-
-    def narrowed(size: int, to: int) -> int:
-        return min(size, math.ceil(to / tp) * tp + size % tp)
-
-    sizes: Config = {
-        "num_hidden_layers": layers,
-        "vocab_size": narrowed(model.vocab_size, _VOCABULARY),
-        "intermediate_size": narrowed(model.intermediate_size, _INNER),
-        "hidden_size": math.ceil(_HIDDEN / model.num_attention_heads) * model.num_attention_heads,
-        "head_dim": min(model.head_dim, _HEAD_DIM),
-    }
-    if window := min(filter(None, model.windows), default=None):
-        sizes["sliding_window"] = window
-    if config.get("layer_types"):
-        sizes["layer_types"] = config["layer_types"][:layers]
-    return _tamed(config | sizes, seq_len, short_len)
+def shrink_decoder(config: Config, model: Architecture, layers: int, tp: int, seq_len: int, short_len: int) -> Config:
+    """Each part of the `model` says which keys of its `config` to lower. All else stays."""
+    sizes = {"num_hidden_layers": layers}
+    for part in model.parts:
+        sizes |= {key: min(size, sizes.get(key, size)) for key, size in part.shrunk(tp).items()}
+    by_layer = {key: it[:layers] for key, it in config.items() if _is_by_layer(key, it, len(model.layers))}
+    return _tamed(config | by_layer | sizes, seq_len, short_len)
 
 
 def shrink_other(config: Config, seq_len: int, short_len: int) -> Config:
@@ -88,9 +75,13 @@ def shrink_other(config: Config, seq_len: int, short_len: int) -> Config:
     for key, value in small.items():
         if key in limits and isinstance(value, int):
             small[key] = min(value, limits[key])
-        elif isinstance(value, list) and "layer" in key and len(value) == given["layers"]:
-            small[key] = value[: sizes["layers"]]
+        elif _is_by_layer(key, value, given["layers"]):
+            small[key] = config[key][: sizes["layers"]]
     return _tamed(small, seq_len, short_len)
+
+
+def _is_by_layer(key: str, value: object, layers: int) -> bool:
+    return isinstance(value, list) and "layer" in key and len(value) == layers
 
 
 def _tamed(config: Config, seq_len: int, short_len: int) -> Config:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 
 import torch
 import xxhash
@@ -12,12 +11,11 @@ from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.format.source_map import Shapes
 from plait.checkpoint.hf.pretrained import check_model
 from plait.checkpoint.hf.source_tensors import Traced
-from plait.config.train import TrainConfig
 from plait.data.batch import MicroBatches
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
-from plait.layout.degrees import AXES, DATA_AXES, Layout
+from plait.layout.degrees import AXES, DATA_AXES
 from plait.model.families import FAMILIES
 from plait.model.hf import causal_lm, names
 from plait.model.hf.loss import CausalLoss, Document, group_by_length, unpack
@@ -46,7 +44,8 @@ class HfModule:
         self._initial: dict[str, Tensor] = {}  # On rank 0, from `load_initial` until `attach`.
 
     @staticmethod
-    def check(config: TrainConfig, layout: Layout, folder: Path, has_weights: bool, notify: Notify) -> int:
+    def check(setup: Setup, has_weights: bool, notify: Notify) -> int:
+        config, layout, folder = setup.config, setup.layout, setup.model_folder
         if axis := next((axis for axis in AXES if axis not in DATA_AXES and layout.size(axis) > 1), None):
             raise PlaitError(
                 f"--{axis} is for the {', '.join(FAMILIES)} families; "
@@ -63,7 +62,8 @@ class HfModule:
         return int(model_config.get_text_config().vocab_size)
 
     @staticmethod
-    def trace(folder: Path, stored: Shapes | None, notify: Notify) -> Traced:
+    def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
+        folder = setup.model_folder
         model = causal_lm.build_meta(folder)
         frozen = dict(model.named_parameters()).keys() - causal_lm.trained_names(model)
         if stored is None:

@@ -1,0 +1,114 @@
+"""A whole model as a list of parts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from plait.layout.alignment import token_multiple
+from plait.layout.degrees import Layout
+from plait.layout.specs import ParameterSpec
+from plait.model.config import Config
+from plait.model.parts import Attention, Layer, Norm, Rotary
+from plait.model.parts.part import Parameter, Part, Sizes, full_name
+from plait.model.parts.vocabulary import Embedding, Head
+from plait.ops.widths import Widths
+
+
+@dataclass(frozen=True)
+class Architecture:
+    embedding: Embedding
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Head
+    max_position_embeddings: int
+    initializer_range: float
+
+    @classmethod
+    def of(
+        cls, config: Config, layer: Callable[[int], Layer], final_norm: Norm, *, embedding_scale: float = 1
+    ) -> "Architecture":
+        """`layer` gives the layer of each number."""
+        table = config.vocab_size, config.hidden_size
+        return cls(
+            Embedding(*table, config.pad_token_id, embedding_scale),
+            tuple(map(layer, range(config.num_hidden_layers))),
+            final_norm,
+            Head(*table, config.tie_word_embeddings),
+            config.max_position_embeddings,
+            config.initializer_range,
+        )
+
+    def __hash__(self) -> int:
+        """The planner looks a model up in its caches for every layout, and hashing each layer would be slow."""
+        return hash((len(self.layers), self.head))
+
+    @cached_property
+    def kinds(self) -> dict[Layer, list[int]]:
+        """The distinct layers, each with the numbers at which it stands."""
+        kinds: dict[Layer, list[int]] = {}
+        for number, layer in enumerate(self.layers):
+            kinds.setdefault(layer, []).append(number)
+        return kinds
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """The distinct ones, but for the head."""
+        return [*dict.fromkeys(part for layer in self.kinds for part in layer.parts), self.final_norm, self.embedding]
+
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        return [part for part in self.parts if isinstance(part, Attention)]
+
+    @cached_property
+    def rotaries(self) -> list[Rotary]:
+        return list(dict.fromkeys(part.rotary for part in self.attentions if part.rotary))
+
+    @cached_property
+    def constants(self) -> dict[str, float]:
+        """The tensors of the norms and biases, each with the value that it starts from."""
+        return {
+            full_name(tensor.name, layer): parameter.constant
+            for parameter, layer, _ in self._parameters(1, [range(len(self.layers))])
+            for tensor in parameter.tensors
+            if parameter.constant is not None
+        }
+
+    def parameter_specs(self, tp: int = 1, chunk_layers: Sequence[range] = ()) -> tuple[ParameterSpec, ...]:
+        specs: dict[str, ParameterSpec] = {}
+        for parameter, layer, chunk in self._parameters(tp, chunk_layers or [range(len(self.layers))]):
+            name = full_name(parameter.name, layer)
+            tensors = tuple(replace(tensor, name=full_name(tensor.name, layer)) for tensor in parameter.tensors)
+            earlier = specs[name].chunks if name in specs else ()  # A tied weight comes twice.
+            specs[name] = ParameterSpec(name, tensors, (*earlier, chunk), layer=layer)
+        return tuple(specs.values())
+
+    def _parameters(self, tp: int, chunk_layers: Sequence[range]) -> Iterator[tuple[Parameter, int | None, int]]:
+        """Each with its layer and its chunk."""
+        yield from ((it, None, 0) for it in self.embedding.parameters(tp))
+        of_kind = {kind: list(kind.parameters(tp)) for kind in self.kinds}
+        for chunk, layers in enumerate(chunk_layers):
+            yield from ((it, layer, chunk) for layer in layers for it in of_kind[self.layers[layer]])
+        for parameter in (*self.final_norm.parameters(tp), *self.head.parameters(tp)):
+            yield parameter, None, len(chunk_layers) - 1
+
+    def layer_flops(self, seq_len: int) -> float:
+        """Of the mean layer's forward pass, per token of a full sequence."""
+        flops = (len(numbers) * part.flops(seq_len) for kind, numbers in self.kinds.items() for part in kind.parts)
+        return sum(flops) / len(self.layers)
+
+    def training_flops(self, seq_len: int) -> float:
+        """Per token. The backward pass takes twice as many as the forward pass."""
+        return 3 * (len(self.layers) * self.layer_flops(seq_len) + self.head.flops())
+
+    def sizes(
+        self, layout: Layout, rank: int, size: tuple[int, int], precision: str, device: str, deterministic: bool = False
+    ) -> Sizes:
+        """`size` is the length of a sequence, and how many make a micro-batch."""
+        (seq_len, sequences), fp8 = size, precision == "fp8"
+        tokens = seq_len * sequences + -(seq_len * sequences) % token_multiple(layout, device, fp8)
+        place = layout.tp, layout.sep, layout.index(rank, "tp"), layout.index(rank, "sep")
+        itemsize, fused = 4 if precision == "fp32" else 2, device == "cuda" and not deterministic
+        return Sizes(*place, seq_len, tokens, self.head.hidden, itemsize, device, fused, fp8)
+
+    def widths(self, sizes: Sizes) -> Widths:
+        return Widths.union(self.head.widths(sizes), *(part.widths(sizes) for part in self.parts))

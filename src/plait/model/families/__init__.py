@@ -1,0 +1,36 @@
+"""The families that Plait's own decoder trains on every axis. Each file builds an `Architecture` from a config."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from plait.model.architecture import Architecture
+from plait.model.config import Config, explaining_refusals, resolve
+from plait.model.families import gemma3, llama, mistral, qwen2, qwen3, smollm3
+
+# By the `model_type` of config.json.
+FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "llama": llama.build,
+    "mistral": mistral.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+    "smollm3": smollm3.build,
+    "gemma3_text": gemma3.build,
+}
+# What the decoder cannot honour in these is refused. A model of any other family then trains through its own class.
+NO_FALLBACK = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def resolve_config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """This imports transformers. `build_architecture` does not."""
+    with explaining_refusals(stored["model_type"]):
+        return resolve(stored)
+
+
+def build_architecture(resolved: Mapping[str, Any]) -> Architecture:
+    with explaining_refusals(resolved["model_type"]):
+        return FAMILIES[resolved["model_type"]](Config.model_validate(resolved))
+
+
+def read_architecture(stored: Mapping[str, Any]) -> Architecture:
+    """From the contents of a config.json."""
+    return build_architecture(resolve_config(stored))

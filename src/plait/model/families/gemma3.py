@@ -1,0 +1,43 @@
+"""Gemma 3, text only: norms before and after attention and a GeGLU MLP, and local and global layers in turn."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from plait.model.architecture import Architecture
+from plait.model.config import Config
+from plait.model.parts import Attention, Layer, Mlp, Norm, QkNorm, Rotary
+
+
+def geglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.gelu(gate, approximate="tanh") * up
+
+
+def build(config: Config) -> Architecture:
+    config.require(
+        hidden_activation=("gelu_pytorch_tanh",),
+        use_bidirectional_attention=(False,),
+        attn_logit_softcapping=(),
+        final_logit_softcapping=(),
+    )
+
+    def norm(name: str) -> Norm:
+        return Norm.of(config, name, offset=1)
+
+    def layer(number: int) -> Layer:
+        window = config.window(number)
+        attention = Attention.of(
+            config,
+            Rotary.of(config, config.layer_types[number]),
+            window=window,
+            qk_norm=QkNorm(config.rms_norm_eps, offset=1),
+            scale=config.query_pre_attn_scalar**-0.5,
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+        )
+        return Layer.of(
+            [norm("input_layernorm"), attention, norm("post_attention_layernorm")],
+            [norm("pre_feedforward_layernorm"), Mlp.of(config, geglu), norm("post_feedforward_layernorm")],
+        )
+
+    return Architecture.of(config, layer, norm("model.norm"), embedding_scale=config.hidden_size**0.5)

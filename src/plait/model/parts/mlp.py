@@ -1,0 +1,76 @@
+"""The gated MLP."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from plait.layout.degrees import Layout, aligned_split
+from plait.model.config import Config
+from plait.model.parts import linear
+from plait.model.parts.part import Cost, Forward, Parameter, Part, Scope, Sizes, cuts_of, narrowed
+from plait.ops import kernels
+from plait.ops.pointwise import differentiable
+from plait.ops.widths import LinearShape, Widths
+
+_SHRUNK_WIDTH = 53
+
+
+@dataclass(frozen=True)
+class Mlp(Part):
+    hidden: int
+    inner: int
+    bias: bool
+    activation: Callable[[Tensor], Tensor] = field(repr=False)  # A plain function of [tokens, gate then up].
+
+    @classmethod
+    def of(cls, config: Config, activation: Callable[[Tensor], Tensor] | None = None, *, bias: bool = False) -> "Mlp":
+        """With no `activation` it is SwiGLU, and the config's `hidden_act` has to agree."""
+        if activation is None:
+            config.require(hidden_act=("silu", "swish"))
+        return cls(config.hidden_size, config.intermediate_size, bias, activation or kernels.swiglu)
+
+    def parameters(self, tp: int) -> Iterator[Parameter]:
+        cuts = cuts_of(aligned_split(self.inner, tp))
+        outputs = {"mlp.gate_proj": cuts, "mlp.up_proj": cuts}
+        yield from linear.column_parameters("gate_up", self.hidden, outputs, self.bias)
+        yield from linear.row_parameters("mlp.down_proj", cuts, self.hidden, self.bias)
+
+    def build(self, scope: Scope) -> Forward:
+        gate_up, activation = linear.column_linear(scope, "gate_up", self.bias), differentiable(self.activation)
+        down = linear.row_linear(scope, "mlp.down_proj", self.bias, skippable=scope.ends_layer)
+        return lambda x, run: down(activation(gate_up(x, run)), run)
+
+    def flops(self, seq_len: int) -> float:
+        return 6 * self.hidden * self.inner
+
+    def cost(self, sizes: Sizes) -> Cost:
+        width = self._width(sizes)
+        elements, matrix = sizes.segment * width, width * self.hidden
+        inner = elements * sizes.itemsize
+        # The backward pass peaks either in the activation or in gate_up's matmuls.
+        is_fused = sizes.fused and self.activation is kernels.swiglu
+        activation = 2 * inner if is_fused else elements * (24 if sizes.itemsize < 4 else 16)
+        matmul = 2 * sizes.gathered - inner
+        if sizes.copies_to_fp32:  # Both operands, and the result.
+            matmul += 8 * matrix + 8 * elements + 2 * sizes.gathered
+        if sizes.fp8:  # The weight gradient comes in bf16, from operands cast both ways round.
+            matmul += 4 * matrix + 2 * inner + sizes.gathered
+        own = Cost(
+            saved=2 * inner, temporary=max(activation, matmul), skipped_weights=matrix, skipped_tp=sizes.collective
+        )
+        return own.plus(linear.pair_cost(sizes, 2 * inner, inner))
+
+    def widths(self, sizes: Sizes) -> Widths:
+        tokens, width = sizes.segment, self._width(sizes)
+        linears = LinearShape(tokens, 2 * width, self.hidden), LinearShape(tokens, self.hidden, width)
+        return Widths(linears=linears, swiglus=((tokens, width),) if self.activation is kernels.swiglu else ())
+
+    def objection(self, layout: Layout) -> str | None:
+        return f"tp is {layout.tp}, more than the model's MLP width" if layout.tp > self.inner else None
+
+    def shrunk(self, tp: int) -> dict[str, int]:
+        return {"intermediate_size": narrowed(self.inner, _SHRUNK_WIDTH, tp)}
+
+    def _width(self, sizes: Sizes) -> int:
+        return len(aligned_split(self.inner, sizes.tp)[sizes.tp_index])

@@ -1,0 +1,87 @@
+"""Which layouts a model fits, and which layers each chunk of a pipeline gets."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from plait.errors import PlaitError
+from plait.layout.alignment import suits_flash
+from plait.layout.degrees import Layout
+from plait.model.architecture import Architecture
+
+# The embedding does no matmul, but its large gradient is cleared, reduced and applied on the first stage.
+_EMBEDDING_SHARE_OF_HEAD = 0.05
+# Of one layer, forward and backward. An H100 needs about 2 ms for these, which leaves the host time to launch the next.
+_FLOPS_THAT_HIDE_LAUNCHES = 1e12
+# CUDA graphs cannot overlap the reduction, and with more gradients than this that may cost what they save.
+_GRADIENT_BYTES_WORTH_EXPOSING = 2 << 30
+
+
+def suits_cuda_graphs(model: Architecture, layout: Layout, seq_len: int, sequences: int, gradient_bytes: int) -> bool:
+    """Whether CUDA graphs would gain, and a micro-batch needs no collective, no seeding and no loop over documents."""
+    return (
+        layout.size("pp", "tp", "sep") == 1
+        and all(suits_flash(part.dim) and not part.dropout for part in model.attentions)
+        and 3 * model.layer_flops(seq_len) * seq_len * sequences < _FLOPS_THAT_HIDE_LAUNCHES
+        and (layout.world_size == 1 or gradient_bytes <= _GRADIENT_BYTES_WORTH_EXPOSING)
+    )
+
+
+def assign_layers(model: Architecture, layout: Layout, seq_len: int, counts: Sequence[int] = ()) -> list[range]:
+    """Each chunk's layers: `counts` of them if the user chose, or else so that the stages cost the same."""
+    if not counts:
+        counts = _balance(model, layout, seq_len)
+    elif len(counts) != layout.chunks or sum(counts) != len(model.layers) or 0 in counts[1:-1]:
+        raise PlaitError(
+            f"--pp-split needs {layout.chunks} numbers (pp x vpp) that add up to the model's "
+            f"{len(model.layers)} layers; only the first and the last may be 0"
+        )
+    return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
+
+
+def _balance(model: Architecture, layout: Layout, seq_len: int) -> list[int]:
+    counts, costs = [1] * layout.chunks, [1.0] * layout.chunks
+    head = model.head.flops() / model.layer_flops(seq_len)
+    costs[0] += _EMBEDDING_SHARE_OF_HEAD * head
+    costs[-1] += head
+    for _ in range(len(model.layers) - layout.chunks):
+        # Ties go to later stages, which hold fewer micro-batches at once.
+        stage = min(reversed(range(layout.pp)), key=lambda stage: sum(costs[stage :: layout.pp]))
+        chunk = min(range(stage, layout.chunks, layout.pp), key=costs.__getitem__)
+        counts[chunk] += 1
+        costs[chunk] += 1
+    return counts
+
+
+def fits(model: Architecture, layout: Layout) -> bool:
+    return _objection(model, layout) is None
+
+
+def check_layout(model: Architecture, layout: Layout) -> None:
+    if cause := _objection(model, layout):
+        raise PlaitError(f"{cause}. The nearest layouts that work: {'; '.join(_nearest(model, layout))}")
+
+
+def _objection(model: Architecture, layout: Layout) -> str | None:
+    """Nothing has to divide. Every chunk just needs a layer, and every rank a share of each part."""
+    if layout.chunks > len(model.layers):
+        return f"pp x vpp is {layout.chunks} chunks, but the model has only {len(model.layers)} layers"
+    return next(filter(None, (part.objection(layout) for part in model.parts)), None)
+
+
+def _nearest(model: Architecture, layout: Layout) -> list[str]:
+    """Layouts on as many ranks, which give to sharding what the other axes cannot use."""
+
+    def divisors(degree: int) -> list[int]:
+        return [part for part in range(degree, 0, -1) if degree % part == 0]
+
+    ranks = layout.world_size // layout.dp
+    candidates = [
+        replace(layout, pp=pp, tp=tp, sep=sep, sharding=ranks // (pp * tp * sep), vpp=vpp if pp > 1 else 1)
+        for pp in divisors(layout.pp)
+        for tp in divisors(layout.tp)
+        for sep in divisors(layout.sep)
+        for vpp in [max(1, min(layout.vpp, len(model.layers) // pp))]
+    ]
+    working = sorted((found for found in candidates if fits(model, found)), key=lambda found: found.sharding)
+    return [found.flags() for found in working[:3]]

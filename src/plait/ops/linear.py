@@ -1,0 +1,131 @@
+"""Linear layers. They add weight gradients straight into the fp32 buffer; autograd carries only activations.
+
+Under tensor parallelism the residual stream is cut along the tokens. A column linear gathers them and gives run
+rank's features of all; a row linear sums the ranks' partial results and leaves each its own tokens again.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.data.batch import MicroBatch
+from plait.ops.matmuls import Kept, Matmuls
+from plait.parallel.comm_stream import CommStream, Wait
+from plait.parallel.group import Group
+from plait.state.reducer import Weight
+
+Gradients = tuple[Tensor | None, ...]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a layer's parts share while one micro-batch goes through it and back."""
+
+    batch: MicroBatch
+    angles: Sequence[Tensor]  # Its tokens' rows of each rotary table.
+    tp: Group
+    comm_stream: CommStream
+    matmuls: Matmuls
+    deferred: list[Callable[[], None]] | None  # Collects the weight-gradient matmuls if the schedule runs them later.
+    training: bool
+    recomputing: bool = False  # The forward pass runs again only for what the backward pass needs.
+
+    def weight_gradient(self, weight: Weight, output_gradient: Any, inputs: Kept) -> None:
+        def accumulate() -> None:
+            self.matmuls.add_weight_gradient(weight.gradient, output_gradient, inputs)
+            weight.gradient_ready()
+
+        if self.deferred is None:
+            accumulate()
+        else:
+            self.deferred.append(accumulate)
+
+    def overlapped(self, collective: Callable[[Tensor], object], tensor: Tensor) -> Wait:
+        """Start an in-place tensor-parallel collective, which overlaps the next matmul."""
+        return self.comm_stream.submit(lambda: collective(tensor)) if self.tp.size > 1 else lambda: None
+
+
+class ColumnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, run: Pass) -> Tensor:
+        ctx.weight, ctx.run = weight, run
+        product, kept = run.matmuls.forward(run.tp.concatenate(x), weight.value)
+        ctx.save_for_backward(*(kept if run.tp.size == 1 else Kept(x)))  # The other ranks' tokens are gathered again.
+        return product
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        weight, run, tp = ctx.weight, ctx.run, ctx.run.tp
+        kept = _kept(ctx)
+        inputs = tp.widen(kept.values)
+        gathered = run.overlapped(tp.all_gather, inputs)
+        prepared = run.matmuls.prepare(gradient)
+        partial = run.matmuls.input_gradient(prepared, weight.value)
+        gathered()
+        summed = run.overlapped(tp.reduce_scatter, partial)
+        run.weight_gradient(weight, prepared, Kept(inputs, kept.unit))
+        summed()
+        return tp.cut(partial), None, None
+
+
+class RowLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, run: Pass) -> Tensor:
+        ctx.weight, ctx.run = weight, run
+        product, kept = run.matmuls.forward(x, weight.value)
+        ctx.save_for_backward(*kept)
+        return run.tp.reduce_scatter(product)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        weight, run = ctx.weight, ctx.run
+        prepared = run.matmuls.prepare(run.tp.concatenate(gradient))
+        run.weight_gradient(weight, prepared, _kept(ctx))
+        return run.matmuls.input_gradient(prepared, weight.value), None, None
+
+
+class SkippedRowLinear(RowLinear):
+    """Ends a recomputed layer. Nobody reads its result, so it skips the matmul and the collective."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, run: Pass) -> Tensor:
+        ctx.weight, ctx.run = weight, run
+        ctx.save_for_backward(*Kept(x))
+        return x.new_zeros(()).expand(len(x) // run.tp.size, len(weight.value))
+
+
+def _kept(ctx: Any) -> Kept:
+    values, unit = ctx.saved_tensors
+    return Kept(values.detach(), unit)
+
+
+class Recomputed(torch.autograd.Function):
+    """Keeps only a layer's input, and runs the layer again in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: Callable[[Tensor, Pass], Tensor], run: Pass) -> Tensor:
+        ctx.layer, ctx.run = layer, run
+        ctx.save_for_backward(x)
+        return layer(x, run)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            output = ctx.layer(x, replace(ctx.run, recomputing=True))
+        return *torch.autograd.grad(output, x, gradient), None, None
+
+
+class AddBias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Weight) -> Tensor:
+        ctx.bias = bias
+        return x + bias.value
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        ctx.bias.add_gradient(gradient.sum(0, dtype=torch.float32))
+        return gradient, None
