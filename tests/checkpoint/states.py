@@ -6,6 +6,11 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file
 
+from plait.checkpoint.format.contents import list_items
+from plait.checkpoint.format.source_map import SourceMap
+from plait.checkpoint.history.record import History
+from plait.checkpoint.history.search import CheckpointSearch
+from plait.checkpoint.loading.preview import preview_resume
 from plait.checkpoint.loading.resume import restore
 from plait.checkpoint.saving.save import save_checkpoint
 from plait.checkpoint.trainer_state import TrainerState
@@ -90,6 +95,15 @@ def resume(location, plan=None, *, rank=0, dtype=torch.bfloat16, ema=False, peer
     owned = blank(plan, peers.index if peers else rank, dtype, ema)
     progress = restore(SaveSettings(**flags), location, plan, owned, peers or Group(), messages.append)
     return progress, owned, messages
+
+
+def preview(settings, run_folder):
+    return preview_resume(CheckpointSearch(settings, History(settings, run_folder, Group()), Group()))
+
+
+def items_of(plan, **flags):
+    tensors = SourceMap().covering({name: spec.shape for name, spec in plan.tensors.items()})
+    return list(list_items(SaveSettings(**flags), plan, "BF16", False, tensors))
 
 
 def resumed_step(location, plan=None, **options):

@@ -8,7 +8,7 @@ import torch
 
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.checkpointer import Checkpointer
-from plait.checkpoint.format.contents import list_items, plan_files
+from plait.checkpoint.format.contents import plan_files
 from plait.checkpoint.format.manifest import BLOCK_BYTES
 from plait.checkpoint.hf.export import export
 from plait.checkpoint.trainer_state import TrainerState
@@ -18,7 +18,7 @@ from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.state.buffers import FlatBuffers
 from plait.storage.store import LocalStore
-from tests.checkpoint.states import assert_holds, flip, resume, save, truth, world
+from tests.checkpoint.states import assert_holds, flip, items_of, resume, save, truth, world
 from tests.layout.plans import make_plan
 from tests.ranks import run_on_ranks
 
@@ -47,7 +47,7 @@ def test_writers_are_evenly_loaded(degrees):
     for rank in ranks:
         for extent in plan.map(rank).owned:
             holdings.setdefault(extent.name, []).append((rank, extent))
-    files = plan_files(list(list_items(SaveSettings(), plan, "BF16", ema=False)), holdings, len(ranks))
+    files = plan_files(items_of(plan), holdings, len(ranks))
     loads = [sum(it.entry.nbytes for file in files if file.writer == rank for it in file.items) for rank in ranks]
     assert max(loads) <= 1.01 * min(loads)
 

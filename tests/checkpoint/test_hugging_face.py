@@ -12,7 +12,6 @@ from plait.checkpoint.checkpointer import Checkpointer
 from plait.checkpoint.format import tensor_file
 from plait.checkpoint.format.description import describe_as
 from plait.checkpoint.hf.pretrained import check_model, load_model
-from plait.checkpoint.loading.preview import peek
 from plait.checkpoint.trainer_state import TrainerState
 from plait.cli.main import main
 from plait.config.checkpoint import SaveSettings
@@ -24,7 +23,7 @@ from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.parallel.group import Group
 from plait.state.buffers import FlatBuffers
 from plait.state.owned import held
-from tests.checkpoint.states import contents, flip, names, read_part, save, small_plan, truth
+from tests.checkpoint.states import contents, flip, names, preview, read_part, save, small_plan, truth
 from tests.layout.plans import indices
 
 CPU = torch.device("cpu")
@@ -83,7 +82,7 @@ def test_a_checkpoint_and_its_export_open_with_no_key_missing_or_extra(tmp_path,
     assert main(["checkpoint", "export", str(run / "checkpoint-1"), str(tmp_path / "full"), "--dtype", "fp32"]) == 0
     assert_same(open_model(tmp_path / "full"), weights, torch.float32)
     assert "model.safetensors.index.json" in names(tmp_path / "full")
-    for folder in (run / "checkpoint-1", tmp_path / "half", peek(SaveSettings(), run).copy_description()):
+    for folder in (run / "checkpoint-1", tmp_path / "half", preview(SaveSettings(), run).copy_description()):
         assert contents(folder)["generation_config.json"] == GENERATION
         assert contents(folder)["chat_template.jinja"] == b"{{ messages }}"
 

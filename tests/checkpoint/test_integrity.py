@@ -10,7 +10,6 @@ import torch
 from plait.checkpoint import tools
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format.manifest import seal
-from plait.checkpoint.loading.preview import peek
 from plait.checkpoint.saving.save import save_checkpoint
 from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
@@ -24,6 +23,7 @@ from tests.checkpoint.states import (
     contents,
     flip,
     names,
+    preview,
     put,
     resume,
     resumed_step,
@@ -132,7 +132,7 @@ def test_a_step_damaged_twice_is_set_aside_twice(run):
 
 def test_a_newer_format_stops_the_run_and_is_never_rotated_away(run):
     edit_manifest(run / "checkpoint-2", lambda fields: fields.update(version=3))
-    for look in (lambda: resume(run), lambda: peek(SaveSettings(), run)):
+    for look in (lambda: resume(run), lambda: preview(SaveSettings(), run)):
         with pytest.raises(PlaitError, match=r"version 3.*Upgrade"):
             look()
     save(run, 3, save_total_limit=1)
@@ -170,7 +170,7 @@ def test_someone_elses_checkpoint_is_refused_and_untouched(run):
     for name in ("model.safetensors", "optimizer.pt", "trainer_state.json", "manifest.json"):
         (theirs / name).write_text("{}")
     before = contents(run)
-    for act in (lambda: resume(run), lambda: peek(SaveSettings(), run), lambda: save(run, 500)):
+    for act in (lambda: resume(run), lambda: preview(SaveSettings(), run), lambda: save(run, 500)):
         with pytest.raises(PlaitError, match="not written by Plait"):
             act()
     assert contents(run) == before
@@ -250,9 +250,9 @@ def test_an_unusable_location_is_reported_before_training(tmp_path):
 @pytest.mark.parametrize("source", ["run", "run/checkpoint-2"])
 def test_resume_from_leaves_its_source_alone_and_yields_to_the_runs_own(run, tmp_path, source):
     before, flags = contents(run), {"resume_from": str(tmp_path / source)}
-    assert peek(SaveSettings(**flags), tmp_path / "new").step == resumed_step(tmp_path / "new", **flags) == 2
+    assert preview(SaveSettings(**flags), tmp_path / "new").step == resumed_step(tmp_path / "new", **flags) == 2
     save(tmp_path / "new", 3, save_total_limit=1, **flags)
-    assert peek(SaveSettings(**flags), tmp_path / "new").step == resumed_step(tmp_path / "new", **flags) == 3
+    assert preview(SaveSettings(**flags), tmp_path / "new").step == resumed_step(tmp_path / "new", **flags) == 3
     assert "--resume-from is not used" in resume(tmp_path / "new", **flags)[2][0]
     assert contents(run) == before
 
@@ -269,12 +269,12 @@ def test_resume_from_never_starts_afresh_nor_moves_anything(run, tmp_path):
 
 def test_a_changed_or_forgotten_checkpoint_dir_does_not_start_afresh(run, tmp_path):
     moved = {"checkpoint_dir": tmp_path / "moved"}
-    assert peek(SaveSettings(**moved), run).step == resumed_step(run, **moved) == 2
+    assert preview(SaveSettings(**moved), run).step == resumed_step(run, **moved) == 2
     save(tmp_path / "moved", 3)
     for flags in ({"checkpoint_dir": tmp_path / "moved-again"}, {"checkpoint_dir": tmp_path / "and-again"}):
-        assert peek(SaveSettings(**flags), run).step == resumed_step(run, **flags) == 3
+        assert preview(SaveSettings(**flags), run).step == resumed_step(run, **flags) == 3
     assert resumed_step(tmp_path / "new", **moved) == 3
-    assert peek(SaveSettings(), tmp_path / "new").step == resumed_step(tmp_path / "new") == 3
+    assert preview(SaveSettings(), tmp_path / "new").step == resumed_step(tmp_path / "new") == 3
 
 
 def test_a_run_that_comes_back_to_a_checkpoint_dir_does_not_go_back_in_time(run, tmp_path):
@@ -301,14 +301,14 @@ def test_an_earlier_checkpoint_dir_out_of_reach_stops_only_a_run_that_has_no_oth
 
 
 def test_peek_gives_a_checked_copy_of_the_description(run, tmp_path):
-    assert peek(SaveSettings(), tmp_path / "new") is None
+    assert preview(SaveSettings(), tmp_path / "new") is None
     flip(run / "checkpoint-2/tokenizer.json")
-    peeked = peek(SaveSettings(), run)
+    seen = preview(SaveSettings(), run)
     flip(run / "checkpoint-1/config.json")
     with pytest.raises(PlaitError, match=r"2/tokenizer\.json.*1/config\.json"):
-        peek(SaveSettings(), run)
+        preview(SaveSettings(), run)
     shutil.rmtree(run)
-    assert (peeked.step, peeked.trainer) == (1, {"record": {"step": 1}})
-    found = contents(peeked.copy_description())
+    assert (seen.step, seen.trainer) == (1, {"record": {"step": 1}})
+    found = contents(seen.copy_description())
     assert json.loads(found["config.json"]) == {"model_type": "toy", "dtype": "bfloat16"}
     assert found | {"config.json": MODEL_FILES["config.json"]} == MODEL_FILES

@@ -41,8 +41,8 @@ def stored_bytes(checkpoint, parts=PARTS):
 
 def shrink_segments(patch):
     """So that even these tensors stream in many pieces, over many rounds."""
-    patch.setattr(read, "SEGMENT", 320)
-    patch.setattr(write, "SEGMENT", 320)
+    patch.setattr(read, "SLICE_ELEMENTS", 320)
+    patch.setattr(write, "SLICE_ELEMENTS", 320)
     patch.setattr(write, "_ROUND_BYTES", 6000)
 
 

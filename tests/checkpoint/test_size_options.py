@@ -9,14 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plait.checkpoint.format import compress
-from plait.checkpoint.format.contents import list_items
 from plait.checkpoint.format.manifest import GROUP
 from plait.checkpoint.loading.dither import dither
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.state.owned import held, whole
-from tests.checkpoint.states import assert_holds, names, read_part, resume, save, small_plan, truth
+from tests.checkpoint.states import assert_holds, items_of, names, read_part, resume, save, small_plan, truth
 from tests.layout.plans import indices, make_plan
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -103,7 +102,7 @@ def test_int4_without_masters_is_77_percent_smaller(tmp_path):
     for number, flags in enumerate([{}, {"compress": "int4", "save_master_weights": False}]):
         save(tmp_path / str(number), 1, plan, **flags)
         sizes.append(sum(path.stat().st_size for path in (tmp_path / str(number)).rglob("*") if path.is_file()))
-        assert sizes[-1] > sum(item.entry.nbytes for item in list_items(SaveSettings(**flags), plan, "BF16", False))
+        assert sizes[-1] > sum(item.entry.nbytes for item in items_of(plan, **flags))
     assert sizes[1] <= 0.23 * sizes[0]
 
 

@@ -85,7 +85,7 @@ def assert_exports(location, out, row="master", notices=0):
 
 def _save_and_resume(top):
     """In segments that cut every tensor, and with no shared disk."""
-    peers, write.SEGMENT, read.SEGMENT = world(), 64, 64
+    peers, write.SLICE_ELEMENTS, read.SLICE_ELEMENTS = world(), 64, 64
     folder = Path(top, "ab"[peers.index // 2])
     with start_run(Path(top, f"source-{peers.index}"), folder if peers.index == 3 else Path(top, str(peers.index))):
         save(folder, 1, plan_of(tp=2, sharding=2), peers=peers, ema=True)

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from plait.checkpoint.loading.preview import peek
 from plait.checkpoint.saving import save as saving
 from plait.cli.main import main
 from plait.config.checkpoint import SaveSettings
@@ -14,7 +13,7 @@ from plait.errors import PlaitError, StoreError
 from plait.layout.degrees import Layout
 from plait.storage import object_store
 from plait.storage.opening import open_store
-from tests.checkpoint.states import MODEL_FILES, contents, names, resume, resumed_step, save
+from tests.checkpoint.states import MODEL_FILES, contents, names, preview, resume, resumed_step, save
 from tests.layout.plans import make_plan
 from tests.train.runs import Run, make_model, random_rows, write_rows
 
@@ -35,7 +34,7 @@ def test_the_manifest_goes_last_and_rotation_and_the_tools_work(s3, url, tmp_pat
         == resumed_step(tmp_path / "new", resume_from=f"{url}/checkpoint-10")
         == 10
     )
-    assert contents(peek(SaveSettings(checkpoint_dir=url), tmp_path).copy_description()).keys() == MODEL_FILES.keys()
+    assert contents(preview(SaveSettings(checkpoint_dir=url), tmp_path).copy_description()).keys() == MODEL_FILES.keys()
     assert main(["checkpoint", "verify", url]) == main(["checkpoint", "export", url, str(tmp_path / "model")]) == 0
     assert "model.safetensors" in names(tmp_path / "model")
 

@@ -14,14 +14,13 @@ import pytest
 
 from plait.checkpoint.catalog import UNFINISHED
 from plait.checkpoint.history.locations import OWNER_FILE
-from plait.checkpoint.loading.preview import peek
 from plait.checkpoint.saving import save as saving
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.host.waiting import asked_to_stop
 from plait.storage import object_store
 from plait.storage.opening import open_store
-from tests.checkpoint.states import resume, save
+from tests.checkpoint.states import preview, resume, save
 from tests.storage.s3 import BUCKET
 from tests.train.runs import Run, make_model, random_rows, write_rows
 
@@ -78,7 +77,7 @@ def test_archived_checkpoints_stand_in_the_way_of_nothing_newer(url, archive, tm
     for folder in ("checkpoint-1", "checkpoint-2"):
         archive(folder)
     archived = store.files("checkpoint-1"), store.files("checkpoint-2")
-    assert peek(SaveSettings(checkpoint_dir=url), tmp_path).step == 3
+    assert preview(SaveSettings(checkpoint_dir=url), tmp_path).step == 3
     progress, _, messages = resume(tmp_path, checkpoint_dir=url)
     assert (progress.step, messages) == (3, [])
     (message,) = save(url, 4, save_total_limit=1)

@@ -1,8 +1,8 @@
-"""The checkpoint folders that one machine sees, and their life: begun, committed, then retired or set aside.
+"""The checkpoint folders that one machine sees, and how each is begun, committed, removed or set aside.
 
-A checkpoint is committed from the moment that a whole manifest exists, on any machine; none is written before every
-file is durable on all of them. While a folder is being filled or emptied it holds a list of the files that are
-Plait's, so that a crash leaves neither something that looks damaged nor a doubt about what may be removed.
+A checkpoint is committed as soon as a whole manifest exists on any machine. No manifest is written before every file is
+durable on all of them. While a folder is being filled or emptied, it holds a list of Plait's files in it
+(`UNFINISHED`). So after a crash it is not taken for a damaged checkpoint, and it is clear what may be removed.
 """
 
 import json
@@ -18,15 +18,15 @@ from plait.errors import Damage, PlaitError
 from plait.storage.store import Store
 
 UNFINISHED = ".plait-unfinished.json"
-# What the name of a checkpoint that is set aside begins with.
-SET_ASIDE = "damaged-checkpoint-"
+# The prefixes of checkpoints that are set aside: renamed, so that nothing resumes from them or removes them.
+DAMAGED = "damaged-checkpoint-"
 ABANDONED = "abandoned-checkpoint-"  # The run was rolled back to an earlier step.
-REPLACED = "replaced-checkpoint-"  # A lossy one, for as long as the exact state of its step is being written.
+REPLACED = "replaced-checkpoint-"  # A lossy checkpoint, while the exact state of its step is written.
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)|\.checkpoint-(0|[1-9][0-9]*)\.partial")
 
 
 class Folder:
-    """One folder, as it was when first looked at."""
+    """One checkpoint's folder. Its listing and manifest are read once, and not refreshed."""
 
     def __init__(self, store: Store, name: str) -> None:
         self.store = store
@@ -58,7 +58,7 @@ class Folder:
 
     @cached_property
     def problem(self) -> str | None:
-        """Why it has no usable manifest. One from a newer Plait is not damaged, and raises."""
+        """Why its manifest is unusable, or None. A manifest from a newer Plait is not damaged, so that raises."""
         try:
             self.manifest  # noqa: B018
         except Damage as damage:
@@ -70,7 +70,15 @@ class Folder:
         return (self.is_partial or UNFINISHED in self.sizes or not self.sizes) and self.problem is not None
 
     @property
+    def is_committed(self) -> bool:
+        """A newer Plait's or an archived one does not count, so that retention never removes it."""
+        with suppress(PlaitError, PermissionError):
+            return self.problem is None
+        return False
+
+    @property
     def is_ours(self) -> bool:
+        """Whether Plait wrote it. transformers' Trainer names its folders checkpoint-N too."""
         if self.is_partial or UNFINISHED in self.sizes or not self.sizes:
             return True
         marked = (name for name in self.sizes if name == MANIFEST or ".safetensors" in name)
@@ -87,7 +95,8 @@ class Folder:
     def begin(self, files: Collection[str]) -> None:
         self.store.make_folder(self.name)
         listing, listed = self.path(UNFINISHED), json.dumps({"files": list(files)}).encode()
-        if UNFINISHED in self.store.files(self.name):  # Once a manifest, which a backup may share by a hard link.
+        # It was a manifest, which a backup may share by a hard link, so it is not written in place.
+        if UNFINISHED in self.store.files(self.name):
             self.store.put(f"{listing}.new", listed)
             self.store.rename(f"{listing}.new", listing)
         else:
@@ -113,14 +122,14 @@ class Folder:
             self.store.rename(self.name, final_name(step))
         self.store.sync_folder("")
 
-    def retire(self) -> None:
-        """Remove a committed checkpoint. Its manifest becomes the list of what to remove, which needs no free space."""
+    def remove(self) -> None:
+        """Remove a committed checkpoint. Its manifest becomes the list of files, which works even on a full disk."""
         self.store.rename(self.path(MANIFEST), self.path(UNFINISHED))
         self.store.sync_folder(self.name)
-        Folder(self.store, self.name).clear()
+        Folder(self.store, self.name).remove_unfinished()
 
-    def clear(self) -> None:
-        """Remove an unfinished checkpoint. Whatever else was put in its folder stays, and the list stays with it."""
+    def remove_unfinished(self) -> None:
+        """Remove the listed files. If the user has put others in the folder, those stay, and so does the list."""
         files = {*self._listed(), MANIFEST} & set(self.sizes)
         for file in sorted(files):
             self.store.remove(self.path(file))
@@ -141,7 +150,7 @@ class Folder:
 
     def move(self, name: str) -> None:
         if self.store.is_remote:
-            # The files that bear our mark go last, so that what a crash leaves is still known for ours.
+            # The files by which `is_ours` knows the folder go last, in case of a crash on the way.
             for file in sorted(self.sizes, key=lambda file: (file == MANIFEST, ".safetensors" in file)):
                 self.store.rename(self.path(file), f"{name}/{file}")
         else:
@@ -154,13 +163,15 @@ class Folder:
         try:
             files = json.loads(self.store.get(self.path(UNFINISHED), self.sizes[UNFINISHED]))["files"]
             return [file for file in files if is_inside(file)]
-        except (ValueError, RecursionError, TypeError, KeyError):  # Torn, so nothing was written after it.
+        except (ValueError, RecursionError, TypeError, KeyError):  # Half written, so no file came after it.
             return []
         except PermissionError:  # Archived, so it is left alone.
             return []
 
 
 class Catalog:
+    """The checkpoint folders in a store, each with its step."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.names = store.folders()
@@ -173,19 +184,23 @@ class Catalog:
         return sorted({step for step, _ in self.folders})
 
     @property
-    def set_aside(self) -> list[str]:
-        return [self.store.describe(name) for name in self.names if name.startswith(SET_ASIDE)]
+    def damaged(self) -> list[str]:
+        return [self.store.describe(name) for name in self.names if name.startswith(DAMAGED)]
 
     def at(self, step: int) -> Folder | None:
-        """The folder of a step. Of a partial and a final one, the one with more to show."""
+        """The folder of a step. If there is both a partial and a final one, that with a usable manifest."""
         folders = [folder for its_step, folder in self.folders if its_step == step]
-        if len(folders) > 1:  # Only then is a manifest read, which may be archived.
+        if len(folders) > 1:  # Sorting reads the manifests, which may be archived, so it is avoided otherwise.
             folders.sort(key=lambda folder: (bool(folder.problem), folder.is_unfinished))
         return folders[0] if folders else None
 
+    def removable(self, up_to: int) -> list[tuple[int, Folder]]:
+        """The folders up to a step, except symbolic links, which lead to files that the user keeps elsewhere."""
+        return [(step, it) for step, it in self.folders if step <= up_to and not self.store.is_link(it.name)]
+
     def refuse_foreign(self) -> None:
         for _, folder in self.folders:
-            # An archived one matters only if the run has to resume from it. A saver may be removing another.
+            # An archived folder matters only if the run resumes from it, and a saver may be removing another.
             with suppress(PermissionError, FileNotFoundError):
                 if not folder.is_ours:
                     raise PlaitError(
@@ -199,7 +214,11 @@ def final_name(step: int) -> str:
 
 
 def working_name(store: Store, step: int) -> str:
-    """Where a step is written. No folder can be renamed onto one that rotation left for a user's files' sake."""
+    """The folder in which to write a step.
+
+    Usually it is a hidden one that the commit renames. An object store cannot rename a folder, and no folder can be
+    renamed onto one that retention left in place because it holds a user's files.
+    """
     in_place = store.is_remote or UNFINISHED in store.files(final_name(step))
     return final_name(step) if in_place else f".checkpoint-{step}.partial"
 

@@ -1,4 +1,4 @@
-"""Saving and resuming by the training ranks themselves, which wait until it is done."""
+"""Blocking saves and resumes, done by the training ranks. For saves in the background, see snapshot/."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""One checkpoint as all ranks together see it. Its files may be spread over the disks of several machines."""
+"""One checkpoint as the whole job sees it. Its files may be spread over the disks of several machines."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ _NAMED_FILES = 8
 
 
 @dataclass(frozen=True)
-class Pooled:
+class GlobalView:
     name: str
     manifest: Manifest
     manifest_bytes: bytes
@@ -22,42 +22,42 @@ class Pooled:
     reader: CheckedReader | None  # Of this rank's folder, if it holds any of the files.
 
 
-def pool(folder: Folder | None, peers: Group) -> Pooled | None:
-    """Join every rank's folder of one step. Gives None if it was never committed, and raises Damage if it is not whole.
+def gather_view(folder: Folder | None, peers: Group) -> GlobalView | None:
+    """Join every rank's folder of one step: None if it was never committed, and Damage if it is not whole.
 
-    Only sizes are looked at here. Contents are checked as they are read.
+    Only the files' sizes are checked here. Their contents are checked as they are read.
     """
-    views = all_or_fail(peers, lambda: _view(folder))
-    committed = [peer for peer, view in enumerate(views) if "id" in view]
+    reports = all_or_fail(peers, lambda: _report(folder))
+    committed = [peer for peer, report in enumerate(reports) if "id" in report]
     if not committed:
-        if problems := [view["problem"] for view in views if "problem" in view]:
+        if problems := [report["problem"] for report in reports if "problem" in report]:
             raise Damage(problems[0])
         return None
-    # A machine that was away for a while may bring back the same step of a history that the others have redone.
-    source = max(committed, key=lambda peer: views[peer]["saved_at"])
-    agreeing = {peer for peer in committed if views[peer]["id"] == views[source]["id"]}
-    name = views[source]["name"]
+    # A machine that was out of the job may return with a step that the others have since redone. The newer wins.
+    source = max(committed, key=lambda peer: reports[peer]["saved_at"])
+    agreeing = {peer for peer in committed if reports[peer]["id"] == reports[source]["id"]}
+    name = reports[source]["name"]
     data = broadcast(peers, folder.manifest_bytes if folder and peers.index in agreeing else b"", source)
     manifest = folder.manifest if folder and peers.index in agreeing else Manifest.decode(data, f"{name}/{MANIFEST}")
     sizes = folder.sizes if folder and (peers.index in agreeing or peers.index not in committed) else {}
     holders = _holders(name, manifest, sizes, agreeing, peers)
     holds_any = any(peers.index in found for found in holders.values())
-    return Pooled(name, manifest, data, holders, folder.reader(manifest) if folder and holds_any else None)
+    return GlobalView(name, manifest, data, holders, folder.reader(manifest) if folder and holds_any else None)
 
 
-def check_files(pooled: Pooled, files: list[str], peers: Group) -> None:
-    """Read each of these files once, on one of its holders."""
+def check_files(view: GlobalView, files: list[str], peers: Group) -> None:
+    """Verify the checksums of these files. Each is read once, by one of the ranks that see it."""
 
     def check_mine() -> None:
         for number, file in enumerate(files):
-            holders = pooled.holders[file]
-            if pooled.reader and holders[number % len(holders)] == peers.index:
-                pooled.reader.check_file(file)
+            holders = view.holders[file]
+            if view.reader and holders[number % len(holders)] == peers.index:
+                view.reader.check_file(file)
 
     all_or_fail(peers, check_mine)
 
 
-def _view(folder: Folder | None) -> dict[str, Any]:
+def _report(folder: Folder | None) -> dict[str, Any]:
     if folder is None or folder.is_unfinished:
         return {}
     if folder.problem:
@@ -68,7 +68,7 @@ def _view(folder: Folder | None) -> dict[str, Any]:
 def _holders(
     name: str, manifest: Manifest, sizes: dict[str, int], agreeing: set[int], peers: Group
 ) -> dict[str, list[int]]:
-    # A letter for each file, since on a shared disk every rank sees every file.
+    # One letter a file keeps the message small, as on a shared disk every rank reports every file.
     letters = (
         "-" if file not in sizes else "+" if sizes[file] == it.size else "!" for file, it in manifest.files.items()
     )

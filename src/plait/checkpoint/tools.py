@@ -12,7 +12,7 @@ from plait.checkpoint.format.blocks import CheckedReader
 from plait.checkpoint.format.manifest import MANIFEST, StoredTensor
 from plait.checkpoint.format.source_map import SOURCE_MAP
 from plait.checkpoint.format.tensor_file import bytes_of
-from plait.checkpoint.loading.read import read_segments
+from plait.checkpoint.loading.read import read_slices
 from plait.errors import Damage, PlaitError
 from plait.storage.opening import open_store
 
@@ -102,7 +102,7 @@ def _compare(left: StoredTensor, right: StoredTensor, readers: tuple[CheckedRead
         return f"shapes {list(left.shape)} and {list(right.shape)}"
     same, largest, error, size = left.dtype == right.dtype, 0.0, 0.0, 0.0
     dtype = torch.complex128 if "C64" in (left.dtype, right.dtype) else torch.float64
-    for a, b in zip(read_segments(readers[0], left), read_segments(readers[1], right), strict=True):
+    for a, b in zip(read_slices(readers[0], left), read_slices(readers[1], right), strict=True):
         same = same and bytes(bytes_of(a)) == bytes(bytes_of(b))
         size += float(torch.linalg.vector_norm(a.to(dtype))) ** 2
         if not same:

@@ -1,4 +1,4 @@
-"""What is saved beside the flat buffers."""
+"""The trainer state: all that is saved beside the weights and the optimizer's buffers."""
 
 from dataclasses import dataclass, field
 from typing import Any

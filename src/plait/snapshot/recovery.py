@@ -2,20 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 
-from plait.checkpoint import retention
-from plait.checkpoint.coordination import elect_leader
+from plait.checkpoint.commit import replacing_lossy
 from plait.checkpoint.format.tensor_file import torch_name
 from plait.checkpoint.history.destination import Destination
 from plait.checkpoint.history.health import measured
 from plait.checkpoint.history.record import History
 from plait.checkpoint.saving.save import save_checkpoint
 from plait.config.checkpoint import SaveSettings
-from plait.errors import Notify, StoreError
+from plait.errors import Notify
 from plait.parallel.group import Group
 from plait.snapshot.shm_directory import ShmDirectory, SnapshotMetadata
 from plait.snapshot.slots import SlotMetadata, Slots
@@ -80,16 +78,10 @@ class Snapshot:
         progress = history.take_over(progress) if history else progress
 
         def write(store: Store, settings: SaveSettings) -> None:
-            exact, is_leader = settings.model_copy(update=_LOSSLESS), elect_leader(store, peers)
+            exact = settings.model_copy(update=_LOSSLESS)
             exact = exact if rotate else exact.model_copy(update={"save_total_limit": None})
-            retention.begin_replacement(store, progress, is_leader, peers)
-            try:
+            with replacing_lossy(store, progress, peers):
                 save_checkpoint(store, exact, plan, dtype, progress, model_files, peers, owned, notify)
-            except StoreError:
-                with suppress(StoreError):  # The next job will.
-                    retention.end_replacement(store, is_leader, peers)
-                raise
-            retention.end_replacement(store, is_leader, peers)
 
         destination.save(write, peers, notify)
 

@@ -64,7 +64,7 @@ def resume(
             notify(f"the snapshot of step {slot_metadata.step} {cause}, so it goes to disk first")
             files, rotate = checkpointer.model_files, survey.rollback is None
             snapshot.persist(job.destination, peers, notify, files, history, rotate=rotate)
-            survey = CheckpointSearch(checkpointer.settings, history, peers, lambda _: None)
+            survey = CheckpointSearch(checkpointer.settings, history, peers)
     ema = torch.empty_like(checkpointer.buffers.master, device="cpu") if has_ema else None
     progress = checkpointer.resume(ema, survey)
     step = progress.step if progress else 0

@@ -116,7 +116,7 @@ def _choose_layout(config: TrainConfig, device: str, world_size: int | None, not
 
 def _find_state(config: TrainConfig, sees_all_machines: bool) -> ResumePreview | None:
     """What the run would resume from. This is silent, since the ranks search again and report it."""
-    search = CheckpointSearch(config, History(config, config.output_dir, Group()), Group(), lambda _: None)
+    search = CheckpointSearch(config, History(config, config.output_dir, Group()), Group())
     if sees_all_machines:
         search.refuse_sharing()
     preview = peek(search)

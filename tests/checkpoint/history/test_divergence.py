@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import plait
-from plait.checkpoint.history.health import Health, spared
+from plait.checkpoint.history.health import Health, steps_to_keep
 from plait.cli.main import main
 from plait.errors import PlaitError
 from tests.checkpoint.history.mishaps import await_savers, kill_at, losses, resumed_from, steps_in
@@ -98,4 +98,4 @@ FALLING_SCALE = {"record": {"loss": 2.0, "skipped": True}, "optimizer": {"loss_s
 )
 def test_what_the_losses_alone_keep_from_rotation(records, expected):
     *older, newest = healths(records)
-    assert spared(newest, older) == expected
+    assert steps_to_keep(newest, older) == expected

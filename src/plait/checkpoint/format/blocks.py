@@ -1,4 +1,4 @@
-"""Files as runs of checksummed blocks. No byte leaves a reader unchecked, and a range costs only its own blocks."""
+"""Files with a checksum for each block. Every byte read is checked, and reading a range reads only its blocks."""
 
 import errno
 import threading
@@ -85,7 +85,7 @@ class FileReader:
             raise Damage(f"{self.describe(name)} is cut short")
 
     def pieces(self, name: str, offset: int, size: int) -> Iterator[memoryview]:
-        """A range, in pieces of which each lasts until the next."""
+        """A range, in pieces. They share one buffer, so each is valid only until the next."""
         buffer = memoryview(bytearray(min(size, 4 * BLOCK_BYTES)))
         for done in range(0, size, 4 * BLOCK_BYTES):
             self.read_into(name, offset + done, buffer[: size - done])
@@ -93,7 +93,7 @@ class FileReader:
 
 
 class _LastBlock(threading.local):
-    """Each thread's own. A block at the end of one range is mostly wanted by the next range too."""
+    """The block that a thread last read in part. The thread's next range usually starts in it."""
 
     def __init__(self) -> None:
         self.place: tuple[str, int] | None = None

@@ -1,4 +1,4 @@
-"""Which tensors a checkpoint holds, in which files, and which process writes each. Every process works out the same."""
+"""Which tensors a checkpoint holds, in which files, and who writes each. Every process computes the same plan."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from plait.checkpoint.format.manifest import MARK, Encoding, Part, StoredTensor
 from plait.checkpoint.format.regions import Region
-from plait.checkpoint.format.source_map import SourceMap, SourceTensor
+from plait.checkpoint.format.source_map import SourceTensor
 from plait.checkpoint.format.tensor_file import Entry, file_name, into_files, make_header
 from plait.config.checkpoint import SaveSettings
 from plait.layout.shard_map import Extent
@@ -25,7 +25,7 @@ Holdings = Mapping[str, Sequence[tuple[int, Extent]]]
 
 
 class Item(NamedTuple):
-    """A stored tensor, and the regions and the row of the model's tensors that it is made from."""
+    """A tensor to store, and where it comes from: `regions` of the model's tensors, in one `row` of the state."""
 
     part: Part
     entry: Entry
@@ -47,16 +47,10 @@ def model_dtype(settings: SaveSettings, precision: str) -> str:
 
 
 def list_items(
-    settings: SaveSettings,
-    plan: ShardPlan,
-    precision: str,
-    ema: bool,
-    tensors: Mapping[str, SourceTensor] | None = None,
+    settings: SaveSettings, plan: ShardPlan, precision: str, ema: bool, tensors: Mapping[str, SourceTensor]
 ) -> Iterator[Item]:
-    """Of those `tensors` that hold parameters. By default they are the plan's own."""
+    """Everything to store for those `tensors` that hold parameters: weights, masters, moments and EMA."""
     dtype, trained = model_dtype(settings, precision), plan.tensors.keys() - plan.frozen
-    if tensors is None:
-        tensors = SourceMap().covering({name: spec.shape for name, spec in plan.tensors.items()})
     for key, tensor in tensors.items():
         shape, regions, names = tensor.shape, tensor.regions, {region.name for region in tensor.regions}
         if plan.tensors.keys().isdisjoint(names):
@@ -94,14 +88,14 @@ def plan_files(items: list[Item], holdings: Holdings, writers: int, stem: str | 
 
 
 def _balance(items: list[Item], holdings: Holdings, writers: int) -> dict[Item, int]:
-    """Largest first, each to the process that holds most of it while that one has room, or else to the least loaded."""
+    """Give each item, largest first, to the process that holds most of it, or if that is full to the least loaded."""
     fair, loads, writer_of = sum(item.entry.nbytes for item in items) / writers, [0] * writers, {}
     for item in sorted(items, key=lambda item: -item.entry.nbytes):
         held: Counter[int] = Counter()
         for region in item.regions:
-            span = region.span("model")
+            bounds = region.bounds("model")
             for process, extent in holdings.get(region.name, ()):
-                held[process] += sum(piece.size for piece in extent.clip(span.start, span.stop))
+                held[process] += sum(piece.size for piece in extent.clip(bounds.start, bounds.stop))
         with_room = (process for process, _ in (+held).most_common() if loads[process] + item.entry.nbytes <= fair)
         writer = next(with_room, loads.index(min(loads)))
         writer_of[item] = writer

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,10 @@ def read_description(files: Mapping[str, Path]) -> dict[str, bytes]:
 
 
 def describe_as(files: Mapping[str, bytes], dtype: str) -> dict[str, bytes]:
-    """The same files, with a config that makes `from_pretrained` open our weights in the dtype that they have."""
-    try:
+    """The same files, with a config that names `dtype`, so that `from_pretrained` does not cast the weights."""
+    config = None
+    with suppress(KeyError, ValueError):
         config = json.loads(files["config.json"])
-    except (KeyError, ValueError):
-        return dict(files)
     if not isinstance(config, dict):
         return dict(files)
     changed = _with_dtype(config, dtype)

@@ -5,8 +5,9 @@ import math
 import re
 from typing import Any, Literal, Self
 
+import torch
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
 
 from plait.errors import Damage, PlaitError
 
@@ -16,31 +17,39 @@ LARGEST_MANIFEST = 256 << 20  # The checksums of 30 TB.
 BLOCK_BYTES = 2 << 20
 CHECKSUM_DIGITS = 16
 GROUP = 64  # Elements that share their scales in a quantized tensor.
-# Near the start of the manifest, the indexes and the tensor files, so that a folder is known for ours by any of them.
+# This stands near the start of the manifest and of each index and tensor file, so any of them shows who wrote it.
 MARK = {"written_by": "plait"}
 MARK_PATTERN = re.compile(rb'"written_by": ?"plait"')
-# Bytes per element, by safetensors' names.
-ITEM_SIZES = {
-    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2"), 1),
-    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
-    **dict.fromkeys(("U32", "I32", "F32"), 4),
-    **dict.fromkeys(("U64", "I64", "F64", "C64"), 8),
+# By safetensors' names.
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
 }
 
 Part = Literal["model", "master_weights", "optimizer", "ema"]
 Encoding = Literal["sqrt8", "sqrt4", "log8", "log4"]
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class StoredFile(_Record):
+class StoredFile(BaseModel, frozen=True):
     size: NonNegativeInt
     checksums: str  # Of each block in turn, back to back.
 
 
-class StoredTensor(_Record):
+class StoredTensor(BaseModel, frozen=True):
     """`dtype` and `shape` are the tensor's own; with an `encoding`, the file holds it as rows of bytes."""
 
     file: str
@@ -58,8 +67,8 @@ class StoredTensor(_Record):
         return stored_bytes(self.numel, self.dtype, self.encoding)
 
 
-class Manifest(_Record):
-    version: int = Field(ge=1)  # The oldest that can describe the checkpoint.
+class Manifest(BaseModel, frozen=True):
+    version: int = Field(ge=1)  # The oldest version of the format that can describe this checkpoint.
     step: NonNegativeInt
     saved_at: float  # Unix time.
     precision: str  # The dtype of the run's weights.
@@ -67,7 +76,7 @@ class Manifest(_Record):
     trainer: dict[str, Any]
     description: tuple[str, ...]  # The files that are the model's config and tokenizer.
     extras: tuple[str, ...]  # The tensors of the model that are buffers, not parameters.
-    shared: dict[str, str] = {}  # The files that other checkpoints may link to, each with the key of its contents.
+    shared: dict[str, str] = {}  # Files that other checkpoints may link to, each with a digest of its contents.
     block_bytes: int = Field(gt=0, le=64 << 20)
     files: dict[str, StoredFile]
     tensors: dict[Part, dict[str, StoredTensor]]
@@ -80,14 +89,12 @@ class Manifest(_Record):
             if len(file.checksums) != -(-file.size // self.block_bytes) * CHECKSUM_DIGITS:
                 raise ValueError(f"{name} lacks a checksum for each block")
         for name, tensor in (entry for part in self.tensors.values() for entry in part.items()):
-            known = tensor.dtype in ITEM_SIZES and tensor.file in self.files
+            known = tensor.dtype in DTYPES and tensor.file in self.files
             if not known or tensor.offset + tensor.nbytes > self.files[tensor.file].size:
                 raise ValueError(f"the tensor {name} lies in none of the files")
-        if "model" not in self.tensors or self.precision not in ITEM_SIZES:
+        if "model" not in self.tensors or self.precision not in DTYPES:
             raise ValueError("it describes no model")
-        if not {*self.description, *self.shared} <= set(self.files) or not set(self.extras) <= set(
-            self.tensors["model"]
-        ):
+        if {*self.description, *self.shared} - self.files.keys() or set(self.extras) - self.tensors["model"].keys():
             raise ValueError("it names a file or a tensor that it does not describe")
         return self
 
@@ -102,7 +109,7 @@ class Manifest(_Record):
 
     @property
     def losses(self) -> list[str]:
-        """What keeps a resume from being exact."""
+        """What was lost in saving, and so keeps a resume from being exact."""
         losses = []
         if "optimizer" not in self.tensors:
             losses.append("it has no optimizer state, so the Adam moments restart from zero")
@@ -142,7 +149,7 @@ class Manifest(_Record):
 
 
 def seal(rest: bytes) -> bytes:
-    """A manifest's first line holds the checksum of all its other lines."""
+    """Put a first line before the manifest's other lines, with their checksum."""
     return b'{"checksum": "%s",\n%s' % (checksum(rest).encode(), rest)
 
 
@@ -160,4 +167,4 @@ def row_bytes(encoding: Encoding) -> int:
 
 
 def stored_bytes(numel: int, dtype: str, encoding: Encoding | None) -> int:
-    return -(-numel // GROUP) * row_bytes(encoding) if encoding else numel * ITEM_SIZES[dtype]
+    return -(-numel // GROUP) * row_bytes(encoding) if encoding else numel * DTYPES[dtype].itemsize

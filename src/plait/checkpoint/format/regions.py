@@ -42,8 +42,8 @@ class Region(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.stored.strides == self.model.strides == (1,)
 
-    def span(self, side: Side) -> range:
-        """From its first element to its last."""
+    def bounds(self, side: Side) -> range:
+        """The range of that side's flattened tensor from the region's first element to its last."""
         offset, strides = getattr(self, side)
         last = sum((size - 1) * stride for size, stride in zip(self.shape, strides, strict=True))
         return range(offset, offset + last + 1 if self.numel else offset)
@@ -55,18 +55,18 @@ class Region(NamedTuple):
 
     def clip(self, side: Side, start: int, stop: int) -> Iterator["Region"]:
         """The part that lies in `[start, stop)` on that side."""
-        span, strides = self.span(side), getattr(self, side).strides
-        if max(start, span.start) >= min(stop, span.stop):
+        bounds, strides = self.bounds(side), getattr(self, side).strides
+        if max(start, bounds.start) >= min(stop, bounds.stop):
             return
-        if start <= span.start and span.stop <= stop:
+        if start <= bounds.start and bounds.stop <= stop:
             yield self
             return
         dim = max((dim for dim, size in enumerate(self.shape) if size > 1), key=strides.__getitem__)
         size, stride = self.shape[dim], strides[dim]
-        row = len(span) - (size - 1) * stride
+        row = len(bounds) - (size - 1) * stride
 
         def rows_before(place: int) -> int:
-            return min(size, max(0, -((span.start - place) // stride)))
+            return min(size, max(0, -((bounds.start - place) // stride)))
 
         inside = range(rows_before(start), max(rows_before(start), rows_before(stop - row + 1)))
         if inside:
@@ -87,15 +87,15 @@ class Region(NamedTuple):
         return Region(self.name, (*self.shape[:dim], len(rows), *self.shape[dim + 1 :]), *moved)
 
 
-def joint_span(regions: list[Region], side: Side) -> range:
-    spans = [region.span(side) for region in regions]
-    return range(min(span.start for span in spans), max(span.stop for span in spans))
+def joint_bounds(regions: list[Region], side: Side) -> range:
+    each = [region.bounds(side) for region in regions]
+    return range(min(it.start for it in each), max(it.stop for it in each))
 
 
 def find_regions(name: str, stored: np.ndarray, model: np.ndarray) -> list[Region]:
-    """The regions that pair element `stored[i]` with element `model[i]`. `stored` rises."""
+    """The regions that pair element `stored[i]` with element `model[i]`. `stored` must be increasing."""
     regions: list[Region] = []
-    # Each task has the first elements of boxes that are alike, and the size and strides of their dimensions.
+    # A task is a set of boxes of one shape: their first elements, and the size and strides of each dimension.
     tasks: list[tuple[np.ndarray, np.ndarray, tuple[tuple[int, int, int], ...]]] = [(stored, model, ())]
     while tasks:
         if len(regions) + len(tasks) > _MOST_REGIONS:
@@ -115,7 +115,7 @@ def find_regions(name: str, stored: np.ndarray, model: np.ndarray) -> list[Regio
 
 
 def _equal_runs(stored: np.ndarray, model: np.ndarray) -> tuple[int, int]:
-    """The length of the first run of even steps, and how many elements lie in it and in the like runs after it."""
+    """The length of the first run of constant stride, and how many elements lie in it and in equal runs after it."""
     if len(stored) == 1 or model[1] < model[0]:  # torch has no negative strides.
         return 1, 1
     stored_steps, model_steps = np.diff(stored), np.diff(model)

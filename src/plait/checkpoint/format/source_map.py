@@ -1,7 +1,7 @@
-"""What a run knows of the model that it started from: its tensors, their place in the trained model, and its files.
+"""The source map: how the tensors and files of a run's --model, its *source*, relate to the trained model.
 
-It travels as one of the model's files, so snapshots and checkpoints carry it as they carry the config.
-See docs/checkpoint-format.md.
+It is stored as one of the model's files, so snapshots and checkpoints carry it as they carry the config. See
+docs/checkpoint-format.md.
 """
 
 import base64
@@ -13,7 +13,7 @@ import safetensors.torch
 from pydantic import BaseModel, ValidationError, model_validator
 from torch import Tensor
 
-from plait.checkpoint.format.manifest import ITEM_SIZES, StoredFile, StoredTensor, is_inside
+from plait.checkpoint.format.manifest import DTYPES, StoredFile, StoredTensor, is_inside
 from plait.checkpoint.format.regions import Region
 from plait.errors import Damage
 
@@ -32,7 +32,7 @@ class SourceTensor(BaseModel, frozen=True):
 
 
 class SourceMap(BaseModel, frozen=True):
-    """A tensor of the model that no region names is stored as it is, so the empty map changes nothing."""
+    """A tensor of the model that no region names is stored under its own name, so an empty map changes nothing."""
 
     tensors: dict[str, SourceTensor] = {}
     shapes: dict[str, tuple[int, ...]] = {}  # Of the model's tensors that the regions name.
@@ -47,7 +47,7 @@ class SourceMap(BaseModel, frozen=True):
     def _check(self) -> Self:
         if outside := [name for name in (*self.shared, *self.files, *self.files.values()) if not is_inside(name)]:
             raise ValueError(f"the path {outside[0]!r} leaves the folder")
-        if unknown := {tensor.dtype for tensor in self.tensors.values()} - {None, *ITEM_SIZES}:
+        if unknown := {tensor.dtype for tensor in self.tensors.values()} - {None, *DTYPES}:
             raise ValueError(f"{unknown.pop()} is no dtype")
         return self
 
@@ -83,5 +83,5 @@ def encode_constants(tensors: dict[str, Tensor]) -> str:
 
 
 def unrounded_name(key: str) -> str:
-    """Among the constants, the source's values of a buffer that the run holds with fewer digits."""
+    """The name, among the constants, of the source's values of a buffer that the run has rounded to 16 bits."""
     return f"{key}/unrounded"

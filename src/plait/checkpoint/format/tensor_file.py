@@ -1,4 +1,4 @@
-"""The safetensors container. Its library reads and writes whole tensors; we stream ranges, so we make the headers."""
+"""The safetensors format. Its library takes whole tensors and Plait streams ranges, so headers are made here."""
 
 import json
 import math
@@ -10,27 +10,9 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.format.blocks import FileReader
-from plait.checkpoint.format.manifest import GROUP, ITEM_SIZES, Encoding, StoredTensor, row_bytes, stored_bytes
+from plait.checkpoint.format.manifest import DTYPES, GROUP, Encoding, StoredTensor, row_bytes, stored_bytes
 from plait.errors import Damage, PlaitError
 
-DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "U16": torch.uint16,
-    "I16": torch.int16,
-    "U32": torch.uint32,
-    "I32": torch.int32,
-    "U64": torch.uint64,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
 LARGEST_FILE = 4 << 30  # A larger tensor has a file to itself.
 _LARGEST_HEADER = 100_000_000  # The limit that safetensors sets.
 
@@ -70,7 +52,7 @@ def bytes_of(flat: Tensor) -> memoryview:
 
 
 def scratch(numel: int, dtype: torch.dtype) -> Tensor:
-    """A short-lived buffer. glibc reuses aligned allocations badly, so a stream of torch's own grows the heap."""
+    """A short-lived CPU buffer. It comes from numpy, since glibc reuses torch's aligned blocks badly, and grows."""
     if not numel:
         return torch.empty(0, dtype=dtype)
     return torch.from_numpy(np.empty(numel * dtype.itemsize, np.uint8)).view(dtype)
@@ -82,10 +64,10 @@ def staged(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def into_files(entries: Iterable[Entry]) -> list[list[Entry]]:
-    """Cut into files. The widest elements come first, which keeps every tensor aligned."""
+    """Divide tensors among files. Those with the widest elements come first, which keeps every tensor aligned."""
     files: list[list[Entry]] = []
     size = 0
-    for entry in sorted(entries, key=lambda entry: -(1 if entry.encoding else ITEM_SIZES[entry.dtype])):
+    for entry in sorted(entries, key=lambda entry: -(1 if entry.encoding else DTYPES[entry.dtype].itemsize)):
         if not files or size + entry.nbytes > LARGEST_FILE:
             files.append([])
             size = 0

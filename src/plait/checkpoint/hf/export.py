@@ -1,4 +1,4 @@
-"""A checkpoint as the model that its run started from, trained. It is streamed by one process."""
+"""Exporting a checkpoint with the names and files of the model that its run started from, in one process."""
 
 import secrets
 import shutil
@@ -13,10 +13,9 @@ from torch import Tensor
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format.blocks import CheckedReader
 from plait.checkpoint.format.description import describe_as, is_same_config
-from plait.checkpoint.format.manifest import Manifest, StoredTensor
+from plait.checkpoint.format.manifest import DTYPES, Manifest, StoredTensor
 from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap, SourceTensor, unrounded_name
 from plait.checkpoint.format.tensor_file import (
-    DTYPES,
     Entry,
     bytes_of,
     file_name,
@@ -28,7 +27,7 @@ from plait.checkpoint.format.tensor_file import (
     staged,
     torch_name,
 )
-from plait.checkpoint.loading.read import SEGMENT, read_segments
+from plait.checkpoint.loading.read import SLICE_ELEMENTS, read_slices
 from plait.errors import Notify, PlaitError
 from plait.storage.store import LocalStore, Sink, Store
 
@@ -81,7 +80,7 @@ def _write_model(folder: Folder, store: Store, dtype: Dtype, ema: bool, notify: 
 
 
 def _one_dtype(folder: Folder, source: SourceMap, dtype: Dtype) -> str | None:
-    """That of all the weights, or None if each is to have the source's."""
+    """The dtype of all the exported weights, or None if each is to have the one that it had in the source."""
     usual, precision = _usual_dtype(source), folder.manifest.precision
     if isinstance(dtype, torch.dtype):
         return safetensors_name(dtype)
@@ -97,18 +96,19 @@ def _choose_tensors(manifest: Manifest, source: SourceMap, asked: str | None, em
         given = source.tensors.get(key) or SourceTensor(shape=stored.shape)
         if key in extras:
             dtype = given.dtype or stored.dtype
-        elif key in source.untrained and not given.regions:  # It may be a mask, or quantized.
+        # It may be a mask or quantized, so only the usual dtype is cast.
+        elif key in source.untrained and not given.regions:
             dtype = asked if asked and stored.dtype == usual else stored.dtype
         else:
             dtype = asked or given.dtype or manifest.precision
-        # The stored model is the masters rounded, so if it has the right dtype it is the same and half as much to read.
+        # The stored model is the masters, rounded. In the wanted dtype it gives the same for half the reading.
         stored = stored if stored.dtype == dtype and not ema else best[given.same_as or key]
         if key not in source.absent:
             yield _Exported(Entry(key, dtype, stored.shape), stored, constants.get(unrounded_name(key)))
 
 
 def _usual_dtype(source: SourceMap) -> str | None:
-    """That of most of the source's weights that the model uses."""
+    """The dtype of most of the source's weights that the model uses."""
     sizes: Counter[str | None] = Counter()
     for tensor in source.tensors.values():
         sizes[tensor.dtype] += sum(region.numel for region in tensor.regions)
@@ -116,14 +116,14 @@ def _usual_dtype(source: SourceMap) -> str | None:
 
 
 def _with_config(files: dict[str, bytes], source: SourceMap, asked: str | None) -> dict[str, bytes]:
-    """In the source's dtypes the config is the source's own, unless the run's has since become another."""
+    """An export in the source's dtypes gets the source's config, byte for byte, unless the run has changed it."""
     if asked is None and source.config and is_same_config(source.config.encode(), files.get("config.json", b"")):
         return files | {"config.json": source.config.encode()}
     return describe_as(files, torch_name(DTYPES[asked or _usual_dtype(source) or "F32"]))
 
 
 def _write_tensors(reader: CheckedReader, tensors: Mapping[str, _Exported], store: Store) -> dict[str, bytes]:
-    """Returns the index, if there is need of one."""
+    """Write the tensor files. Returns the index file by its name, if there are several of them."""
     files = into_files(it.entry for it in tensors.values())
     placed: dict[str, StoredTensor] = {}
     for number, held in enumerate(files, start=1):
@@ -139,11 +139,11 @@ def _write_tensors(reader: CheckedReader, tensors: Mapping[str, _Exported], stor
 
 def _copy(reader: CheckedReader, tensor: _Exported, sink: Sink) -> None:
     entry, stored, unrounded = tensor
-    for number, values in enumerate(read_segments(reader, stored)):
+    for number, values in enumerate(read_slices(reader, stored)):
         cast = staged(values, DTYPES[entry.dtype])
         if cast is not values and entry.dtype == "F16" and bool((cast.isinf() & values.isfinite()).any()):
             raise PlaitError(f"{entry.key} has values too large for fp16; export in bf16 or fp32")
-        if unrounded is not None:  # What training has not changed gets its digits back.
-            original = unrounded.view(-1).split(SEGMENT)[number]
+        if unrounded is not None:  # Values that training has not changed get the source's full precision back.
+            original = unrounded.view(-1).split(SLICE_ELEMENTS)[number]
             cast = torch.where(original.to(values.dtype) == values, original, cast)
         sink.write(bytes_of(cast))

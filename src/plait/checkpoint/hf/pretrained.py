@@ -9,10 +9,10 @@ import torch
 
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format.blocks import FileReader
-from plait.checkpoint.format.manifest import MANIFEST, MARK_PATTERN, StoredTensor, is_inside
-from plait.checkpoint.format.tensor_file import DTYPES, index_name, read_header
+from plait.checkpoint.format.manifest import DTYPES, MANIFEST, MARK_PATTERN, StoredTensor, is_inside
+from plait.checkpoint.format.tensor_file import index_name, read_header
 from plait.checkpoint.loading.load import tensor_differences
-from plait.checkpoint.loading.read import Want, fill, read_segments
+from plait.checkpoint.loading.read import ReadRequest, fill, read_slices
 from plait.errors import Damage, PlaitError
 from plait.layout.specs import TensorSpec
 from plait.state.buffers import FlatBuffers
@@ -23,19 +23,19 @@ _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
 
 
 def check_model(folder: Path, tensors: Mapping[str, TensorSpec], ignore: Callable[[str], bool]) -> None:
-    """From the headers alone. `ignore` says which tensors may be there without being wanted."""
+    """Check names and shapes, from the headers alone. `ignore` says which unexpected tensors are allowed."""
     with _reading(folder):
         _check_fit(folder, _open(folder)[1], tensors, ignore)
 
 
 def stored_tensors(folder: Path) -> tuple[FileReader, dict[str, StoredTensor]]:
-    """As `from_pretrained` finds them: no masters, and all that is in a shard, even if the index omits it."""
+    """The tensors as `from_pretrained` finds them: no masters, and all in each shard, even what the index omits."""
     with _reading(folder):
         return _open(folder, as_served=True)
 
 
 def repeats_weights(shapes: Mapping[str, tuple[int, ...]], path: Path) -> bool:
-    """Whether a file, whatever its name, is a checkpoint's, or is mostly made of tensors of these names and shapes."""
+    """Whether a file is another copy of the weights: Plait wrote it, or most of its tensors have these `shapes`."""
     if path.suffix != ".safetensors":
         return False
     reader = FileReader(LocalStore(path.parent), "")
@@ -53,7 +53,7 @@ def are_different(folder: Path, first: str, second: str) -> bool:
     if first not in stored or second not in stored:
         return False
     with _reading(folder):
-        pairs = zip(read_segments(reader, stored[first]), read_segments(reader, stored[second]), strict=False)
+        pairs = zip(read_slices(reader, stored[first]), read_slices(reader, stored[second]), strict=False)
         return stored[first].shape != stored[second].shape or not all(torch.equal(*pair) for pair in pairs)
 
 
@@ -71,9 +71,11 @@ def load_model(folder: Path, buffers: FlatBuffers) -> None:
     with _reading(folder):
         reader, stored = _open(folder)
         _check_fit(folder, stored, buffers.plan.tensors, ignore=lambda name: True)
-        wants = [Want(stored[extent.name], extent, buffers.master) for extent in buffers.map.owned]
-        wants += [Want(stored[extent.name], extent, buffers.parameters.detach()) for extent in buffers.map.owned_frozen]
-        fill(reader, wants)
+        requests = [ReadRequest(stored[extent.name], extent, buffers.master) for extent in buffers.map.owned]
+        requests += [
+            ReadRequest(stored[extent.name], extent, buffers.parameters.detach()) for extent in buffers.map.owned_frozen
+        ]
+        fill(reader, requests)
 
 
 @contextmanager
@@ -118,9 +120,8 @@ def _open_checkpoint(folder: Folder, masters: bool) -> tuple[FileReader, dict[st
     reader = folder.reader(manifest)
     for file in sorted({tensor.file for tensor in tensors.values()}):
         if folder.sizes.get(file) != manifest.files[file].size:
-            raise Damage(
-                f"{reader.describe(file)} is {'not of the size written' if file in folder.sizes else 'missing'}"
-            )
+            fault = "not of the size written" if file in folder.sizes else "missing"
+            raise Damage(f"{reader.describe(file)} is {fault}")
     return reader, tensors
 
 

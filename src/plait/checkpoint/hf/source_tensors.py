@@ -1,4 +1,4 @@
-"""Sorting a source's tensors into those that training changes and those that are kept as they came."""
+"""Making the source map: sorting a source's tensors into those that train and those that are kept as they came."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.format.blocks import FileReader, record_of_pieces
-from plait.checkpoint.format.manifest import MARK, StoredTensor
+from plait.checkpoint.format.manifest import DTYPES, MARK, StoredTensor
 from plait.checkpoint.format.regions import Region, find_regions
 from plait.checkpoint.format.source_map import Shapes, SourceMap, SourceTensor, encode_constants, unrounded_name
-from plait.checkpoint.format.tensor_file import DTYPES, Entry, file_name, into_files, make_header
+from plait.checkpoint.format.tensor_file import Entry, file_name, into_files, make_header
 from plait.checkpoint.loading.read import read_range
 from plait.errors import Damage
 
@@ -28,7 +28,7 @@ class Traced(NamedTuple):
 
 
 def map_names(traced: Traced) -> SourceMap:
-    """For a model that no stored weights stand behind. Only tensors that are stored under other names are listed."""
+    """The map of a model trained from scratch. It lists only the tensors that are stored under other names."""
     tensors = {
         key: SourceTensor(shape=traced.stored[key], regions=regions)
         for key, regions in traced.regions.items()
@@ -40,14 +40,14 @@ def map_names(traced: Traced) -> SourceMap:
 
 
 def map_weights(traced: Traced, reader: FileReader, stored: Mapping[str, StoredTensor]) -> SourceMap:
-    """This reads the untrained tensors through, for their checksums."""
+    """The map of a model with stored weights. This reads all the untrained tensors, for their checksums."""
 
     def read(key: str) -> Tensor:
         return read_range(reader, stored[key], 0, stored[key].numel)
 
     tensors: dict[str, SourceTensor] = {}
     firsts: dict[tuple[Region, ...], str] = {}
-    # Of a tied weight's names the model's own comes first, and so has the masters and the moments.
+    # A tied weight is stored under several names. The model's own comes first, and gets the masters and moments.
     for key in sorted(traced.regions, key=lambda key: (key not in traced.shapes, key)):
         regions, shape, dtype = traced.regions[key], stored[key].shape, stored[key].dtype
         first = firsts.setdefault(regions, key) if regions else key

@@ -1,4 +1,4 @@
-"""Where a running job's saves go: to its folder wherever that is moved, and to that folder if the store fails."""
+"""Where a running job saves. It follows the run's folder if that is moved, and falls back to it if the store fails."""
 
 import os
 from collections.abc import Callable
@@ -37,7 +37,7 @@ class OpenFolder:
 
     @property
     def steady_path(self) -> Path:
-        """A path to it for this process, which holds even if it is renamed just now or from another machine."""
+        """A path to it through /proc, which stays valid if the folder is renamed, even from another machine."""
         return self._link if not self.is_gone and self._is_at(self._link) else self._path
 
     def make_again(self) -> None:
@@ -74,12 +74,12 @@ class Destination:
 
     @property
     def checkpoint_dir(self) -> str | None:
-        """The setting, as it has to read now."""
+        """--checkpoint-dir, corrected if it lay in the run's folder and that has moved."""
         given = self._settings.checkpoint_dir
         return given and self.follow(given)
 
     def follow(self, location: str) -> str:
-        """A location that lay in the run's folder has moved with it."""
+        """Where a location is now. One that lay in the run's folder has moved with it."""
         inner, folder = self.folder.inner(location), self.folder.path
         return str(folder / inner) if inner and folder != self._given else location
 
@@ -87,7 +87,11 @@ class Destination:
         self.folder.close()
 
     def save(self, write: Callable[[Store, SaveSettings], None], peers: Group, notify: Notify) -> None:
-        """A collective. A failed save stops the run, unless the run is stopping anyway and its folder took the step."""
+        """Call `write` with the store to save in. A collective.
+
+        If --checkpoint-dir fails, the step is saved in the run's folder instead, and the run stops with an error. A run
+        that is stopping anyway gets a warning.
+        """
         settings = self._settings
         if self.folder.is_gone:
             with suppress(OSError):  # The save will say what is wrong.

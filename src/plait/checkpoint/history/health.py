@@ -1,7 +1,7 @@
-"""Telling a diverged state from a sound one, so that rotation never trades the second for the first.
+"""Telling a diverged state from a healthy one, so that retention never removes the last healthy checkpoint.
 
-A step's loss shows whether the weights *before* its update were sound. What the update itself did shows at once only in
-the size of the weights.
+A step's loss shows whether the weights *before* its update were healthy. Damage done by the update itself shows at
+first only in the magnitude of the weights.
 """
 
 import math
@@ -18,20 +18,22 @@ from plait.state.owned import Owned, held
 
 KEY = "health"  # In the trainer state.
 _BLOW_UP = 4.0  # Training does not make the weights this much larger between two checkpoints.
-_ABSURD = 10.0  # No sound model's weights grow to this mean size.
+_ABSURD = 10.0  # No healthy model's weights grow to this mean size.
 _WINDOW = 50  # About this many steps make up the usual loss.
 _SAMPLES = 1024  # Of each extent.
 _NOT_FINITE = 1e300  # JSON has no infinity.
 
 
 class Health(BaseModel, frozen=True):
+    """How training had gone up to `step`. It is stored in the trainer state."""
+
     step: int = 0
     finite_step: int = 0  # The last step with a finite loss and gradient.
     sound_step: int = 0  # The last such step whose loss was not far above the usual.
     usual_loss: float = 0.0
     usual_deviation: float = 0.0
     count: int = 0  # Of the steps in those two averages.
-    data: str | None = None  # Other data has another usual loss.
+    data: str | None = None  # The data's fingerprint, since other data has another usual loss.
     magnitude: float | None = None  # The mean size of the weights, measured as they are written.
     first_magnitude: float | None = None  # Stands in for that of checkpoints which were saved without one.
 
@@ -46,7 +48,7 @@ class Health(BaseModel, frozen=True):
         return self.finite_step < self.step
 
     def after(self, trainer: Mapping[str, Any], step: int) -> Self:
-        """Take in the step whose metrics are in `trainer`."""
+        """The health after one more step, whose metrics are in `trainer`."""
         record, data = trainer.get("record", {}), trainer.get("data")
         loss, count = record.get("loss", 0.0), self.count if data == self.data else 0
         new: dict[str, Any] = {"step": step, "magnitude": None}
@@ -69,36 +71,36 @@ class Health(BaseModel, frozen=True):
         before = older.magnitude or self.first_magnitude
         return bool(before and self.magnitude and self.magnitude > _BLOW_UP * before)
 
-    def stamp(self, progress: TrainerState) -> TrainerState:
-        return replace(progress, trainer=progress.trainer | {KEY: self.model_dump()})
+    def stamp(self, state: TrainerState) -> TrainerState:
+        return replace(state, trainer=state.trainer | {KEY: self.model_dump()})
 
 
 def last_before(step: int, checkpoints: Iterable[Health]) -> Health | None:
-    """The newest checkpoint whose weights went on to make the good step `step`, or failing that, that step's own."""
-    fit = [it for it in _not_ruined(list(checkpoints)) if it.step <= step and not it.is_failing]
+    """The newest healthy checkpoint from before `step`, which the step's good loss vouches for; else its own."""
+    fit = [it for it in _not_blown_up(list(checkpoints)) if it.step <= step and not it.is_failing]
     return max(fit, key=lambda it: (it.step < step, it.step), default=None)
 
 
-def spared(newest: Health, older: Sequence[Health]) -> set[int]:
-    """The steps of the older checkpoints that the newest is no substitute for."""
+def steps_to_keep(newest: Health, older: Sequence[Health]) -> set[int]:
+    """The steps of older checkpoints that must stay, because the newest may have diverged since."""
     lapses = (step for step in (newest.finite_step, newest.sound_step) if step < newest.step)
     steps = {it.step for step in lapses if (it := last_before(step, older))}
     smallest = newest
-    for checkpoint in sorted(_not_ruined(older), key=lambda it: -it.step):
+    for checkpoint in sorted(_not_blown_up(older), key=lambda it: -it.step):
         if smallest.has_blown_up_since(checkpoint):
             steps.add(checkpoint.step)
             smallest = checkpoint
     return steps
 
 
-def _not_ruined(checkpoints: Sequence[Health]) -> list[Health]:
-    """Huge weights can give a loss that looks sound: a norm that overflows puts out zeros, and so even odds."""
+def _not_blown_up(checkpoints: Sequence[Health]) -> list[Health]:
+    """Huge weights can give a normal-looking loss: a norm that overflows puts out zeros, and so uniform odds."""
 
-    def is_ruined(it: Health) -> bool:
+    def has_blown_up(it: Health) -> bool:
         older = (other for other in checkpoints if other.step < it.step)
         return (it.magnitude or 0) > _ABSURD and any(map(it.has_blown_up_since, older))
 
-    return [it for it in checkpoints if not is_ruined(it)]
+    return [it for it in checkpoints if not has_blown_up(it)]
 
 
 def magnitude(shares: Iterable[Owned], peers: Group) -> float:
@@ -113,7 +115,7 @@ def magnitude(shares: Iterable[Owned], peers: Group) -> float:
     return mean if math.isfinite(mean) else _NOT_FINITE
 
 
-def measured(progress: TrainerState, shares: Iterable[Owned], peers: Group) -> TrainerState:
-    """With the magnitude of the weights that are about to be written. A collective."""
-    health = Health.of(progress.trainer, progress.step)
-    return health.model_copy(update={"magnitude": magnitude(shares, peers)}).stamp(progress)
+def measured(state: TrainerState, shares: Iterable[Owned], peers: Group) -> TrainerState:
+    """The state, with the magnitude of the weights added to its health. A collective."""
+    health = Health.of(state.trainer, state.step)
+    return health.model_copy(update={"magnitude": magnitude(shares, peers)}).stamp(state)

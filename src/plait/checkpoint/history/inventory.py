@@ -1,4 +1,4 @@
-"""What the manifests in a location say of their checkpoints, pooled over the job's machines."""
+"""What the manifests in a checkpoint dir say of their checkpoints, gathered from all of the job's machines."""
 
 import socket
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from plait.checkpoint.catalog import Catalog, Folder
-from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.coordination import all_or_fail, joined_or_fail
 from plait.checkpoint.format.manifest import MANIFEST
 from plait.checkpoint.history.health import Health
 from plait.checkpoint.history.lineage import Lineage, inode_of, state_digest, written_for
@@ -19,34 +19,34 @@ from plait.parallel.group import Group
 from plait.storage.store import Store
 
 
-class Found(BaseModel, frozen=True):
-    """A checkpoint. One whose manifest cannot be read has only a step."""
+class CheckpointInfo(BaseModel, frozen=True):
+    """A summary of a checkpoint. If its manifest cannot be read, it has only a step."""
 
     step: int
     saved_at: float = 0.0
     health: Health | None = None
     lineage: Lineage | None = None
     digest: str = ""
-    resume_from: str | None = None  # As the job that saved it was given it.
-    # The rest is what there is to go by without a lineage.
+    resume_from: str | None = None  # The --resume-from of the job that saved it.
+    # The rest identifies a checkpoint that an older Plait saved without a lineage.
     written_for: str | None = None
     is_logged: bool = False  # In the metrics of the run that is looking.
 
 
-class Place(NamedTuple):
-    """A location in which a run saves, or once did."""
+class CheckpointDir(NamedTuple):
+    """A folder or URL in which a run saves, or once did."""
 
     store: Store
     name: str  # The first rank's, as `canonical` spells it.
-    found: dict[int, Found]
+    found: dict[int, CheckpointInfo]
 
     @property
-    def newest(self) -> Found | None:
+    def newest(self) -> CheckpointInfo | None:
         return self.found[max(self.found)] if self.found else None
 
 
-def checkpoints_in(store: Store, history: History, peers: Group) -> dict[int, Found]:
-    """By step. A collective, in which one rank reads for all that see the same files."""
+def checkpoints_in(store: Store, history: History, peers: Group) -> dict[int, CheckpointInfo]:
+    """The checkpoints by step. A collective, in which one rank reads for all that see the same files."""
 
     def look() -> list[dict[str, Any]]:
         catalog = Catalog(store)
@@ -56,12 +56,12 @@ def checkpoints_in(store: Store, history: History, peers: Group) -> dict[int, Fo
 
     view = "" if store.is_remote else f"{socket.gethostname()} {store.location} {inode_of(Path(store.location))}"
     reads = peers.gather_json(view).index(view) == peers.index
-    seen = [Found.model_validate(it) for its in all_or_fail(peers, look if reads else list) for it in its]
+    seen = map(CheckpointInfo.model_validate, joined_or_fail(peers, look, only=reads))
     # Where machines differ about a step, the last to be saved is the one that would be loaded.
     return {found.step: found for found in sorted(seen, key=lambda found: (found.saved_at, found.is_logged))}
 
 
-def checkpoint_at(open_location: Callable[[], Store], history: History, peers: Group) -> Found | None:
+def checkpoint_at(open_location: Callable[[], Store], history: History, peers: Group) -> CheckpointInfo | None:
     """None if the location is not itself a checkpoint, or is out of reach. A collective."""
 
     def read() -> dict[str, Any] | None:
@@ -71,24 +71,24 @@ def checkpoint_at(open_location: Callable[[], Store], history: History, peers: G
         return None
 
     seen = next(filter(None, all_or_fail(peers, read)), None)
-    return Found.model_validate(seen) if seen else None
+    return CheckpointInfo.model_validate(seen) if seen else None
 
 
-def _describe(catalog: Catalog, step: int, history: History) -> Found | None:
+def _describe(catalog: Catalog, step: int, history: History) -> CheckpointInfo | None:
     try:
         if (folder := catalog.at(step)) is None or folder.is_unfinished:
             return None
         return _read(folder, history).model_copy(update={"step": step})
-    except FileNotFoundError:  # The savers of the last job have rotated it away just now.
+    except FileNotFoundError:  # The savers of the last job have removed it just now.
         return None
     except (PermissionError, PlaitError):  # Damaged, archived or of a newer format. It matters only if it is needed.
-        return Found(step=step)
+        return CheckpointInfo(step=step)
 
 
-def _read(folder: Folder, history: History) -> Found:
+def _read(folder: Folder, history: History) -> CheckpointInfo:
     trainer, step = folder.manifest.trainer, folder.manifest.step
     lineage = Lineage.of(trainer)
-    return Found(
+    return CheckpointInfo(
         step=step,
         saved_at=folder.manifest.saved_at,
         health=Health.of(trainer, step),

@@ -1,16 +1,16 @@
-"""What a running job adds to its run's history: its place in the lineage, how far it came, and how its steps went."""
+"""What a running job adds to its run's history: its place in the lineage, its last step, and the run's health."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from plait.checkpoint.coordination import all_or_fail, elect_leader
-from plait.checkpoint.history import locations
+from plait.checkpoint.coordination import all_or_fail, elect_leader, own_or_fail
 from plait.checkpoint.history.destination import Destination
 from plait.checkpoint.history.health import Health
-from plait.checkpoint.history.lineage import FolderIdentity, Lineage, Named, state_digest
+from plait.checkpoint.history.lineage import CheckpointRef, FolderIdentity, Lineage, state_digest
+from plait.checkpoint.history.locations import check_claim
 from plait.checkpoint.history.record import History, read_record
-from plait.checkpoint.history.search import CheckpointSearch, using
+from plait.checkpoint.history.search import CheckpointSearch, explaining_failures
 from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError
@@ -22,55 +22,51 @@ class JobHistory:
     def __init__(self, settings: SaveSettings, run_folder: Path, peers: Group, notify: Notify) -> None:
         """A collective."""
         self._settings, self._peers, self._notify = settings, peers, notify
-        with using(folder := LocalStore(run_folder)):
+        with explaining_failures(folder := LocalStore(run_folder)):
             all_or_fail(peers, lambda: folder.make_folder(""))
             self._keeps_record = elect_leader(folder, peers)
             self.history = History(settings, run_folder, peers)
         self.destination = Destination(settings, run_folder)
         self.health = Health()
-        self._area = ""
+        self._shm_name = ""
         self._is_written = False
 
     @property
     def settings(self) -> SaveSettings:
-        """With the paths that hold now."""
+        """The settings, with --checkpoint-dir corrected if the run's folder has moved."""
         return self._settings.model_copy(update={"checkpoint_dir": self.destination.checkpoint_dir})
 
     def start(
-        self,
-        job: str,
-        survey: CheckpointSearch,
-        resumed: TrainerState | None,
-        area: str,
-        magnitude: Callable[[], float],
+        self, job: str, search: CheckpointSearch, resumed: TrainerState | None, shm: str, magnitude: Callable[[], float]
     ) -> None:
-        """A collective. A job that changes nothing else is recorded only once it has a step to save."""
-        history, rollback, step = self.history, survey.rollback, resumed.step if resumed else 0
+        """Add this job to the lineage. A collective.
+
+        Unless the record has to change now, it is written at the job's first save. `shm` names the directory of the
+        snapshots, and `magnitude` measures the weights.
+        """
+        history, rollback, step = self.history, search.rollback, resumed.step if resumed else 0
         before = Lineage.of(resumed.trainer) if resumed else None
         kept = {it for it in (*history.lineage.kept, *(before.kept if before else ())) if it <= step}
-        if rollback and rollback.is_asked_for and survey.superseded():
+        if rollback and rollback.is_asked_for and search.superseded():
             kept.add(step)
         source = history.lineage.source
-        if resumed and self._settings.resume_from and not (history.reached or survey.newest_step):
-            source = survey.request or Named(name="", step=step, digest=state_digest(resumed.trainer))
+        if resumed and self._settings.resume_from and not (history.reached or search.newest_step):
+            source = search.request or CheckpointRef(name="", step=step, digest=state_digest(resumed.trainer))
         if resumed:
             self.health = Health.of(resumed.trainer, step)
         if resumed and not before:
             self.health = self.health.model_copy(update={"first_magnitude": magnitude()})
-        # The later steps may only be out of reach. A record that disowned them would have them set aside.
+        # The later steps may just be out of reach for now. Rewriting the record would have them set aside.
         falls_short = step < (history.reached or 0) and (history.is_recorded or not resumed)
-        history.begin_job(job, resumed, source=source, resume_from=survey.request, kept=tuple(sorted(kept)))
-        self._area = area
-        all_or_fail(
-            self._peers, lambda: self._write() if rollback or (self._is_outdated() and not falls_short) else None
-        )
-        with using(store := survey.present.store):
-            all_or_fail(
-                self._peers, lambda: None if self._peers.index else locations.check_claim(store, history.lineage)
-            )
+        history.begin_job(job, resumed, source=source, resume_from=search.request, kept=tuple(sorted(kept)))
+        self._shm_name = shm
+        is_due = own_or_fail(self._peers, lambda: bool(rollback) or (self._is_outdated() and not falls_short))
+        all_or_fail(self._peers, self._write, only=is_due)
+        with explaining_failures(store := search.present.store):
+            all_or_fail(self._peers, lambda: check_claim(store, history.lineage), only=self._peers.index == 0)
 
     def refuse_if_moved(self) -> None:
-        """A collective. Until a job has started it goes by the path, and would take a moved run for a new one."""
+        """A collective. A starting job goes by the path, and would mistake a moved run for a new one."""
         folder = self.destination.folder
         if any(self._peers.gather_json(folder.is_gone or folder.path != self.history.folder)):
             raise PlaitError(
@@ -90,11 +86,11 @@ class JobHistory:
             self._write()
         return was_gone
 
-    def observe(self, progress: TrainerState) -> None:
-        self.health = self.health.after(progress.trainer, progress.step)
+    def observe(self, state: TrainerState) -> None:
+        self.health = self.health.after(state.trainer, state.step)
 
-    def stamp(self, progress: TrainerState) -> TrainerState:
-        return self.health.stamp(self.history.stamp(progress))
+    def stamp(self, state: TrainerState) -> TrainerState:
+        return self.health.stamp(self.history.stamp(state))
 
     def follow_folder(self) -> bool:
         """Whether the run's folder has moved since the last call."""
@@ -109,9 +105,7 @@ class JobHistory:
     def way_back(self) -> str:
         """Advice for a run that has diverged. Not a collective."""
         try:
-            before = CheckpointSearch(self.settings, self.history, Group(), lambda _: None).before(
-                self.health.sound_step
-            )
+            before = CheckpointSearch(self.settings, self.history, Group()).before(self.health.sound_step)
         except PlaitError as error:
             return f"No checkpoint from before the divergence can be named: {error}"
         if before is None:
@@ -125,13 +119,13 @@ class JobHistory:
 
     def _is_outdated(self) -> bool:
         record, folder = read_record(self.history.folder), FolderIdentity.of(self.history.folder)
-        now = self.history.lineage.run, folder, self._area
+        now = self.history.lineage.run, folder, self._shm_name
         return record is None or (record.lineage.run, record.lineage.folder, record.area) != now
 
     def _write(self) -> None:
         if self._keeps_record:
             with self._writing():
-                self.history.write(self.destination.folder.steady_path, self._area)
+                self.history.write(self.destination.folder.steady_path, self._shm_name)
         self._is_written = True
 
     def _make_folder_again(self) -> None:

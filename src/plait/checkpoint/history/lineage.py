@@ -1,6 +1,7 @@
-"""Which run a state belongs to, and which jobs led up to it. Every checkpoint and snapshot carries this.
+"""A state's lineage: which run it belongs to, and which jobs led up to it. Every checkpoint and snapshot has one.
 
-A path and a step number cannot say it: folders are moved, copied and restored, and a step may be trained twice.
+A *run* is what an --output-dir holds, and a *job* is one start of it. A path and a step number would not do, because
+folders are moved, copied and restored, and after a rollback a step is trained twice.
 """
 
 import hashlib
@@ -33,7 +34,7 @@ class JobRecord(BaseModel, frozen=True):
     began: float  # Unix time.
 
 
-class Named(BaseModel, frozen=True):
+class CheckpointRef(BaseModel, frozen=True):
     """The checkpoint that --resume-from names. It has no path, so that it stays the same when its folder moves."""
 
     name: str
@@ -46,9 +47,9 @@ class Lineage(BaseModel, frozen=True):
     folder: FolderIdentity
     location: str  # Of the checkpoints, as `canonical` spells it.
     jobs: tuple[JobRecord, ...] = ()  # Oldest first. Each made the steps up to the start of the next.
-    source: Named | None = None  # Another run's checkpoint, from which this run began.
-    resume_from: Named | None = None  # As the last job was given it.
-    kept: tuple[int, ...] = ()  # The steps that the run was rolled back to, which rotation spares.
+    source: CheckpointRef | None = None  # Another run's checkpoint, from which this run began.
+    resume_from: CheckpointRef | None = None  # As the last job was given it.
+    kept: tuple[int, ...] = ()  # The steps that the run was rolled back to, which retention keeps.
 
     @classmethod
     def of(cls, trainer: Mapping[str, Any]) -> Self | None:
@@ -62,22 +63,22 @@ class Lineage(BaseModel, frozen=True):
         return Path(self.location).is_relative_to(self.folder.path)
 
     def includes(self, other: "Lineage", step: int, reached: float) -> bool:
-        """Whether the state that `other` has at `step` lies on the way to this one's step `reached`."""
+        """Whether the state that `other` had at `step` is an ancestor of this lineage's state at step `reached`."""
         maker = next((job for job in reversed(other.jobs) if job.start < step), other.jobs[0] if other.jobs else None)
         ends = [*(job.start for job in self.jobs[1:]), reached]
         return any(job == maker and step <= end for job, end in zip(self.jobs, ends, strict=False))
 
     def has_left(self, other: "Lineage", step: int, reached: float) -> bool:
-        """Whether that state is of an earlier job, and a later one went on from before it."""
+        """Whether that state is on an abandoned branch: a later job has resumed from an earlier step."""
         if not self.jobs or not other.jobs or self.jobs[-1] in other.jobs or self.includes(other, step, reached):
             return False
         return other.jobs[-1].began < self.jobs[-1].began
 
     def owns(self, other: "Lineage | None", written_for: str | None, step: int, reached: float) -> bool:
-        """Whether this run may move and remove a checkpoint in its location.
+        """Whether this run may move and remove a checkpoint in its checkpoint dir.
 
-        Besides what it saved, it owns what was copied there for it. `written_for` is the run folder that a checkpoint
-        with no lineage names.
+        It owns what it saved, and what the user copied there for it. `other` is the checkpoint's lineage. For a
+        checkpoint without one, `written_for` is the run folder that its settings name.
         """
         if other is None:
             return self.saves_in_its_folder or written_for == self.folder.path
@@ -95,7 +96,7 @@ def written_for(trainer: Mapping[str, Any]) -> str | None:
 
 
 def state_digest(trainer: Mapping[str, Any]) -> str:
-    """Tells two states of one step apart, by the step's metrics, however they are stored."""
+    """A digest of the step's metrics. It tells two states of the same step apart, however each is stored."""
     return digest(json.dumps(trainer.get("record"), sort_keys=True))
 
 
@@ -104,6 +105,7 @@ def digest(text: str) -> str:
 
 
 def canonical(location: str) -> str:
+    """One spelling for each folder or URL, so that locations can be compared."""
     location = location.removeprefix("file://")
     return location.rstrip("/") if "://" in location else os.path.realpath(os.path.expanduser(location))
 

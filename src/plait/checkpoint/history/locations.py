@@ -36,6 +36,7 @@ def note_location(settings: SaveSettings, run_folder: Path) -> None:
 
 
 def has_used(run_folder: Path, location: str) -> bool:
+    """Whether the run in that folder has ever saved in `location`."""
     return os.access(run_folder / _NOTE, os.R_OK) and location in map(canonical, _noted(run_folder))
 
 
@@ -47,11 +48,12 @@ def _noted(run_folder: Path) -> list[str]:
 
 
 def claim(store: Store, lineage: Lineage) -> None:
+    """Name this run as the owner of its checkpoint dir."""
     if not lineage.saves_in_its_folder:
         store.put(OWNER_FILE, lineage.model_dump_json(include={"run", "folder", "location"}).encode())
 
 
-def rival(store: Store, lineage: Lineage, has_checkpoints: bool) -> Path | None:
+def conflicting_run(store: Store, lineage: Lineage, has_checkpoints: bool) -> Path | None:
     """The folder of another run that uses this location, as far as this machine can see."""
     if (owner := _other_owner(store, lineage)) is None:
         return None
@@ -85,5 +87,5 @@ def _is_running(folder: Path) -> bool:
         with (folder / LOCK_FILE).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
-        return not isinstance(error, FileNotFoundError)  # Without locks there is no telling.
+        return not isinstance(error, FileNotFoundError)  # Without locks there is no telling, so assume that it runs.
     return False

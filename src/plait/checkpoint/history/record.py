@@ -1,4 +1,7 @@
-"""What a run's folder says of its past. State that lies outside it, in RAM or a store, is checked against this."""
+"""The run's record of its own lineage and progress, in its folder.
+
+Snapshots and checkpoints may lie outside that folder, so each is checked against this record before it is resumed.
+"""
 
 import json
 import math
@@ -16,7 +19,15 @@ from pydantic import BaseModel
 
 from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.history import lineage as lineages
-from plait.checkpoint.history.lineage import FolderIdentity, JobRecord, Lineage, Named, canonical, digest, inode_of
+from plait.checkpoint.history.lineage import (
+    CheckpointRef,
+    FolderIdentity,
+    JobRecord,
+    Lineage,
+    canonical,
+    digest,
+    inode_of,
+)
 from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
@@ -60,13 +71,13 @@ def locate(identity: FolderIdentity, run: str) -> Path | None:
 
 
 def is_copy(folder: Path, record: Record) -> bool:
-    """A folder that was moved to another disk counts as a copy too, since nothing shows that the original is gone."""
+    """Whether the folder is a copy of the recorded one. A move to another disk looks the same, and counts as one."""
     identity, original = record.lineage.folder, locate(record.lineage.folder, record.lineage.run)
     return not original.samefile(folder) if original else inode_of(folder) != identity.inode
 
 
 class History:
-    """The lineage of a run's folder. It is the same on every rank, and names the first rank's paths."""
+    """The lineage of a run's folder. It is the same on every rank, and has the first rank's paths."""
 
     def __init__(self, settings: SaveSettings, folder: Path, peers: Group) -> None:
         """A collective, which changes nothing. Where machines have a record each, the newest counts."""
@@ -77,9 +88,10 @@ class History:
         fresh = Lineage.model_validate(views[0]["fresh"])
         self.lineage, self.is_recorded = fresh, record is not None
         self.is_copy = any(view["is_copy"] for view in views)
-        # A folder from before lineages has only its metrics to go by.
+        # A folder that an older Plait wrote has no record, only its metrics.
         self.reached: int | None = record.reached if record else max(view["last_step"] for view in views) or None
         if record:
+            # A copy derives its id, so that each look at it gives the same one until the record is rewritten.
             run = digest(record.lineage.run + repr(fresh.folder)) if self.is_copy else record.lineage.run
             self.lineage = self._as_here(record.lineage, run)
         self.began: float = views[0]["time"]
@@ -87,24 +99,26 @@ class History:
 
     @property
     def horizon(self) -> float:
-        """The last step that this folder can have led to."""
+        """The last step that can belong to this folder's history."""
         return math.inf if self.reached is None else self.reached
 
     def includes(self, trainer: Mapping[str, Any], step: int) -> bool:
-        """Whether this folder has been through a state, given that the state is of its run or an ancestor."""
+        """Whether a state of this run or of an ancestor is part of this folder's history."""
         if other := Lineage.of(trainer):
             return self.lineage.includes(other, step, self.horizon)
         return step <= (self.lineage.jobs[0].start if self.lineage.jobs else self.horizon)
 
     def has_logged(self, trainer: Mapping[str, Any], step: int) -> bool:
-        """Whether the folder's metrics have this very step, which is all that ties it to a state with no lineage."""
+        """Whether the folder's metrics hold this very step. Nothing else ties a state without a lineage to it."""
         return self._logged.get(step) == lineages.state_digest(trainer)
 
     def adopt(self, other: Lineage, step: int, run: str) -> None:
-        """Go on, as `run`, with a run whose folder was lost."""
+        """Take over the lineage of a run whose folder was lost, under the id `run`."""
         self.lineage, self.reached = self._as_here(other, run), step
 
-    def begin_job(self, job: str, resumed: TrainerState | None, **changes: Named | tuple[int, ...] | None) -> None:
+    def begin_job(
+        self, job: str, resumed: TrainerState | None, **changes: CheckpointRef | tuple[int, ...] | None
+    ) -> None:
         """Add a job that goes on from `resumed`. Every rank must give the same."""
         step = resumed.step if resumed else 0
         before = Lineage.of(resumed.trainer) if resumed else None
@@ -112,15 +126,16 @@ class History:
         jobs.append(JobRecord(id=job, start=step, began=self.began))
         self.lineage, self.reached = self.lineage.model_copy(update={"jobs": tuple(jobs), **changes}), step
 
-    def stamp(self, progress: TrainerState) -> TrainerState:
-        return replace(progress, trainer=progress.trainer | {lineages.KEY: self.lineage.model_dump(mode="json")})
+    def stamp(self, state: TrainerState) -> TrainerState:
+        """The state with this lineage in it, for saving."""
+        return replace(state, trainer=state.trainer | {lineages.KEY: self.lineage.model_dump(mode="json")})
 
-    def take_over(self, progress: TrainerState) -> TrainerState:
-        """The same state with the same jobs, as this run's."""
-        if (other := Lineage.of(progress.trainer)) is None:
-            return progress
+    def take_over(self, state: TrainerState) -> TrainerState:
+        """The state, relabelled as this run's. Its jobs stay as they are."""
+        if (other := Lineage.of(state.trainer)) is None:
+            return state
         own = self._as_here(other, self.lineage.run)
-        return replace(progress, trainer=progress.trainer | {lineages.KEY: own.model_dump(mode="json")})
+        return replace(state, trainer=state.trainer | {lineages.KEY: own.model_dump(mode="json")})
 
     def follow(self, settings: SaveSettings, folder: Path) -> None:
         """Take note that the folder has moved."""
@@ -128,7 +143,7 @@ class History:
         self.folder, self.lineage = folder, self.lineage.model_copy(update=here)
 
     def write(self, folder: Path, area: str) -> None:
-        """Replace the record, given a path to the folder. One rank on each disk does."""
+        """Replace the record atomically. One rank on each disk calls this."""
         self.close()
         own = self.lineage.model_copy(update={"folder": FolderIdentity.of(folder)})
         rest = json.dumps({"format": _FORMAT, "area": area, "lineage": own.model_dump(mode="json")})
@@ -142,7 +157,7 @@ class History:
         self._file = os.open(folder / RECORD_FILE, os.O_WRONLY)
 
     def advance(self, step: int) -> None:
-        """Call before a step is saved anywhere. Unsynced, it outlasts whatever a snapshot outlasts."""
+        """Call before a step is saved anywhere. There is no fsync, since a snapshot would not survive a power cut."""
         self.reached = step
         if self._file is not None:
             os.pwrite(self._file, _FIRST_LINE % step, 0)

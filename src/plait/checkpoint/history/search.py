@@ -1,6 +1,6 @@
-"""The checkpoints in all the places where a run has saved: which are its own, and which it goes on from.
+"""Searching every checkpoint dir that a run has used: which checkpoints are its own, and which it resumes from.
 
-Nothing here changes a store. Every rank comes to the same answer, since each judges the same pooled facts.
+Nothing here changes a store. Every rank comes to the same answer, since each judges the same gathered facts.
 """
 
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from typing import NamedTuple
 from plait.checkpoint.catalog import ABANDONED, final_name
 from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.history.health import last_before
-from plait.checkpoint.history.inventory import Found, Place, checkpoint_at, checkpoints_in
-from plait.checkpoint.history.lineage import Named, canonical
-from plait.checkpoint.history.locations import earlier_locations, has_used, rival
+from plait.checkpoint.history.inventory import CheckpointDir, CheckpointInfo, checkpoint_at, checkpoints_in
+from plait.checkpoint.history.lineage import CheckpointRef, canonical
+from plait.checkpoint.history.locations import conflicting_run, earlier_locations, has_used
 from plait.checkpoint.history.record import History, locate, read_record
 from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError, StoreError
@@ -28,60 +28,65 @@ ROLLED_BACK_BEFORE = (
 )
 
 
-class Kin(Enum):
+class Ownership(Enum):
     OWN = auto()
     INHERITED = auto()  # Another run's, from which this one descends. It is read, and never removed.
-    ABANDONED = auto()  # This run's, but the run has gone on from an earlier step.
+    ABANDONED = auto()  # This run's, but the run has since resumed from an earlier step.
     FOREIGN = auto()
 
 
 class Rollback(NamedTuple):
     location: str
-    to: Found
-    is_asked_for: bool  # If not, the newest checkpoint has diverged.
+    to: CheckpointInfo
+    is_asked_for: bool  # By --resume-from. If not, it is because the newest checkpoint has diverged.
 
 
 class CheckpointSearch:
-    def __init__(self, settings: SaveSettings, history: History, peers: Group, notify: Notify) -> None:
+    """`present` is the dir in which the run saves now, and `places` has that and all earlier ones."""
+
+    def __init__(self, settings: SaveSettings, history: History, peers: Group, notify: Notify | None = None) -> None:
         """A collective."""
         self.settings, self.history, self._peers, self._notify = settings, history, peers, notify
         named = canonical(settings.resume_from) if settings.resume_from else ""
         self._named_location: str = peers.gather_json(named)[0]
         store = self.open(settings.location(history.folder))
-        with using(store):
-            self.present = Place(store, history.lineage.location, checkpoints_in(store, self.history, self._peers))
+        with explaining_failures(store):
+            self.present = CheckpointDir(
+                store, history.lineage.location, checkpoints_in(store, self.history, self._peers)
+            )
         self.names_present = self._names(self.present)
         self.is_adopted = self._adopt()  # Whether an empty folder has taken up the run whose checkpoints are there.
         self.places = [self.present, *self._earlier_places()]
-        self.request: Named | None = None  # If --resume-from names one checkpoint.
+        self.request: CheckpointRef | None = None  # If --resume-from names one checkpoint.
         self.names_own = False  # Whether that is one to which the run can be rolled back.
         self.rollback = self._asked_rollback() or self._rollback_from_divergence()
 
     def open(self, location: str) -> Store:
         return open_store(location, self.settings.save_timeout)
 
-    def kin(self, place: Place, found: Found) -> Kin:
+    def ownership(self, place: CheckpointDir, found: CheckpointInfo) -> Ownership:
         history, other, step = self.history, found.lineage, found.step
         mine = history.lineage.model_copy(update={"location": place.name})
         if found.health is None:  # Loading it will say what is wrong.
-            return Kin.OWN
+            return Ownership.OWN
         if mine.owns(other, found.written_for, step, history.horizon):
             has_left = other and other.run == mine.run and mine.has_left(other, step, history.horizon)
-            return Kin.ABANDONED if has_left else Kin.OWN
+            return Ownership.ABANDONED if has_left else Ownership.OWN
         if other:
-            return Kin.INHERITED if mine.includes(other, step, history.horizon) else Kin.FOREIGN
+            return Ownership.INHERITED if mine.includes(other, step, history.horizon) else Ownership.FOREIGN
         is_unnamed = found.written_for is None or (self.is_adopted and place is self.present)
         is_unnamed &= not history.is_recorded or history.includes({}, step)
-        return Kin.INHERITED if is_unnamed or found.is_logged or self._is_source(found) else Kin.FOREIGN
+        return Ownership.INHERITED if is_unnamed or found.is_logged or self._is_source(found) else Ownership.FOREIGN
 
-    def usable(self, place: Place) -> list[int]:
+    def usable(self, place: CheckpointDir) -> list[int]:
         """The steps there that the run may resume from, newest first."""
-        kinds = Kin.OWN, Kin.INHERITED
-        return sorted((step for step, it in place.found.items() if self.kin(place, it) in kinds), reverse=True)
+        kinds = Ownership.OWN, Ownership.INHERITED
+        return sorted((step for step, it in place.found.items() if self.ownership(place, it) in kinds), reverse=True)
 
-    def newest_first(self) -> list[Place]:
+    def newest_first(self) -> list[CheckpointDir]:
+        """The dirs, in the order in which to try their checkpoints."""
         steps = [max(self.usable(place), default=-1) for place in self.places]
-        if steps[0] < 0:  # It still comes first, since checkpoints that were set aside there stop the run.
+        if steps[0] < 0:  # An empty present dir still comes first, so that damaged checkpoints there stop the run.
             steps[0] = max(steps)
         return [self.places[at] for at in sorted(range(len(steps)), key=lambda at: -steps[at])]
 
@@ -91,11 +96,11 @@ class CheckpointSearch:
 
     @property
     def names_newer(self) -> bool:
-        """The checkpoint that the run was rolled back to need not lie among its own, which are then all older."""
+        """Whether --resume-from names a checkpoint of this run, kept elsewhere, that is newer than all in its dirs."""
         return self.names_own and self.request is not None and self.request.step > self.newest_step
 
-    def before(self, step: int) -> tuple[str, Found] | None:
-        """The location of the last checkpoint from before the good step `step`, and the checkpoint."""
+    def before(self, step: int) -> tuple[str, CheckpointInfo] | None:
+        """The path and the summary of the last healthy checkpoint from before `step`."""
         known = {it: (place, place.found[it]) for place in reversed(self.places) for it in self.usable(place)}
         if (health := last_before(step, (it.health for _, it in known.values() if it.health))) is None:
             return None
@@ -105,12 +110,14 @@ class CheckpointSearch:
     def refuse_sharing(self) -> None:
         """A collective. Stop a run that would save among another run's checkpoints."""
         place = self.present
-        with using(place.store):
-            folder = all_or_fail(self._peers, lambda: None if self._peers.index else self._rival())[0]
+        with explaining_failures(place.store):
+            folder = all_or_fail(self._peers, self._conflicting_run, only=self._peers.index == 0)[0]
         newest = place.newest
-        kin = self.kin(place, newest) if newest else None
-        in_the_way = kin == Kin.INHERITED and self.rollback and newest and newest.step > self.rollback.to.step
-        if not (folder or kin == Kin.FOREIGN or (in_the_way and newest and newest.lineage)):
+        ownership = self.ownership(place, newest) if newest else None
+        in_the_way = (
+            ownership == Ownership.INHERITED and self.rollback and newest and newest.step > self.rollback.to.step
+        )
+        if not (folder or ownership == Ownership.FOREIGN or (in_the_way and newest and newest.lineage)):
             return
         if newest:
             folder = folder or (newest.lineage.folder.path if newest.lineage else newest.written_for)
@@ -126,7 +133,7 @@ class CheckpointSearch:
         )
 
     def refuse_starting_over(self) -> None:
-        """With no state to resume: a copy whose checkpoints the original has rotated away must not begin at step 0."""
+        """For when nothing can be resumed. A copied run whose checkpoints the original has removed must not restart."""
         for place in (place for place in self.places if place.found and self.history.reached):
             raise PlaitError(
                 f"{self.history.folder} came as far as step {self.history.reached}, but {place.store.location} now has "
@@ -134,12 +141,12 @@ class CheckpointSearch:
                 f"--resume-from {place.store.location}; to start again from step 0, choose another --output-dir"
             )
 
-    def superseded(self) -> list[tuple[Place, int]]:
+    def superseded(self) -> list[tuple[CheckpointDir, int]]:
         """The checkpoints that the rollback sets aside, newest first."""
         assert self.rollback is not None
         to = self.rollback.to
 
-        def leads_there(found: Found) -> bool:
+        def leads_there(found: CheckpointInfo) -> bool:
             if found.step >= to.step:
                 return (found.step, found.digest) == (to.step, to.digest)
             return not (to.lineage and found.lineage) or to.lineage.includes(found.lineage, found.step, to.step)
@@ -152,13 +159,18 @@ class CheckpointSearch:
         ]
         return sorted(later, key=lambda it: -it[1])
 
-    def notices(self, place: Place, step: int) -> Iterator[str]:
+    def notices(self, place: CheckpointDir, step: int) -> Iterator[str]:
         """What the user should know of resuming from this checkpoint."""
         history, found, path = self.history, place.found[step], place.store.describe(final_name(step))
         other = found.lineage
         is_same_run = other.run == history.lineage.run if other else not history.is_recorded
+        is_ancestor = other and history.lineage.includes(other, step, history.horizon)
         if self.is_adopted:
-            fate = "" if self.kin(place, found) == Kin.OWN else ". Another folder saved those, so rotation leaves them"
+            fate = (
+                ""
+                if self.ownership(place, found) == Ownership.OWN
+                else ". Another folder saved those, so retention leaves them"
+            )
             where = place.store.location
             yield f"{history.folder} is empty, so it takes up the run whose checkpoints are in {where}{fate}"
         elif history.reached and step > history.reached and is_same_run:
@@ -167,29 +179,27 @@ class CheckpointSearch:
                 f"backup, but the run went on to {path}, which is resumed. To go back, name an earlier checkpoint in "
                 "--resume-from"
             )
-        elif (
-            other
-            and history.lineage.jobs
-            and not (is_same_run or history.lineage.includes(other, step, history.horizon))
-        ):
+        elif other and history.lineage.jobs and not (is_same_run or is_ancestor):
             yield f"warning: {path} is not in this folder's history, but from the run in {other.folder.path}"
         if self.names_own:
             yield ROLLED_BACK_BEFORE
         elif self.settings.resume_from and self._named_location != place.name:
             yield "--resume-from is not used, because this run has a checkpoint of its own"
 
-    def _may_move(self, place: Place, found: Found) -> bool:
-        """A checkpoint with no lineage may well be the run's own, so it is not left in the way of the run's saves."""
-        kin = self.kin(place, found)
-        return kin == Kin.OWN or (kin == Kin.INHERITED and not found.lineage and place is self.present)
+    def _may_move(self, place: CheckpointDir, found: CheckpointInfo) -> bool:
+        """A checkpoint without a lineage may well be the run's own, so it too makes way for the run's saves."""
+        ownership = self.ownership(place, found)
+        return ownership == Ownership.OWN or (
+            ownership == Ownership.INHERITED and not found.lineage and place is self.present
+        )
 
-    def _rival(self) -> str | None:
+    def _conflicting_run(self) -> str | None:
         place, lineage = self.present, self.history.lineage
         if lineage.saves_in_its_folder:
             return None
-        if folder := rival(place.store, lineage, bool(place.found)):
+        if folder := conflicting_run(place.store, lineage, bool(place.found)):
             return str(folder)
-        # A run that saves within its own folder leaves no claim, so its record has to speak for it.
+        # A run that saves within its own folder writes no owner file, so its record is looked for instead.
         for folder in () if place.store.is_remote else (Path(place.name), *Path(place.name).parents):
             other = record.lineage if (record := read_record(folder)) else lineage
             if other.run != lineage.run and place.name in (str(folder), other.location):
@@ -199,16 +209,16 @@ class CheckpointSearch:
             return newest.written_for if has_used(Path(newest.written_for or ""), place.name) else None
         return None
 
-    def _is_source(self, found: Found) -> bool:
+    def _is_source(self, found: CheckpointInfo) -> bool:
         """Whether the run began from this checkpoint, which has no lineage."""
         source = self.history.lineage.source
         return source is not None and (source.step, source.digest) == (found.step, found.digest)
 
     def _adopt(self) -> bool:
-        """An empty folder takes up a run whose own is gone, as after the loss of a machine.
+        """Let an empty folder take over a run whose own folder is gone, as after the loss of a machine.
 
-        It becomes that run if it has its path or names it. Otherwise only the command ties the two, which
-        `plait train` checks, so it goes on as a descendant, and removes nothing.
+        It becomes that run if it has the same path, or if --resume-from names the checkpoints. Otherwise only the same
+        command ties the two, which `plait train` checks. It then goes on as a descendant, and removes nothing.
         """
         history, readable = self.history, [it for it in self.present.found.values() if it.health]
         if (history.is_recorded and history.reached) or history.lineage.saves_in_its_folder or not readable:
@@ -225,25 +235,28 @@ class CheckpointSearch:
             history.adopt(other, newest.step, other.run if is_same_run else history.lineage.run)
         return is_empty
 
-    def _names(self, place: Place) -> bool:
+    def _names(self, place: CheckpointDir) -> bool:
         """Whether --resume-from is this place or something in it."""
         return f"{self._named_location}/".startswith(f"{place.name}/")
 
-    def _earlier_places(self) -> Iterator[Place]:
+    def _earlier_places(self) -> Iterator[CheckpointDir]:
         peers, folder = self._peers, self.history.folder
         lists = all_or_fail(peers, lambda: [(it, canonical(it)) for it in earlier_locations(self.settings, folder)])
-        # The first rank's list counts. A machine whose own is as long keeps that, since its paths may differ.
+        # The first rank's list decides. A machine whose own list is as long uses that, since its paths may differ.
         mine = lists[peers.index] if len(lists[peers.index]) == len(lists[0]) else lists[0]
         for (location, _), (_, name) in zip(mine, lists[0], strict=True):
             if name == self.present.name:
                 continue
             try:
-                yield Place(store := self.open(location), name, checkpoints_in(store, self.history, self._peers))
+                yield CheckpointDir(
+                    store := self.open(location), name, checkpoints_in(store, self.history, self._peers)
+                )
             except PlaitError as error:
                 problem = f"cannot look for checkpoints in {location}, where this run saved before ({error})"
                 if not self.present.found:
-                    raise StoreError(f"{problem}. Mend that, or use another --output-dir to start again.") from None
-                self._notify(problem)
+                    raise StoreError(f"{problem}. Fix that, or use another --output-dir to start again.") from None
+                if self._notify:
+                    self._notify(problem)
 
     def _asked_rollback(self) -> Rollback | None:
         """--resume-from with a checkpoint of the run itself rolls it back, unless the last job had the same flag."""
@@ -264,22 +277,22 @@ class CheckpointSearch:
                     f"The steps saved in {within[0].store.location} are: {steps}"
                 )
             return None
-        self.request, other = Named(name=name, step=named.step, digest=named.digest), named.lineage
+        self.request, other = CheckpointRef(name=name, step=named.step, digest=named.digest), named.lineage
         is_ancestor = other and self.request != mine.source and mine.includes(other, named.step, self.history.horizon)
         self.names_own = bool(
             (other.run == mine.run if other else named.written_for == mine.folder.path)
             or is_ancestor
-            or any(self.kin(place, named) != Kin.FOREIGN for place in within)
+            or any(self.ownership(place, named) != Ownership.FOREIGN for place in within)
         )
         is_done = self.request == last or (had_the_flag and newest and not newest.lineage)
         return Rollback(location, named, is_asked_for=True) if self.names_own and not is_done else None
 
-    def _newest(self) -> Found | None:
+    def _newest(self) -> CheckpointInfo | None:
         step = self.newest_step
         return next((place.found[step] for place in self.places if step in self.usable(place)), None)
 
     def _rollback_from_divergence(self) -> Rollback | None:
-        """Only when there is no doubt: the steps fail, and the weights have blown up or the user names the way back."""
+        """Only when there is no doubt: the steps fail, and the weights have blown up or --resume-from agrees."""
         health = newest.health if (newest := self._newest()) else None
         if not health or not health.is_failing or not (before := self.before(health.sound_step)):
             return None
@@ -291,11 +304,10 @@ class CheckpointSearch:
 
 
 @contextmanager
-def using(store: Store) -> Iterator[None]:
+def explaining_failures(store: Store) -> Iterator[None]:
+    """Add the store's name and a remedy to a StoreError."""
     try:
         yield
     except StoreError as error:
-        remedy = (
-            "Check the URL, the credentials and the server" if store.is_remote else "Check its space and permissions"
-        )
-        raise StoreError(f"cannot use {store.location} for checkpoints ({error}). {remedy}.") from None
+        what = "the URL, the credentials and the server" if store.is_remote else "its space and permissions"
+        raise StoreError(f"cannot use {store.location} for checkpoints ({error}). Check {what}.") from None

@@ -1,8 +1,8 @@
-"""Masters for a checkpoint that has none.
+"""Making up master weights for a checkpoint that was saved without them.
 
-Were each set to its 16-bit weight, all would stand half a unit from the nearest change, and small updates would do
-nothing for many steps. So each is drawn from among the values that round to its weight, as the true one lay somewhere
-among them. The draw depends on the step, the tensor and the element's place, and so not on the layout.
+If each were set to its 16-bit weight, all would be half a unit from the next 16-bit value, and small updates would
+change no weight for many steps. So each is drawn from among the values that round to its weight, as the true one was.
+The draw depends on the step, the tensor and the element's index, and so not on the layout.
 """
 
 import torch

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.coordination import all_or_fail, broadcast
+from plait.checkpoint.coordination import broadcast, own_or_fail
 from plait.checkpoint.format.contents import MOMENTS
-from plait.checkpoint.format.manifest import Manifest, StoredTensor
-from plait.checkpoint.format.regions import Region, joint_span
+from plait.checkpoint.format.manifest import DTYPES, Manifest, StoredTensor
+from plait.checkpoint.format.regions import Region, joint_bounds
 from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
-from plait.checkpoint.format.tensor_file import DTYPES, scratch
-from plait.checkpoint.global_view import Pooled, check_files, pool
+from plait.checkpoint.format.tensor_file import scratch
+from plait.checkpoint.global_view import GlobalView, check_files, gather_view
 from plait.checkpoint.loading.dither import dither
-from plait.checkpoint.loading.read import Want, fill_together
+from plait.checkpoint.loading.read import ReadRequest, fill_together
 from plait.checkpoint.trainer_state import TrainerState
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_map import Extent
@@ -34,12 +34,16 @@ class _Share(NamedTuple):
     buffer: Tensor
 
 
-def load_state(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify) -> TrainerState:
-    manifest = pooled.manifest
+def load_state(view: GlobalView, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify) -> TrainerState:
+    manifest = view.manifest
     tensor_files = {tensor.file for part in manifest.tensors.values() for tensor in part.values()}
-    check_files(pooled, sorted(manifest.files.keys() - tensor_files - manifest.shared.keys()), peers)
-    model = _StoredModel(pooled, peers)
-    _check_fit(pooled.name, model.parameters, plan.tensors)
+    check_files(view, sorted(manifest.files.keys() - tensor_files - manifest.shared.keys()), peers)
+    model = _StoredModel(view, peers)
+    if differences := tensor_differences(model.parameters, plan.tensors, ignore=lambda name: False):
+        raise PlaitError(
+            f"{view.name} holds another model: {differences}. Give the model that it was trained from, or use a new "
+            "--output-dir."
+        )
     extras = {name: torch.empty(model.shapes[name], dtype=dtype) for name, dtype in model.buffers.items()}
     shares = [_Share("master", whole(name, it.numel()), it.view(-1)) for name, it in extras.items()]
     shares += [_Share(row, extent, buffer) for row, buffer in owned.rows.items() for extent in owned.extents]
@@ -48,7 +52,7 @@ def load_state(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, noti
         if model.lost_its_masters(extent.name, owned.dtype):
             dither(owned.rows["master"], extent, owned.dtype, manifest.step)
     if losses := manifest.losses + _newly_trained(model, plan):
-        notify(f"{pooled.name} is lossy, so this resume is not exact: {'; '.join(losses)}")
+        notify(f"{view.name} is lossy, so this resume is not exact: {'; '.join(losses)}")
     if "ema" in owned.rows and "ema" not in manifest.tensors:
         notify(f"step {manifest.step} has no EMA, which therefore starts from its weights")
     return TrainerState(manifest.step, manifest.trainer, extras)
@@ -56,76 +60,75 @@ def load_state(pooled: Pooled, plan: ShardPlan, owned: Owned, peers: Group, noti
 
 def read_row(folder: Folder, row: str) -> dict[str, Tensor]:
     """The masters, a moment or the EMA of every parameter, whole and by the names in the model."""
-    pooled = pool(folder, Group())
-    assert pooled is not None
-    model = _StoredModel(pooled, Group())
+    view = gather_view(folder, Group())
+    assert view is not None
+    model = _StoredModel(view, Group())
     tensors = {name: torch.empty(spec.shape, dtype=torch.float32) for name, spec in model.parameters.items()}
     model.fill([_Share(row, whole(name, it.numel()), it.view(-1)) for name, it in tensors.items()])
     return tensors
 
 
 class _StoredModel:
-    """A checkpoint seen as the model's own tensors. Making and filling are collectives."""
+    """A checkpoint seen under the model's own names and shapes. Making and filling one are collectives."""
 
-    def __init__(self, pooled: Pooled, peers: Group) -> None:
-        self.pooled, self.peers = pooled, peers
-        source, stored = _source_map(pooled, peers), pooled.manifest.tensors["model"]
+    def __init__(self, view: GlobalView, peers: Group) -> None:
+        self.view, self.peers = view, peers
+        source, stored = _source_map(view, peers), view.manifest.tensors["model"]
         unmapped = {key: tensor.shape for key, tensor in stored.items() if key not in source.tensors}
         self.regions: dict[str, list[tuple[str, Region]]] = defaultdict(list)  # Each with its stored tensor's key.
         for key, tensor in source.covering(unmapped).items():
             for region in tensor.regions if key in stored and not tensor.same_as else ():
                 self.regions[region.name].append((key, region))
         self.shapes = {name: shape for name, shape in (unmapped | source.shapes).items() if name in self.regions}
-        extras, firsts = set(pooled.manifest.extras), {name: self.regions[name][0][0] for name in self.shapes}
+        extras, firsts = set(view.manifest.extras), {name: self.regions[name][0][0] for name in self.shapes}
         self.buffers = {name: DTYPES[stored[key].dtype] for name, key in firsts.items() if key in extras}
         self.parameters = {name: TensorSpec(name, it) for name, it in self.shapes.items() if name not in self.buffers}
 
     def fill(self, shares: list[_Share]) -> None:
         """A row that was not stored becomes zero."""
-        wants: list[Want] = []
+        requests: list[ReadRequest] = []
         by_name: dict[str, list[_Share]] = defaultdict(list)
         for share in shares:
             by_name[share.extent.name].append(share)
-            wants += self._straight_wants(share)
-        fill_together(self.pooled, wants, self.peers)
+            requests += self._direct_requests(share)
+        fill_together(self.view, requests, self.peers)
         for name, regions in self.regions.items():
             if not all(region.is_contiguous for _, region in regions):
                 self._fill_rearranged(by_name[name])
 
     def first(self, name: str, row: str) -> StoredTensor | None:
-        return _stored_row(self.pooled.manifest, self.regions[name][0][0], row)
+        return _stored_row(self.view.manifest, self.regions[name][0][0], row)
 
     def lost_its_masters(self, name: str, dtype: torch.dtype) -> bool:
-        """Whether a tensor was in mid-training, and goes on in the 16-bit type that is all that is left of it."""
+        """Whether a trained tensor was saved only in the 16-bit `dtype` in which the run goes on."""
         weights, was_trained = self.first(name, "master"), self.first(name, "exp_avg") is not None
         return weights is not None and was_trained and DTYPES[weights.dtype] == dtype != torch.float32
 
-    def _straight_wants(self, share: _Share) -> Iterator[Want]:
-        """Of the regions that can be read into their places."""
+    def _direct_requests(self, share: _Share) -> Iterator[ReadRequest]:
+        """Requests for the contiguous regions, which can be read straight into place."""
         regions = self.regions[share.extent.name]
-        rows = [_stored_row(self.pooled.manifest, key, share.row) for key, _ in regions]
+        rows = [_stored_row(self.view.manifest, key, share.row) for key, _ in regions]
         if None in rows:
             held(share.buffer, share.extent).zero_()
         for stored, (_, region) in zip(rows, regions, strict=True):
             if stored and region.is_contiguous:
-                span, shift = region.span("model"), region.stored.offset - region.model.offset
-                for piece in share.extent.clip(span.start, span.stop):
-                    yield Want(stored, piece._replace(start=piece.start + shift), share.buffer)
+                bounds, shift = region.bounds("model"), region.stored.offset - region.model.offset
+                for piece in share.extent.clip(bounds.start, bounds.stop):
+                    yield ReadRequest(stored, piece._replace(start=piece.start + shift), share.buffer)
 
     def _fill_rearranged(self, shares: list[_Share]) -> None:
-        """Of one tensor, which bounds the memory that they pass through."""
-        wants, copies = [], []
+        """Fill transposed or interleaved regions through temporary buffers. One tensor at a time bounds those."""
+        requests, copies = [], []
         for row, run, buffer in (share._replace(extent=run) for share in shares for run in _runs(share.extent)):
             for key, region in self.regions[run.name]:
-                stored = None if region.is_contiguous else _stored_row(self.pooled.manifest, key, row)
+                stored = None if region.is_contiguous else _stored_row(self.view.manifest, key, row)
                 if stored and (parts := list(region.clip("model", run.start, run.stop))):
-                    span, target = joint_span(parts, "stored"), held(buffer, run)
-                    values = scratch(len(span), DTYPES[stored.dtype])
-                    wants.append(Want(stored, whole(key, len(span))._replace(start=span.start), values))
-                    copies += [
-                        (it.view("model", target, run.start), it.view("stored", values, span.start)) for it in parts
-                    ]
-        fill_together(self.pooled, wants, self.peers)
+                    bounds, target = joint_bounds(parts, "stored"), held(buffer, run)
+                    values = scratch(len(bounds), DTYPES[stored.dtype])
+                    requests.append(ReadRequest(stored, whole(key, len(bounds))._replace(start=bounds.start), values))
+                    for it in parts:
+                        copies.append((it.view("model", target, run.start), it.view("stored", values, bounds.start)))
+        fill_together(self.view, requests, self.peers)
         for target, values in copies:
             target.copy_(values)
 
@@ -135,16 +138,14 @@ def _runs(extent: Extent) -> Iterator[Extent]:
         yield from extent.elements(at, at + extent.width)
 
 
-def _source_map(pooled: Pooled, peers: Group) -> SourceMap:
-    """The checkpoint's own. A rank on a new machine may see none of its files."""
-    if SOURCE_MAP not in pooled.manifest.description:
+def _source_map(view: GlobalView, peers: Group) -> SourceMap:
+    """The checkpoint's source map. One rank reads it for all, since a new machine may see none of the files."""
+    if SOURCE_MAP not in view.manifest.description:
         return SourceMap()
-    holder, read = pooled.holders[SOURCE_MAP][0], [b""]
-    if peers.index == holder and (reader := pooled.reader):
-        all_or_fail(peers, lambda: read.append(reader.read_file(SOURCE_MAP)))
-    else:
-        all_or_fail(peers, lambda: None)
-    return SourceMap.among({SOURCE_MAP: broadcast(peers, read[-1], holder)})
+    holder = view.holders[SOURCE_MAP][0]
+    reader = view.reader if peers.index == holder else None
+    data = own_or_fail(peers, lambda: reader.read_file(SOURCE_MAP) if reader else b"")
+    return SourceMap.among({SOURCE_MAP: broadcast(peers, data, holder)})
 
 
 def _stored_row(manifest: Manifest, key: str, row: str) -> StoredTensor | None:
@@ -157,17 +158,9 @@ def _stored_row(manifest: Manifest, key: str, row: str) -> StoredTensor | None:
 
 def _newly_trained(model: _StoredModel, plan: ShardPlan) -> list[str]:
     names = [name for name in plan.tensors if name not in plan.frozen and not model.first(name, "exp_avg")]
-    if not names or "optimizer" not in model.pooled.manifest.tensors:
+    if not names or "optimizer" not in model.view.manifest.tensors:
         return []
     return [f"{len(names)} tensors, such as {names[0]}, were frozen then, so their Adam moments start from zero"]
-
-
-def _check_fit(checkpoint: str, stored: Mapping[str, TensorSpec], specs: Mapping[str, TensorSpec]) -> None:
-    if differences := tensor_differences(stored, specs, ignore=lambda name: False):
-        raise PlaitError(
-            f"{checkpoint} holds another model: {differences}. Give the model that it was trained from, or use a new "
-            "--output-dir."
-        )
 
 
 def tensor_differences(

@@ -1,4 +1,4 @@
-"""A look at the checkpoint that a run would resume from, before there are any ranks."""
+"""A preview of the checkpoint that a run would resume from, for the checks that come before any rank starts."""
 
 import atexit
 import shutil
@@ -9,11 +9,8 @@ from typing import Any
 
 from plait.checkpoint.catalog import Catalog, Folder
 from plait.checkpoint.format.manifest import MANIFEST
-from plait.checkpoint.history.record import History
 from plait.checkpoint.history.search import CheckpointSearch
-from plait.config.checkpoint import SaveSettings
 from plait.errors import Damage, StoreError
-from plait.parallel.group import Group
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class ResumePreview:
     description: dict[str, bytes]
 
     def copy_description(self) -> Path:
-        """A folder of the config and tokenizer, which no rotation can take away. It lasts as long as this process."""
+        """Copy the config and tokenizer to a folder that lasts as long as this process, safe from retention."""
         copy = Path(tempfile.mkdtemp(prefix="plait-model-"))
         atexit.register(shutil.rmtree, copy, ignore_errors=True)
         for name, data in self.description.items():
@@ -32,32 +29,28 @@ class ResumePreview:
         return copy
 
 
-def peek(settings: SaveSettings, run_folder: Path) -> ResumePreview | None:
-    return preview_resume(CheckpointSearch(settings, History(settings, run_folder, Group()), Group(), lambda _: None))
-
-
-def preview_resume(survey: CheckpointSearch) -> ResumePreview | None:
+def preview_resume(search: CheckpointSearch) -> ResumePreview | None:
     """What `restore` would take, as far as this machine's manifests and descriptions tell. Tensors are not looked at.
 
     None does not mean that the run starts afresh: another machine may hold the checkpoint.
     """
-    location = survey.settings.resume_from
+    location = search.settings.resume_from
     try:
-        if survey.rollback:
+        if search.rollback:
             try:
-                return _peek_into(Folder(survey.open(location := survey.rollback.location), ""))
+                return _preview(Folder(search.open(location := search.rollback.location), ""))
             except Damage:
-                if survey.rollback.is_asked_for:
+                if search.rollback.is_asked_for:
                     raise
-        for place in [] if survey.names_newer else survey.newest_first():
+        for place in [] if search.names_newer else search.newest_first():
             location = place.store.location
-            if peeked := _newest(Catalog(place.store), survey.usable(place)):
-                return peeked
-        if not (location := survey.settings.resume_from):
+            if preview := _newest(Catalog(place.store), search.usable(place)):
+                return preview
+        if not (location := search.settings.resume_from):
             return None
-        folder = Folder(survey.open(location), "")
+        folder = Folder(search.open(location), "")
         if MANIFEST in folder.sizes:
-            return _peek_into(folder)
+            return _preview(folder)
         return _newest(catalog := Catalog(folder.store), catalog.steps[::-1])
     except OSError as error:
         raise StoreError(f"cannot look for checkpoints in {location}: {error}") from None
@@ -75,7 +68,7 @@ def _newest(catalog: Catalog, steps: list[int]) -> ResumePreview | None:
     for step in steps:
         if (folder := catalog.at(step)) and MANIFEST in folder.sizes and not folder.is_unfinished:
             try:
-                return _peek_into(folder)
+                return _preview(folder)
             except Damage as damage:
                 problems.append(str(damage))
     if problems:
@@ -83,7 +76,5 @@ def _newest(catalog: Catalog, steps: list[int]) -> ResumePreview | None:
     return None
 
 
-def _peek_into(folder: Folder) -> ResumePreview:
-    manifest = folder.manifest
-    files = {name: folder.reader(manifest).read_file(name) for name in manifest.description}
-    return ResumePreview(manifest.step, manifest.trainer, files)
+def _preview(folder: Folder) -> ResumePreview:
+    return ResumePreview(folder.manifest.step, folder.manifest.trainer, folder.read_description())

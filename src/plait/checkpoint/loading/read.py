@@ -1,4 +1,4 @@
-"""The one way to load: fill the extents that I want from whatever holds them."""
+"""The one way to read tensors: fill any extents of them from the files, on whichever machine those lie."""
 
 import os
 from collections import Counter
@@ -13,21 +13,23 @@ from torch import Tensor
 from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.format import compress
 from plait.checkpoint.format.blocks import FileReader
-from plait.checkpoint.format.manifest import GROUP, StoredTensor, row_bytes
-from plait.checkpoint.format.tensor_file import DTYPES, bytes_of, scratch
-from plait.checkpoint.global_view import Pooled
+from plait.checkpoint.format.manifest import DTYPES, GROUP, StoredTensor, row_bytes
+from plait.checkpoint.format.tensor_file import bytes_of, scratch
+from plait.checkpoint.global_view import GlobalView
 from plait.errors import PlaitError
 from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
 from plait.state.owned import held, within
 
-SEGMENT = 1 << 21  # The elements of a tensor that are handled at once. A multiple of the quantizer's group.
+SLICE_ELEMENTS = 1 << 21  # The elements that are read or written at once. A multiple of the quantizer's GROUP.
 _RUN = 1 << 23  # The elements that a thread takes in one go.
 _THREADS = min(4, os.cpu_count() or 1)
 _REMOTE_THREADS = 8
 
 
-class Want(NamedTuple):
+class ReadRequest(NamedTuple):
+    """Read `extent` of the `stored` tensor into its place in `buffer`."""
+
     stored: StoredTensor
     extent: Extent
     buffer: Tensor  # Flat, on any device.
@@ -45,59 +47,59 @@ def read_range(reader: FileReader, stored: StoredTensor, start: int, stop: int) 
     return compress.decode(data, stored.encoding)[start - first * GROUP : stop - first * GROUP]
 
 
-def read_segments(reader: FileReader, stored: StoredTensor) -> Iterator[Tensor]:
-    for start in range(0, stored.numel, SEGMENT):
-        yield read_range(reader, stored, start, min(start + SEGMENT, stored.numel))
+def read_slices(reader: FileReader, stored: StoredTensor) -> Iterator[Tensor]:
+    for start in range(0, stored.numel, SLICE_ELEMENTS):
+        yield read_range(reader, stored, start, min(start + SLICE_ELEMENTS, stored.numel))
 
 
-def fill(reader: FileReader, wants: Iterable[Want]) -> None:
-    """From files that this process sees."""
+def fill(reader: FileReader, requests: Iterable[ReadRequest]) -> None:
+    """Read from files that this process sees."""
 
-    def fill_run(run: list[Want]) -> None:
+    def fill_run(run: list[ReadRequest]) -> None:
         with reader.store.streaming():
-            for want in run:
-                _fill_one(reader, want)
+            for request in run:
+                _fill_one(reader, request)
 
     threads = ThreadPoolExecutor(_REMOTE_THREADS if reader.store.is_remote else _THREADS)
     try:
-        list(threads.map(fill_run, _in_runs(_in_segments(wants))))
+        list(threads.map(fill_run, _in_runs(_in_slices(requests))))
     finally:
         threads.shutdown(cancel_futures=True)
 
 
-def fill_together(pooled: Pooled, wants: list[Want], peers: Group) -> None:
-    """From files that any rank sees."""
-    near = [want for want in wants if peers.index in pooled.holders[want.stored.file]]
-    far = _in_segments(want for want in wants if peers.index not in pooled.holders[want.stored.file])
-    all_or_fail(peers, lambda: fill(pooled.reader, near) if pooled.reader else None)
-    all_or_fail(peers, lambda: _trade(pooled, far, peers))
+def fill_together(view: GlobalView, requests: list[ReadRequest], peers: Group) -> None:
+    """Read from files that any rank sees. A collective."""
+    near = [request for request in requests if peers.index in view.holders[request.stored.file]]
+    far = _in_slices(request for request in requests if peers.index not in view.holders[request.stored.file])
+    all_or_fail(peers, lambda: fill(view.reader, near) if view.reader else None)
+    all_or_fail(peers, lambda: _read_for_others(view, far, peers))
 
 
-def _in_segments(wants: Iterable[Want]) -> list[Want]:
+def _in_slices(requests: Iterable[ReadRequest]) -> list[ReadRequest]:
     """Cut to a bounded size, and put in the order of the files."""
     pieces = [
-        want._replace(extent=piece)
-        for want in wants
-        for start in range(want.extent.start // SEGMENT * SEGMENT, want.extent.stop, SEGMENT)
-        for piece in want.extent.clip(start, start + SEGMENT)
+        request._replace(extent=piece)
+        for request in requests
+        for start in range(request.extent.start // SLICE_ELEMENTS * SLICE_ELEMENTS, request.extent.stop, SLICE_ELEMENTS)
+        for piece in request.extent.clip(start, start + SLICE_ELEMENTS)
     ]
-    return sorted(pieces, key=lambda want: (want.stored.file, want.stored.offset, want.extent.start))
+    return sorted(pieces, key=lambda request: (request.stored.file, request.stored.offset, request.extent.start))
 
 
-def _in_runs(wants: list[Want]) -> Iterator[list[Want]]:
+def _in_runs(requests: list[ReadRequest]) -> Iterator[list[ReadRequest]]:
     """A thread takes neighbours together, so that it reads its file in order and each block once."""
     run, size = [], 0
-    for want in wants:
-        run.append(want)
-        size += want.extent.size
+    for request in requests:
+        run.append(request)
+        size += request.extent.size
         if size >= _RUN:
             yield run
             run, size = [], 0
     yield run
 
 
-def _fill_one(reader: FileReader, want: Want) -> None:
-    stored, extent, target = want.stored, want.extent, held(want.buffer, want.extent)
+def _fill_one(reader: FileReader, request: ReadRequest) -> None:
+    stored, extent, target = request.stored, request.extent, held(request.buffer, request.extent)
     if extent.rows == 1 and target.is_cpu and target.dtype == DTYPES[stored.dtype] and not stored.encoding:
         reader.read_into(stored.file, stored.offset + extent.start * target.itemsize, bytes_of(target))
     else:
@@ -108,26 +110,26 @@ def _read_extent(reader: FileReader, stored: StoredTensor, extent: Extent) -> Te
     return within(read_range(reader, stored, extent.start, extent.stop), extent.start, extent)
 
 
-def _trade(pooled: Pooled, wants: list[Want], peers: Group) -> None:
-    """Holders read and send what others cannot see.
+def _read_for_others(view: GlobalView, requests: list[ReadRequest], peers: Group) -> None:
+    """Ranks that see a file read and send what is wanted by those that do not.
 
-    All go through the transfers in one order, so none can deadlock, and each holds one segment at a time.
+    All ranks go through the transfers in the same order, so none can deadlock, and each holds one slice at a time.
     """
-    asked = peers.gather_json([(want.stored.model_dump(), want.extent) for want in wants])
+    asked = peers.gather_json([(request.stored.model_dump(), request.extent) for request in requests])
     failure: Exception | None = None
-    for receiver, number, holder in _transfers(asked, pooled.holders):
+    for receiver, number, holder in _transfers(asked, view.holders):
         if peers.index not in (receiver, holder):
             continue
         stored, extent = StoredTensor(**asked[receiver][number][0]), Extent(*asked[receiver][number][1])
         values = scratch(extent.size, DTYPES[stored.dtype])
         if peers.index == receiver:
             peers.receive(values.view(torch.uint8), holder).wait()
-            held(wants[number].buffer, extent).copy_(values)
+            held(requests[number].buffer, extent).copy_(values)
             continue
         try:
-            assert pooled.reader is not None
-            values.view(extent.rows, extent.width).copy_(_read_extent(pooled.reader, stored, extent))
-        except (OSError, PlaitError) as error:  # The receiver waits for something, and hears of this at the end.
+            assert view.reader is not None
+            values.view(extent.rows, extent.width).copy_(_read_extent(view.reader, stored, extent))
+        except (OSError, PlaitError) as error:  # The receiver must get something, and hears of the error at the end.
             failure = failure or error
             values.zero_()
         peers.send(values.view(torch.uint8), receiver).wait()

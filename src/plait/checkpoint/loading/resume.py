@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from plait.checkpoint import retention
+from plait.checkpoint import commit
 from plait.checkpoint.catalog import ABANDONED, Catalog, Folder
-from plait.checkpoint.coordination import all_or_fail, elect_leader
+from plait.checkpoint.coordination import all_or_fail, elect_leader, joined_or_fail
 from plait.checkpoint.format.manifest import MANIFEST
-from plait.checkpoint.global_view import Pooled, pool
-from plait.checkpoint.history.inventory import Place
+from plait.checkpoint.global_view import GlobalView, gather_view
+from plait.checkpoint.history.inventory import CheckpointDir
 from plait.checkpoint.history.locations import claim, note_location
 from plait.checkpoint.history.record import History
-from plait.checkpoint.history.search import CheckpointSearch, Kin, Rollback, using
+from plait.checkpoint.history.search import CheckpointSearch, Ownership, Rollback, explaining_failures
 from plait.checkpoint.loading.load import load_state
 from plait.checkpoint.loading.preview import none_whole
 from plait.checkpoint.trainer_state import TrainerState
@@ -26,27 +27,29 @@ from plait.storage.store import Store
 
 _PROBE = ".plait-probe"
 
-Load = Callable[[Pooled], TrainerState]
+Load = Callable[[GlobalView], TrainerState]
 
 
 def open_run(settings: SaveSettings, history: History, peers: Group, notify: Notify) -> CheckpointSearch:
-    """Take the run's checkpoint location, or refuse it now rather than at the first save. A collective."""
-    survey = CheckpointSearch(settings, history, peers, notify)
-    survey.refuse_sharing()
-    store = survey.present.store
-    with using(store):
+    """Take the run's checkpoint dir. If it is unusable, fail now and not at the first save. A collective."""
+    search = CheckpointSearch(settings, history, peers, notify)
+    search.refuse_sharing()
+    store = search.present.store
+    with explaining_failures(store):
         is_leader = elect_leader(store, peers)
-        all_or_fail(peers, lambda: _try_writing(store) if is_leader else None)
-        if (newest := survey.present.newest) is None or newest.health:  # Or there is no telling whose it is.
-            all_or_fail(peers, lambda: None if peers.index else claim(store, history.lineage))
-        all_or_fail(peers, lambda: None if peers.index else note_location(settings, history.folder))
-        changed = retention.end_replacement(store, is_leader, peers)
-    for place in survey.places:
-        for step in [step for step, found in place.found.items() if survey.kin(place, found) == Kin.ABANDONED]:
+        all_or_fail(peers, lambda: _try_writing(store), only=is_leader)
+        if (newest := search.present.newest) is None or newest.health:  # An unreadable manifest may be another run's.
+            all_or_fail(peers, lambda: claim(store, history.lineage), only=peers.index == 0)
+        all_or_fail(peers, lambda: note_location(settings, history.folder), only=peers.index == 0)
+        changed = commit.end_replacement(store, is_leader, peers)
+    for place in search.places:
+        for step in [
+            step for step, found in place.found.items() if search.ownership(place, found) == Ownership.ABANDONED
+        ]:
             path = _abandon(place, step, peers)
             notify(f"the run has since gone on from before its step {step}, so that is set aside as {path}")
             del place.found[step]
-    return CheckpointSearch(settings, history, peers, lambda _: None) if changed else survey
+    return CheckpointSearch(settings, history, peers) if changed else search
 
 
 def restore(
@@ -56,30 +59,27 @@ def restore(
     owned: Owned,
     peers: Group,
     notify: Notify,
-    survey: CheckpointSearch | None = None,
+    search: CheckpointSearch | None = None,
 ) -> TrainerState | None:
-    """Fill `owned` from the checkpoint to roll back to, or the run's newest, or else `resume_from`. A collective."""
-
-    def load(pooled: Pooled) -> TrainerState:
-        return load_state(pooled, plan, owned, peers, notify)
-
-    survey = survey or open_run(settings, History(settings, run_folder, peers), peers, notify)
-    if survey.rollback:
+    """Fill `owned` from the rollback's checkpoint, or else the run's newest, or else --resume-from. A collective."""
+    load = partial(load_state, plan=plan, owned=owned, peers=peers, notify=notify)
+    search = search or open_run(settings, History(settings, run_folder, peers), peers, notify)
+    if search.rollback:
         try:
-            return _roll_back(survey, survey.rollback, load, peers, notify)
+            return _roll_back(search, search.rollback, load, peers, notify)
         except Damage:
-            if survey.rollback.is_asked_for:
+            if search.rollback.is_asked_for:
                 raise
-            survey.rollback = None
-    if not survey.names_newer and (progress := _load_own(survey, load, peers, notify)):
-        return progress
+            search.rollback = None
+    if not search.names_newer and (state := _load_own(search, load, peers, notify)):
+        return state
     if not settings.resume_from:
-        survey.refuse_starting_over()
+        search.refuse_starting_over()
         return None
-    with using(source := survey.open(settings.resume_from)):
-        pooled = _as_checkpoint(source, peers)
-        if progress := load(pooled) if pooled else _load_newest(source, _steps(source, peers), load, peers, notify):
-            return progress
+    with explaining_failures(source := search.open(settings.resume_from)):
+        view = _as_checkpoint(source, peers)
+        if state := load(view) if view else _load_newest(source, _steps(source, peers), load, peers, notify):
+            return state
     raise PlaitError(
         f"--resume-from {source.location} holds no Plait checkpoint; to start from a model's weights, use --model"
     )
@@ -90,10 +90,10 @@ def newest_step(
 ) -> int | None:
     """The newest checkpoint whose files are all there. Their contents are not read. A collective."""
     store = open_store(settings.location(run_folder), settings.save_timeout)
-    with using(store):
+    with explaining_failures(store):
         for step in _steps(store, peers) if among is None else among:
             with suppress(Damage):
-                if pool(retention.find(store, step, peers), peers):
+                if gather_view(commit.find(store, step, peers), peers):
                     return step
     return None
 
@@ -104,73 +104,73 @@ def _try_writing(store: Store) -> None:
     store.remove(_PROBE)
 
 
-def _abandon(place: Place, step: int, peers: Group) -> str:
-    with using(place.store):
-        return retention.set_aside(place.store, step, elect_leader(place.store, peers), peers, ABANDONED)
+def _abandon(place: CheckpointDir, step: int, peers: Group) -> str:
+    with explaining_failures(place.store):
+        return commit.set_aside(place.store, step, elect_leader(place.store, peers), peers, ABANDONED)
 
 
-def _roll_back(survey: CheckpointSearch, rollback: Rollback, load: Load, peers: Group, notify: Notify) -> TrainerState:
-    """Nothing is moved until the state is loaded, and so known to be whole. After a crash it is simply done again."""
-    with using(source := survey.open(rollback.location)):
-        if (pooled := _as_checkpoint(source, peers)) is None:
+def _roll_back(search: CheckpointSearch, rollback: Rollback, load: Load, peers: Group, notify: Notify) -> TrainerState:
+    """Later checkpoints are set aside only once this one has loaded. After a crash, the next job does it again."""
+    with explaining_failures(source := search.open(rollback.location)):
+        if (view := _as_checkpoint(source, peers)) is None:
             raise Damage(f"{rollback.location} holds no whole checkpoint")
-        progress = load(pooled)
-    paths = [_abandon(place, step, peers) for place, step in survey.superseded()]
-    cause = "" if rollback.is_asked_for else f"the run had diverged by step {survey.newest_step}, so it is "
+        state = load(view)
+    paths = [_abandon(place, step, peers) for place, step in search.superseded()]
+    cause = "" if rollback.is_asked_for else f"the run had diverged by step {search.newest_step}, so it is "
     fate = f"; what came later is set aside as {', '.join(reversed(paths))}" if paths else ""
     notify(f"{cause}rolled back to {rollback.location}{fate}")
-    return progress
+    return state
 
 
-def _load_own(survey: CheckpointSearch, load: Load, peers: Group, notify: Notify) -> TrainerState | None:
-    for place in survey.newest_first():
-        with using(place.store):
-            is_leader = elect_leader(place.store, peers) if place is survey.present else None
-            progress = _load_newest(place.store, survey.usable(place), load, peers, notify, is_leader)
-        if progress:
-            if place is not survey.present:
+def _load_own(search: CheckpointSearch, load: Load, peers: Group, notify: Notify) -> TrainerState | None:
+    for place in search.newest_first():
+        with explaining_failures(place.store):
+            is_leader = elect_leader(place.store, peers) if place is search.present else None
+            state = _load_newest(place.store, search.usable(place), load, peers, notify, is_leader)
+        if state:
+            if place is not search.present:
                 notify(f"the run's newest checkpoint is in {place.store.location}, where it saved before")
-            for notice in survey.notices(place, progress.step):
+            for notice in search.notices(place, state.step):
                 notify(notice)
-            return progress
+            return state
     return None
 
 
 def _steps(store: Store, peers: Group) -> list[int]:
-    return sorted({step for steps in all_or_fail(peers, lambda: Catalog(store).steps) for step in steps}, reverse=True)
+    return sorted(set(joined_or_fail(peers, lambda: Catalog(store).steps)), reverse=True)
 
 
-def _as_checkpoint(store: Store, peers: Group) -> Pooled | None:
+def _as_checkpoint(store: Store, peers: Group) -> GlobalView | None:
     """The location itself, if it is a checkpoint and not a folder of them."""
     folder = Folder(store, "")
-    return pool(folder, peers) if any(all_or_fail(peers, lambda: MANIFEST in folder.sizes)) else None
+    return gather_view(folder, peers) if any(all_or_fail(peers, lambda: MANIFEST in folder.sizes)) else None
 
 
 def _load_newest(
     store: Store, steps: list[int], load: Load, peers: Group, notify: Notify, is_leader: bool | None = None
 ) -> TrainerState | None:
-    """With no leader elected, nothing in the store is changed."""
+    """Load the newest of `steps` that is whole. If `is_leader` is None, nothing in the store is changed."""
     damaged: dict[int, str] = {}
     for step in steps:
-        folder = retention.find(store, step, peers)
+        folder = commit.find(store, step, peers)
         try:
-            if (pooled := pool(folder, peers)) is None:
+            if (view := gather_view(folder, peers)) is None:
                 continue
-            if pooled.manifest.step != step:
-                raise Damage(f"{pooled.name}/{MANIFEST} is that of step {pooled.manifest.step}")
-            progress = load(pooled)
+            if view.manifest.step != step:
+                raise Damage(f"{view.name}/{MANIFEST} is that of step {view.manifest.step}")
+            state = load(view)
         except Damage as damage:
             damaged[step] = str(damage)
             continue
-        # Only now: had none been whole, the cause might be an absent machine, and all should stay as it is.
+        # Damaged ones are set aside only now. If none were whole, the cause might be an absent machine.
         for bad_step, problem in damaged.items():
             moved = ""
             if is_leader is not None:
-                moved = f", and is set aside as {retention.set_aside(store, bad_step, is_leader, peers)}"
+                moved = f", and is set aside as {commit.set_aside(store, bad_step, is_leader, peers)}"
             notify(f"{problem}: the checkpoint of step {bad_step} is damaged{moved}; falling back to step {step}")
-        retention.finish_commit(folder, pooled, bool(is_leader), peers)
-        return progress
-    earlier = sorted({path for paths in all_or_fail(peers, lambda: Catalog(store).set_aside) for path in paths})
+        commit.finish_commit(folder, view, bool(is_leader), peers)
+        return state
+    earlier = sorted(set(joined_or_fail(peers, lambda: Catalog(store).damaged)))
     if problems := [*damaged.values(), *(f"{path} was found damaged earlier" for path in earlier)]:
         raise none_whole(store.location, problems)
     return None

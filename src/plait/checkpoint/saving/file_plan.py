@@ -1,16 +1,17 @@
-"""Which of a checkpoint's files the store has already, and which are left to write."""
+"""Which of a checkpoint's files can be links to files that are already stored, and which are left to write."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import xxhash
 
-from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.coordination import joined_or_fail
 from plait.checkpoint.format.contents import Holdings, Item, PlannedFile, plan_files
 from plait.checkpoint.format.manifest import Part, StoredFile, StoredTensor, checksum
 from plait.checkpoint.format.source_map import SourceMap
 from plait.checkpoint.format.tensor_file import bytes_of
-from plait.checkpoint.loading.read import SEGMENT
+from plait.checkpoint.loading.read import SLICE_ELEMENTS
 from plait.checkpoint.saving import shared
 from plait.errors import Notify
 from plait.parallel.group import Group
@@ -32,7 +33,7 @@ class FilePlan:
         self.keys: dict[str, str] = {}  # Of the shared files, linked or written.
 
     def add_untrained(self, source: SourceMap, notify: Notify) -> None:
-        """If they are gone, the checkpoint is still worth saving."""
+        """The source's tensors and files that do not train. If they are lost, the rest is still worth saving."""
         keys = {name: shared.key_of(record) for name, record in source.shared.items()}
         self._link(keys, lambda: shared.find_untrained(self._store, source.shared.values()))
         self.keys |= {name: keys[name] for name in self.linked}
@@ -44,12 +45,13 @@ class FilePlan:
             )
 
     def add_frozen(self, items: list[Item], owned: Mapping[int, Owned]) -> None:
-        """Frozen weights that no source supplies. An earlier checkpoint has their files if it had the same values."""
+        """Frozen weights that are not the source's. They are linked from an earlier checkpoint with the same values."""
         items = self._not_added(items)
         if sum(item.entry.nbytes for item in items) < _LEAST_SHARED_BYTES:
             return
         files = plan_files(items, self._holdings, self._peers.size, "model-frozen")
         values = repr(self._peers.gather_json(_frozen_digest(owned))).encode()
+        # Renaming Item, Entry, Region or their fields changes these keys, and the files are then written once more.
         keys = {it.name: checksum(values + repr(it.items).encode()) for it in files}
         self._link(keys, lambda: shared.find_whole(self._store, set(keys.values())))
         self.keys |= keys
@@ -67,13 +69,13 @@ class FilePlan:
             self.tensors[file.part] |= file.tensors
 
     def _link(self, keys: Mapping[str, str], find: Callable[[], Mapping[str, shared.Copy]]) -> None:
-        def look() -> dict[str, object]:
-            found = find() if self._is_leader else {}
+        def look() -> list[tuple[str, dict[str, Any]]]:
+            found = find()
             self.copies |= {name: found[key] for name, key in keys.items() if key in found}
-            return {name: copy.record.model_dump() for name, copy in self.copies.items()}
+            return [(name, copy.record.model_dump()) for name, copy in self.copies.items()]
 
-        for records in all_or_fail(self._peers, look) if keys else ():
-            self.linked |= {name: StoredFile(**record) for name, record in records.items()}
+        for name, record in joined_or_fail(self._peers, look, only=self._is_leader) if keys else ():
+            self.linked[name] = StoredFile(**record)
 
 
 def _frozen_digest(owned: Mapping[int, Owned]) -> str:
@@ -81,6 +83,6 @@ def _frozen_digest(owned: Mapping[int, Owned]) -> str:
     for _, share in sorted(owned.items()):
         for extent in share.frozen_extents:
             digest.update(repr((extent[:-1], share.dtype)).encode())
-            for values in held(share.frozen, extent).split(SEGMENT):
+            for values in held(share.frozen, extent).split(SLICE_ELEMENTS):
                 digest.update(bytes_of(values.cpu()))
     return digest.hexdigest()

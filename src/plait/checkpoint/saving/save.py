@@ -1,4 +1,4 @@
-"""The one way to save: write every file, agree that all are durable, commit, and only then rotate."""
+"""The one way to save: write every file, agree that all are durable, commit, and only then remove old checkpoints."""
 
 import time
 from collections import defaultdict
@@ -8,17 +8,17 @@ from dataclasses import asdict
 
 import torch
 
-from plait.checkpoint import retention
+from plait.checkpoint import commit, retention
 from plait.checkpoint.catalog import Folder, final_name, working_name
-from plait.checkpoint.coordination import all_or_fail, broadcast, elect_leader
+from plait.checkpoint.coordination import all_or_fail, broadcast, elect_leader, own_or_fail
 from plait.checkpoint.format.blocks import record_of
 from plait.checkpoint.format.contents import Holdings, Item, PlannedFile, list_items, model_dtype
 from plait.checkpoint.format.description import describe_as
-from plait.checkpoint.format.manifest import BLOCK_BYTES, MARK, Manifest, StoredFile
+from plait.checkpoint.format.manifest import BLOCK_BYTES, DTYPES, MARK, Manifest, StoredFile
 from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
-from plait.checkpoint.format.tensor_file import DTYPES, Entry, index_name, make_index, safetensors_name, torch_name
+from plait.checkpoint.format.tensor_file import Entry, index_name, make_index, safetensors_name, torch_name
 from plait.checkpoint.saving.file_plan import FilePlan
-from plait.checkpoint.saving.write import Sources, write_files
+from plait.checkpoint.saving.write import LocalShards, write_files
 from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError, StoreError
@@ -35,28 +35,28 @@ def save_checkpoint(
     settings: SaveSettings,
     plan: ShardPlan,
     dtype: torch.dtype,
-    progress: TrainerState,
+    state: TrainerState,
     model_files: Mapping[str, bytes],
     peers: Group,
     owned: Mapping[int, Owned],
     notify: Notify,
 ) -> None:
-    """A collective. Each process gives the data of any of the plan's ranks; together they must give each once."""
-    began, step = time.monotonic(), progress.step
-    draft = _Draft(settings, plan, safetensors_name(dtype), progress, model_files, peers, owned, notify)
+    """A collective of `peers`. Each gives, in `owned`, the shards of any ranks; all must be given exactly once."""
+    began, step = time.monotonic(), state.step
+    draft = _Draft(settings, plan, safetensors_name(dtype), state, model_files, peers, owned, notify)
     for wait in (*store.retry_waits, None):
         try:
             is_leader = elect_leader(store, peers)
-            if is_new := not retention.is_saved(store, progress, is_leader, peers, notify):
-                retention.clear_unfinished(store, step, is_leader, peers)
-                name = all_or_fail(peers, lambda: working_name(store, step))[peers.index]
+            if is_new := not commit.is_saved(store, state, is_leader, peers, notify):
+                commit.clear_unfinished(store, step, is_leader, peers)
+                name = own_or_fail(peers, lambda: working_name(store, step))
                 draft.store_in(Folder(store, name), is_leader)
             break
         except StoreError as error:
             failure = f"could not save step {step} in {store.location} ({error})"
             is_late = asked_to_stop.is_set() or time.monotonic() - began + (wait or 0) > settings.save_timeout
             if wait is None or any(peers.gather_json(is_late)):
-                remedy = "Check the store" if store.is_remote else "Free some space or mend the disk"
+                remedy = "Check the store" if store.is_remote else "Free some space or repair the disk"
                 raise StoreError(
                     f"{failure}. Earlier checkpoints stand. {remedy}, and run the command again."
                 ) from None
@@ -64,7 +64,7 @@ def save_checkpoint(
             time.sleep(wait)
     if settings.save_total_limit:
         try:
-            retention.rotate(store, step, settings.save_total_limit, is_leader, peers, notify)
+            retention.remove_old(store, step, settings.save_total_limit, is_leader, peers, notify)
         except StoreError as error:
             notify(f"could not remove an old checkpoint ({error}); the next save will try again")
     path = store.describe(final_name(step))
@@ -72,29 +72,29 @@ def save_checkpoint(
 
 
 class _Draft:
-    """Making one is a collective, in which the processes agree on what there is to save."""
+    """A checkpoint that is yet to be written. Making one is a collective, in which all agree on what to save."""
 
     def __init__(
         self,
         settings: SaveSettings,
         plan: ShardPlan,
         precision: str,
-        progress: TrainerState,
+        state: TrainerState,
         model_files: Mapping[str, bytes],
         peers: Group,
         owned: Mapping[int, Owned],
         notify: Notify,
     ) -> None:
-        self.plan, self.precision, self.progress, self.peers = plan, precision, progress, peers
+        self.plan, self.precision, self.state, self.peers = plan, precision, state, peers
         self.owned, self.notify = owned, notify
         stored_dtype = torch_name(DTYPES[model_dtype(settings, precision)])
         self.description = _agree_on_files(describe_as(model_files, stored_dtype), peers)
-        buffers = _agree_on_extras(progress, peers)
+        buffers = _agree_on_extras(state, peers)
         shapes = {name: it.shape for name, it in plan.tensors.items()} | {it.key: it.shape for it in buffers.values()}
         self.source = self._fitting_source(shapes)
-        extras = self.source.constant_tensors() | progress.extras if peers.index == 0 else {}
-        self.sources = Sources(owned.values(), extras)
-        self.holdings = _agree_on_holdings(plan, self.sources, peers)
+        extras = self.source.constant_tensors() | state.extras if peers.index == 0 else {}
+        self.shards = LocalShards(owned.values(), extras)
+        self.holdings = _agree_on_holdings(plan, self.shards, peers)
         tensors = self.source.covering(shapes)
         self.extras = [
             Item("model", Entry(key, buffer.dtype, tensor.shape), tensor.regions, "master")
@@ -110,20 +110,20 @@ class _Draft:
         files.add_rest(self.items)
         names = [*self._small_files(files), *files.linked, *(file.name for file in files.written)]
         try:
-            all_or_fail(self.peers, lambda: self._begin(folder, names, files) if is_leader else None)
+            all_or_fail(self.peers, lambda: self._begin(folder, names, files), only=is_leader)
             written = all_or_fail(self.peers, lambda: self._write(folder, files.written))
-            all_or_fail(self.peers, lambda: folder.sync(names) if is_leader else None)
+            all_or_fail(self.peers, lambda: folder.sync(names), only=is_leader)
         except StoreError:
             if is_leader:
                 with suppress(OSError):  # Give a full disk its space back.
-                    Folder(folder.store, folder.name).clear()
+                    Folder(folder.store, folder.name).remove_unfinished()
             raise
         stored = {name: StoredFile(**record) for records in written for name, record in records.items()}
         manifest = broadcast(self.peers, self._manifest(files, stored).encode() if self.peers.index == 0 else b"", 0)
-        all_or_fail(self.peers, lambda: folder.commit(manifest, self.progress.step) if is_leader else None)
+        all_or_fail(self.peers, lambda: folder.commit(manifest, self.state.step), only=is_leader)
 
     def _fitting_source(self, shapes: Mapping[str, tuple[int, ...]]) -> SourceMap:
-        """Another version of transformers may have built the model of a snapshot."""
+        """The source map, unless it does not fit: another version of transformers may have built a snapshot's model."""
         source = SourceMap.among(self.description)
         names = (*source.shapes, *(name for name in shapes if name in source.tensors))
         if not (unfit := [name for name in names if shapes.get(name) != source.shapes.get(name)]):
@@ -145,10 +145,10 @@ class _Draft:
             folder.store.link(copy.path, folder.path(name))
 
     def _write(self, folder: Folder, files: list[PlannedFile]) -> dict[str, dict[str, object]]:
-        written = write_files(folder, files, self.sources, self.holdings, self.peers)
+        written = write_files(folder, files, self.shards, self.holdings, self.peers)
         sizes = folder.store.files(folder.name) if written else {}
         for name, file in written.items():
-            if sizes.get(name) != file.size:  # Rotation is about to trust this checkpoint.
+            if sizes.get(name) != file.size:  # Retention is about to remove older checkpoints for this one.
                 raise OSError(f"{name} was removed or changed while it was written")
         return {name: file.model_dump() for name, file in written.items()}
 
@@ -156,11 +156,11 @@ class _Draft:
         stored = written | files.linked | {name: record_of(data) for name, data in self._small_files(files).items()}
         return Manifest(
             version=1 if self.source.is_plain else 2,
-            step=self.progress.step,
+            step=self.state.step,
             saved_at=time.time(),
             precision=self.precision,
             layout=asdict(self.plan.layout),
-            trainer=self.progress.trainer,
+            trainer=self.state.trainer,
             description=tuple(self.description),
             extras=tuple(item.entry.key for item in self.extras),
             shared=files.keys,
@@ -170,10 +170,10 @@ class _Draft:
         )
 
 
-def _agree_on_extras(progress: TrainerState, peers: Group) -> dict[str, Entry]:
+def _agree_on_extras(state: TrainerState, peers: Group) -> dict[str, Entry]:
     def describe() -> tuple[int, list[object]]:
-        extras = progress.extras if peers.index == 0 else {}
-        return progress.step, [(name, safetensors_name(it.dtype), tuple(it.shape)) for name, it in extras.items()]
+        extras = state.extras if peers.index == 0 else {}
+        return state.step, [(name, safetensors_name(it.dtype), tuple(it.shape)) for name, it in extras.items()]
 
     steps, extras = zip(*all_or_fail(peers, describe), strict=True)
     if len(set(steps)) > 1:
@@ -181,9 +181,9 @@ def _agree_on_extras(progress: TrainerState, peers: Group) -> dict[str, Entry]:
     return {name: Entry(name, dtype, tuple(shape)) for name, dtype, shape in extras[0]}
 
 
-def _agree_on_holdings(plan: ShardPlan, sources: Sources, peers: Group) -> Holdings:
+def _agree_on_holdings(plan: ShardPlan, shards: LocalShards, peers: Group) -> Holdings:
     holdings = defaultdict(list)
-    for process, extents in enumerate(peers.gather_json(sources.extents)):
+    for process, extents in enumerate(peers.gather_json(shards.extents)):
         for extent in map(Extent._make, extents):
             holdings[extent.name].append((process, extent))
     for name, spec in plan.tensors.items():

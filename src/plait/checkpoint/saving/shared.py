@@ -1,7 +1,7 @@
 """Files that do not change during a run, and so are written once.
 
-Every checkpoint has such a file as a hard link or, in an object store, as a copy made by the server. So each is whole
-by itself, and is rotated, moved and copied like any other. A *key* stands for a file's contents.
+Every checkpoint has such a file as a hard link or, in an object store, as a copy made by the server. So each checkpoint
+is whole by itself, and can be removed, moved or copied like any other. A file's *key* is a digest of its contents.
 """
 
 from collections import defaultdict
@@ -17,11 +17,11 @@ from plait.checkpoint.format.manifest import BLOCK_BYTES, MANIFEST, StoredFile, 
 from plait.errors import Damage, PlaitError
 from plait.storage.store import Store
 
-# Beside the checkpoints. It has the source's part from the start of a run, since the source may be gone by a save.
+# A folder beside the checkpoints. It is filled when a run starts, since the source may be gone by the first save.
 UNTRAINED = ".plait-untrained"
-_CHECKPOINTS_SEARCHED = 3  # By a save. What the newest few lack, the older ones hardly have.
+_CHECKPOINTS_SEARCHED = 3  # A save looks no further back: what the newest few lack, older ones hardly have.
 
-Supplier = Callable[[], Iterable[memoryview]]  # Gives a file's bytes, or what it takes to be those.
+Supplier = Callable[[], Iterable[memoryview]]  # Gives bytes that should be the file's. They are checked before use.
 
 
 class Copy(NamedTuple):
@@ -50,7 +50,7 @@ def key_of(record: StoredFile) -> str:
 
 
 def find_untrained(store: Store, records: Iterable[StoredFile]) -> dict[str, Copy]:
-    """By key. They were read through when the job started."""
+    """Copies of these files, by key. Those in UNTRAINED were verified when the job started, so sizes will do."""
     wanted = {key_of(record): record for record in records}
     sizes = store.files(UNTRAINED) if wanted else {}
     found = {key: Copy(store, f"{UNTRAINED}/{key}", it) for key, it in wanted.items() if sizes.get(key) == it.size}
@@ -59,7 +59,7 @@ def find_untrained(store: Store, records: Iterable[StoredFile]) -> dict[str, Cop
 
 
 def find_whole(store: Store, keys: Collection[str]) -> dict[str, Copy]:
-    """By key, in the newest checkpoints."""
+    """Verified copies of these files in the newest checkpoints, by key."""
     found: dict[str, Copy] = {}
     for folder in islice(_checkpoints(store), _CHECKPOINTS_SEARCHED) if keys else ():
         found |= {key: copy for key, copy in _copies(folder) if key in keys and key not in found and copy.is_whole()}
@@ -74,9 +74,9 @@ def keep_untrained(
     source: Callable[[str], Iterable[memoryview]],
     elsewhere: list[Store],
 ) -> list[str]:
-    """Have a whole copy of each file beside the checkpoints, and name those for which that could be done.
+    """Put a whole copy of each wanted file in UNTRAINED, and return the names of those that now have one.
 
-    It comes from a checkpoint there, from `source`, which is given the file's name, or from the run's other places.
+    A copy comes from a checkpoint in `store`, from `source(name)`, or from the run's other checkpoint dirs.
     """
     store.make_folder(UNTRAINED)
     sizes, copies_in = store.files(UNTRAINED), cache(_copies_by_key)
@@ -96,7 +96,7 @@ def keep_untrained(
                 sizes[key] = kept.record.size
         if sizes.get(key) == kept.record.size and kept.is_whole():
             return True
-        # A damaged file is written over in place, which mends every checkpoint that links to it.
+        # A damaged file is written over in place, which repairs every checkpoint that links to it.
         supplier = next((it for it in suppliers(name, key) if _supplies(it, kept.record)), None)
         return supplier is not None and _write(kept, supplier)
 

@@ -1,7 +1,8 @@
-"""Merging the ranks' pieces into whole tensors, streamed into their files.
+"""Merging the ranks' shards into whole tensors, streamed into their files.
 
-Each file has one writer, so no disk need be shared. The work goes in rounds: every writer gathers its next few
-segments from those who hold them, while a thread of its own writes out those of the round before.
+Each file has one writer, so no disk need be shared. Tensors are cut into slices of a bounded size, and the work goes in
+rounds: every writer gathers its next few slices from the ranks that hold them, while a thread of its own writes out
+those of the round before.
 """
 
 from collections import defaultdict
@@ -17,27 +18,29 @@ from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format import compress
 from plait.checkpoint.format.blocks import BlockWriter
 from plait.checkpoint.format.contents import MOMENTS, Holdings, Item, PlannedFile
-from plait.checkpoint.format.manifest import ITEM_SIZES, StoredFile
-from plait.checkpoint.format.regions import Region, joint_span
-from plait.checkpoint.format.tensor_file import DTYPES, bytes_of, scratch, staged
-from plait.checkpoint.loading.read import SEGMENT
+from plait.checkpoint.format.manifest import DTYPES, StoredFile
+from plait.checkpoint.format.regions import Region, joint_bounds
+from plait.checkpoint.format.tensor_file import bytes_of, scratch, staged
+from plait.checkpoint.loading.read import SLICE_ELEMENTS
 from plait.layout.shard_map import Extent
 from plait.parallel.group import Group
 from plait.state.owned import Owned, held, whole, within
 
 _ROUND_BYTES = 16 << 20
-_MOST_GATHERED = 4  # Elements for each one that is stored.
+_MOST_GATHERED = 4  # The most elements that may be gathered for each one that is stored.
 
 
 class Need(NamedTuple):
-    """A range of one of the model's tensors, and the regions in it that go into a segment."""
+    """What a slice needs of one of the model's tensors: a range of it, and the regions within that range."""
 
     name: str
-    span: range
+    bounds: range
     regions: list[Region]
 
 
-class Segment(NamedTuple):
+class Slice(NamedTuple):
+    """Elements `[start, stop)` of a flattened stored tensor."""
+
     file: PlannedFile
     item: Item
     start: int
@@ -45,8 +48,8 @@ class Segment(NamedTuple):
     needs: list[Need]
 
 
-class Sources:
-    """The pieces that this process holds, by tensor. A frozen tensor or an extra has just the row "master"."""
+class LocalShards:
+    """The shards that this process holds, by tensor. Frozen tensors and module buffers have only the row "master"."""
 
     def __init__(self, owned: Iterable[Owned], extras: Mapping[str, Tensor]) -> None:
         self.pieces: dict[str, list[tuple[Extent, Mapping[str, Tensor]]]] = defaultdict(list)
@@ -62,10 +65,10 @@ class Sources:
     def extents(self) -> list[Extent]:
         return [extent for pieces in self.pieces.values() for extent, _ in pieces]
 
-    def of(self, name: str, span: range, row: str, dtype: torch.dtype) -> Iterator[tuple[Extent, Tensor]]:
-        """My parts of a range, on the CPU. What does not train has no moments, and is its own average."""
+    def of(self, name: str, bounds: range, row: str, dtype: torch.dtype) -> Iterator[tuple[Extent, Tensor]]:
+        """This process's parts of a range, on the CPU. A frozen tensor has zero moments, and is its own EMA."""
         for extent, rows in self.pieces.get(name, ()):
-            for piece in extent.clip(span.start, span.stop):
+            for piece in extent.clip(bounds.start, bounds.stop):
                 if row in MOMENTS and row not in rows:
                     yield piece, scratch(piece.size, dtype).zero_()
                 else:
@@ -73,11 +76,11 @@ class Sources:
 
 
 def write_files(
-    folder: Folder, files: list[PlannedFile], sources: Sources, holdings: Holdings, peers: Group
+    folder: Folder, files: list[PlannedFile], shards: LocalShards, holdings: Holdings, peers: Group
 ) -> dict[str, StoredFile]:
-    """Write and sync this process's files. If that fails, it still serves the others to the end before it raises."""
+    """Write and sync this process's files. After a failure it still sends others their data, and then raises."""
     by_writer: list[list[PlannedFile]] = [[] for _ in range(peers.size)]
-    # The smallest comes last, since its sync is the one that no writing hides.
+    # The smallest file comes last, because only the last file's sync is not overlapped with writing.
     for file in sorted(files, key=lambda file: -sum(item.entry.nbytes for item in file.items)):
         by_writer[file.writer].append(file)
     output = _Output(folder)
@@ -85,7 +88,7 @@ def write_files(
         with ThreadPoolExecutor(1) as thread:
             writing = thread.submit(output.write, [])
             for batches in zip_longest(*map(_batches, by_writer), fillvalue=[]):
-                gathered = _gather(batches, sources, holdings, peers)
+                gathered = _gather(batches, shards, holdings, peers)
                 writing.result()
                 writing = thread.submit(output.write, gathered)
             writing.result()
@@ -94,79 +97,79 @@ def write_files(
         output.close()
 
 
-def _batches(files: list[PlannedFile]) -> Iterator[list[Segment]]:
+def _batches(files: list[PlannedFile]) -> Iterator[list[Slice]]:
     batch, size = [], 0
     for file in files:
         for item in file.items:
-            for segment in _segments(file, item):
-                batch.append(segment)
-                size += (segment.stop - segment.start) * ITEM_SIZES[item.entry.dtype]
+            for slice_ in _slices(file, item):
+                batch.append(slice_)
+                size += (slice_.stop - slice_.start) * DTYPES[item.entry.dtype].itemsize
                 if size >= _ROUND_BYTES:
                     yield batch
                     batch, size = [], 0
     yield batch
 
 
-def _segments(file: PlannedFile, item: Item) -> list[Segment]:
-    """Every row of a transposed matrix needs nearly all of the model's matrix, so such a tensor gets longer ones."""
-    numel, length = item.entry.numel, SEGMENT
+def _slices(file: PlannedFile, item: Item) -> list[Slice]:
+    """Each slice of a transposed matrix needs nearly all of the model's matrix, so it gets fewer, longer slices."""
+    numel, length = item.entry.numel, SLICE_ELEMENTS
     while True:
-        bounds = [(start, min(start + length, numel)) for start in range(0, max(1, numel), length)]
-        segments = [Segment(file, item, start, stop, list(_needs(item, start, stop))) for start, stop in bounds]
-        if len(segments) == 1 or sum(len(need.span) for it in segments for need in it.needs) <= _MOST_GATHERED * numel:
-            return segments
+        cuts = [(start, min(start + length, numel)) for start in range(0, max(1, numel), length)]
+        slices = [Slice(file, item, start, stop, list(_needs(item, start, stop))) for start, stop in cuts]
+        if len(slices) == 1 or sum(len(need.bounds) for it in slices for need in it.needs) <= _MOST_GATHERED * numel:
+            return slices
         length *= 2
 
 
 def _needs(item: Item, start: int, stop: int) -> Iterator[Need]:
     for region in item.regions:
         if parts := list(region.clip("stored", start, stop)):
-            yield Need(region.name, joint_span(parts, "model"), parts)
+            yield Need(region.name, joint_bounds(parts, "model"), parts)
 
 
 def _gather(
-    batches: Iterable[list[Segment]], sources: Sources, holdings: Holdings, peers: Group
-) -> list[tuple[Segment, Tensor]]:
-    """One round: send my pieces of the others' segments, and put together my own."""
-    exchange, gathered = _Exchange(sources, holdings, peers), []
+    batches: Iterable[list[Slice]], shards: LocalShards, holdings: Holdings, peers: Group
+) -> list[tuple[Slice, Tensor]]:
+    """One round: send this process's parts of the others' slices, and assemble its own."""
+    exchange, gathered = _Exchange(shards, holdings, peers), []
     for writer, batch in enumerate(batches):
-        for segment in batch:
-            row, dtype = segment.item.row, DTYPES[segment.item.entry.dtype]
+        for slice_ in batch:
+            row, dtype = slice_.item.row, DTYPES[slice_.item.entry.dtype]
             if writer == peers.index:
-                gathered.append((segment, [exchange.receive(need, row, dtype) for need in segment.needs]))
+                gathered.append((slice_, [exchange.receive(need, row, dtype) for need in slice_.needs]))
             else:
-                for need in segment.needs:
+                for need in slice_.needs:
                     exchange.send(need, row, dtype, writer)
     exchange.run()
-    return [(segment, _in_stored_order(segment, spans)) for segment, spans in gathered]
+    return [(slice_, _in_stored_order(slice_, buffers)) for slice_, buffers in gathered]
 
 
 class _Exchange:
-    def __init__(self, sources: Sources, holdings: Holdings, peers: Group) -> None:
-        self._sources, self._holdings, self._peers = sources, holdings, peers
+    def __init__(self, shards: LocalShards, holdings: Holdings, peers: Group) -> None:
+        self._shards, self._holdings, self._peers = shards, holdings, peers
         self._sends: list[tuple[int, Tensor]] = []
         self._receives: list[tuple[int, Tensor]] = []
         self._scattered: list[tuple[Tensor, Tensor]] = []
 
     def send(self, need: Need, row: str, dtype: torch.dtype, writer: int) -> None:
-        pieces = self._sources.of(need.name, need.span, row, dtype)
+        pieces = self._shards.of(need.name, need.bounds, row, dtype)
         self._sends += [(writer, values.view(torch.uint8)) for _, values in pieces]
 
     def receive(self, need: Need, row: str, dtype: torch.dtype) -> Tensor:
-        """The whole range, once `run` has returned."""
-        mine, start = list(self._sources.of(need.name, need.span, row, dtype)), need.span.start
-        if len(mine) == 1 and mine[0][0].size == len(need.span):
+        """A buffer that holds the whole range once `run` has returned."""
+        mine, start = list(self._shards.of(need.name, need.bounds, row, dtype)), need.bounds.start
+        if len(mine) == 1 and mine[0][0].size == len(need.bounds):
             return mine[0][1]  # It is all here already, so it needs no copy.
-        span = scratch(len(need.span), dtype)
-        self._scattered += [(within(span, start, piece), values) for piece, values in mine]
+        buffer = scratch(len(need.bounds), dtype)
+        self._scattered += [(within(buffer, start, piece), values) for piece, values in mine]
         for holder, extent in self._holdings.get(need.name, ()):
-            for piece in extent.clip(start, need.span.stop) if holder != self._peers.index else ():
-                place = within(span, start, piece)
-                landing = place[0] if piece.rows == 1 else scratch(piece.size, dtype)
-                self._receives.append((holder, landing.view(torch.uint8)))
+            for piece in extent.clip(start, need.bounds.stop) if holder != self._peers.index else ():
+                place = within(buffer, start, piece)
+                target = place[0] if piece.rows == 1 else scratch(piece.size, dtype)
+                self._receives.append((holder, target.view(torch.uint8)))
                 if piece.rows > 1:
-                    self._scattered.append((place, landing))
-        return span
+                    self._scattered.append((place, target))
+        return buffer
 
     def run(self) -> None:
         self._peers.exchange(self._sends, self._receives)
@@ -174,13 +177,13 @@ class _Exchange:
             place.copy_(values.view(place.shape))
 
 
-def _in_stored_order(segment: Segment, spans: list[Tensor]) -> Tensor:
-    if len(spans) == 1 and segment.needs[0].regions[0].is_contiguous:
-        return spans[0]
-    values = scratch(segment.stop - segment.start, DTYPES[segment.item.entry.dtype])
-    for need, span in zip(segment.needs, spans, strict=True):
+def _in_stored_order(slice_: Slice, buffers: list[Tensor]) -> Tensor:
+    if len(buffers) == 1 and slice_.needs[0].regions[0].is_contiguous:
+        return buffers[0]
+    values = scratch(slice_.stop - slice_.start, DTYPES[slice_.item.entry.dtype])
+    for need, buffer in zip(slice_.needs, buffers, strict=True):
         for region in need.regions:
-            region.view("stored", values, segment.start).copy_(region.view("model", span, need.span.start))
+            region.view("stored", values, slice_.start).copy_(region.view("model", buffer, need.bounds.start))
     return values
 
 
@@ -194,14 +197,14 @@ class _Output:
         self._syncs: dict[str, Future[StoredFile]] = {}
         self._failure: OSError | None = None
 
-    def write(self, segments: list[tuple[Segment, Tensor]]) -> None:
+    def write(self, slices: list[tuple[Slice, Tensor]]) -> None:
         if self._failure:
             return
         try:
-            for segment, values in segments:
-                encoding = segment.item.entry.encoding
+            for slice_, values in slices:
+                encoding = slice_.item.entry.encoding
                 data = bytes_of(compress.encode(values, encoding) if encoding and len(values) else values)
-                self._open(segment.file).write(data)
+                self._open(slice_.file).write(data)
         except OSError as error:
             self._failure = error
 
