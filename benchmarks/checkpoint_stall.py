@@ -53,9 +53,12 @@ def compare(args: argparse.Namespace) -> None:
     for method in (method for method in METHODS if args.only in method):
         # A snapshot ends within a step, so snapshots at every other step pair each with a quiet one.
         every = 2 if method == SNAPSHOT else period
-        saving = {SNAPSHOT: "--flash-steps 2", CHECKPOINT: f"--save-steps {every} --save-total-limit 1"}
+        saving = {
+            SNAPSHOT: "--flash-steps 2",
+            CHECKPOINT: f"--save-steps {every} --save-total-limit 1 --no-save-only-model",
+        }
         with tempfile.TemporaryDirectory() as folder:
-            flags = f"--device {device} --sharding {args.ranks} --no-save-only-model {saving.get(method, '')}"
+            flags = f"--device {device} --sharding {args.ranks} {saving.get(method, '')}"
             work.train(steps, flags, [partial(instrument, method, every, steps, Path(folder))])
             print(summary(method, every, json.loads(Path(folder, "log.json").read_text())), flush=True)
 

@@ -40,7 +40,7 @@ def compiled_transformers(work: Work, device: torch.device) -> Step:
     return under_autocast(model, lambda ids: head_loss(model.model(ids).last_hidden_state, ids), work)
 
 
-def torchtitan(work: Work, device: torch.device) -> Step:
+def torchtitan(work: Work, device: torch.device, in_a_graph: bool = False) -> Step:
     """Its Llama as version 0.2.2 trains it on one GPU, with each block and the loss compiled; but tied if ours is."""
     from torchtitan.models.llama3 import Transformer, TransformerModelArgs
 
@@ -65,22 +65,44 @@ def torchtitan(work: Work, device: torch.device) -> Step:
     for block in model.layers.values():
         block.compile(fullgraph=True)
     loss = torch.compile(next_token_loss)
-    return under_autocast(model, lambda ids: loss(model(ids), ids), work)
+    return under_autocast(model, lambda ids: loss(model(ids), ids), work, in_a_graph)
 
 
-def under_autocast(model: nn.Module, loss_of: Callable[[Tensor], Tensor], work: Work) -> Step:
+def under_autocast(model: nn.Module, loss_of: Callable[[Tensor], Tensor], work: Work, in_a_graph: bool = False) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+
+    def passes(ids: Tensor) -> None:
+        with torch.autocast(ids.device.type, torch.bfloat16, cache_enabled=not in_a_graph):
+            loss = loss_of(ids)
+        (loss * len(ids) / work.batch).backward()
+
+    run = graphed(passes, work) if in_a_graph else passes
 
     def step(batch: Tensor) -> None:
         for ids in batch.split(work.micro_batch):
-            with torch.autocast(ids.device.type, torch.bfloat16):
-                loss = loss_of(ids)
-            (loss * len(ids) / len(batch)).backward()
+            run(ids)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not in_a_graph)
 
     return step
+
+
+def graphed(passes: Step, work: Work) -> Step:
+    """Neither peer has this setting. It shows how much of Plait's lead on a small model is its CUDA graphs'."""
+    inputs = torch.zeros(work.micro_batch, work.seq_len, dtype=torch.long, device="cuda")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        passes(inputs)  # It compiles, and leaves gradients for the graph to add to.
+    with torch.cuda.graph(graph, stream=stream):
+        passes(inputs)
+
+    def replay(ids: Tensor) -> None:
+        inputs.copy_(ids)
+        graph.replay()
+
+    return replay
 
 
 def ddp_with_zero(work: Work, device: torch.device) -> Step:
@@ -173,7 +195,8 @@ def dtensor(work: Work, device: torch.device) -> Step:
 
 PEERS: dict[str, Callable[[Work, torch.device], Step]] = {
     "transformers, compiled": compiled_transformers,
-    "torchtitan": torchtitan,
+    "torchtitan, compiled": torchtitan,
+    "torchtitan, in a CUDA graph": partial(torchtitan, in_a_graph=True),
     "DDP + ZeroRedundancyOptimizer": ddp_with_zero,
     "torch pipelining, 1F1B": partial(torch_pipelining, chunks_per_rank=1),
     "torch pipelining, interleaved": partial(torch_pipelining, chunks_per_rank=2),

@@ -21,6 +21,7 @@ from works import Work, llama, spread
 
 from plait.launch.launcher import PRELOADED, run_ranks
 from plait.monitor.metrics import Record
+from plait.snapshot.manager import CheckpointManager
 from plait.train.loop import Loop
 
 WORKS = {
@@ -37,10 +38,13 @@ CPU_RIVALS = {
 }
 PACKED = "packed documents"
 # A peer, Plait on other data, or Plait with a flag.
-GPU_RIVALS = ["transformers, compiled", "torchtitan", PACKED, "--precision fp8", "--deterministic", "--no-cuda-graphs"]
+GPU_RIVALS = [
+    *("transformers, compiled", "torchtitan, compiled", "torchtitan, in a CUDA graph"),
+    *(PACKED, "--precision fp8", "--deterministic", "--no-cuda-graphs"),
+]
 WARM_UP_STEPS = 2
 KINDS = {
-    "attention": ("attention", "flash", "sdpa", "fmha"),
+    "attention": ("attention", "flash", "sdpa", "fmha", "cudnn"),
     "matmuls": ("gemm", "nvjet", "cutlass", "aten::mm", "aten::addmm", "mkldnn"),
     "optimizer": ("adam", "multi_tensor", "foreach", "vector_norm"),
     "collectives": ("nccl", "gloo", "c10d"),
@@ -75,45 +79,51 @@ def contest_on_cpus(work: Work, rivals: list[str], steps: int) -> None:
 
 def contest_on_a_gpu(work: Work, rivals: list[str], steps: int, rounds: int) -> None:
     records: dict[str, list[Record]] = defaultdict(list)
-    if "torchtitan" in rivals and not find_spec("torchtitan"):
+    if any("torchtitan" in rival for rival in rivals) and not find_spec("torchtitan"):
         print("torchtitan is left out; `pip install torchtitan==0.2.2` adds it", file=sys.stderr)
-        rivals.remove("torchtitan")
+        rivals = [rival for rival in rivals if "torchtitan" not in rival]
     for rival in ["", *rivals] * rounds:
+        name, began = rival if rival in peers.PEERS else f"Plait {rival}".strip(), time.monotonic()
         if rival in peers.PEERS:
             request = {"peer": rival, "work": dataclasses.asdict(work), "steps": steps}
             found = run_ranks(peers.measure_on_a_gpu, 1, request, deadline=1800)[0]
         else:
             varied = dataclasses.replace(work, mixed_lengths=rival == PACKED)
-            found = varied.train(steps, f"--sharding 1 --device cuda {rival.removeprefix(PACKED)}")
-        records[rival if rival in peers.PEERS else f"Plait {rival}".strip()] += found[WARM_UP_STEPS:]
+            flags = f"--sharding 1 --device cuda {rival.removeprefix(PACKED)}"
+            # Each of Plait's first runs takes one more step, under the profiler.
+            found = varied.train(steps + (name not in records), flags, [save_nothing, partial(profile, steps)])[:steps]
+        records[name] += found[WARM_UP_STEPS:]
+        seconds = " ".join(f"{record['step_time']:.4f}" for record in found)
+        print(f"{name}: {seconds} s a step; {time.monotonic() - began:.0f} s in all\n", file=sys.stderr)
     speeds = {name: [work.batch * work.seq_len / r["step_time"] for r in found] for name, found in records.items()}
     print("| | Tokens/s | Peak GiB | Plait's speed over it |\n" + "|---" * 4 + "|")
     for name, found in records.items():
-        memory, lead = (
-            max(r["peak_memory"] for r in found) / 2**30,
-            np.median(speeds["Plait"]) / np.median(speeds[name]),
-        )
+        memory = max(record["peak_memory"] for record in found) / 2**30
+        lead = np.median(speeds["Plait"]) / np.median(speeds[name])
         print(f"| {name} | {spread(speeds[name], ',.0f')} | {memory:.1f} | {lead:.2f} |")
 
 
-def profile_a_step() -> None:
-    """In the first rank: where the step after the warm-up goes. Its matmuls and attention are the floor."""
+def save_nothing() -> None:
+    CheckpointManager.finish = lambda manager, _: manager.abandon()
+
+
+def profile(after_steps: int) -> None:
+    """In the first rank: where one step goes. Its matmuls and attention are the floor."""
     train_step = Loop._step
 
     def profiled(loop: Loop, *args: Any) -> Any:
-        if loop.state.step != WARM_UP_STEPS or dist.get_rank():
+        if loop.state.step != after_steps or dist.get_rank():
             return train_step(loop, *args)
-        with torch.profiler.profile() as profile:
+        step_time = loop.state.trainer_state.trainer["record"]["step_time"]  # The profiler slows the host down.
+        with torch.profiler.profile() as profiler:
             outcome = train_step(loop, *args)
         on_gpu, spent = loop.state.mesh.device.type == "cuda", Counter[str]()
-        for event in profile.key_averages():
+        for event in profiler.key_averages():
             if not on_gpu or event.device_type == torch.autograd.DeviceType.CUDA:
                 kind = next((k for k, words in KINDS.items() if any(w in event.key.lower() for w in words)), event.key)
                 spent[kind[:70]] += (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e3
-        spent["idle, or outside any operation"] = (
-            1e3 * loop.state.trainer_state.trainer["record"]["step_time"] - spent.total()
-        )
-        for kind, ms in spent.most_common(20):
+        spent["idle, or outside any operation"] = 1e3 * step_time - spent.total()
+        for kind, ms in spent.most_common(24):
             print(f"| {kind} | {ms:.1f} ms | {ms / spent.total():.1%} |", file=sys.stderr)
         return outcome
 
@@ -129,12 +139,13 @@ def main() -> None:
     parser.add_argument("--profile", nargs="?", const="", metavar="FLAGS", help="instead, break one step down")
     parser.add_argument("--start", action="store_true", help="instead, time from the command to its first step's end")
     args = parser.parse_args()
-    PRELOADED.append("transformers.models.llama.modeling_llama")  # Once, and not in every rank of every run.
+    # Once, and not in every rank of every run.
+    PRELOADED.extend(["transformers.models.llama.modeling_llama", "torch._inductor.compile_fx"])
     work, steps, on_cpu = WORKS[args.work], WARM_UP_STEPS + args.steps, args.work.startswith("cpu")
     flags = "--sharding 2 --device cpu" if on_cpu else "--sharding 1 --device cuda"
     rivals = [name for name in (CPU_RIVALS if on_cpu else GPU_RIVALS) if any(word in name for word in args.against)]
     if args.profile is not None:
-        work.train(WARM_UP_STEPS + 1, f"{flags} {args.profile}", [profile_a_step])
+        work.train(WARM_UP_STEPS + 2, f"{flags} {args.profile}", [save_nothing, partial(profile, WARM_UP_STEPS + 1)])
     elif args.start:
         cold, *warm = work.seconds_to_first_step(flags, 1 + args.rounds)
         print(f"{cold:.1f} s at first, and {spread(warm, '.1f')} with warm caches")

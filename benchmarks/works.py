@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -20,7 +20,7 @@ from unittest import mock
 import numpy as np
 
 from plait.cli.main import main
-from plait.monitor.metrics import Record, read_metrics
+from plait.monitor.metrics import Record, read_events, read_metrics
 from plait.train import loop
 
 
@@ -60,6 +60,9 @@ class Work:
             with mock.patch.object(loop, "train", partial(_train_after, hooks)):
                 if main(words):
                     sys.exit(f"failed: plait {shlex.join(words)}")
+            for event in read_events(run):
+                if event.get("text", "").startswith("warning"):  # Such as of a fast path that was turned off.
+                    print(event["text"], file=sys.stderr)
             return read_metrics(run)
 
     def seconds_to_first_step(self, flags: str, times: int) -> Iterator[float]:
@@ -73,7 +76,7 @@ class Work:
 
     @contextlib.contextmanager
     def _command(self, steps: int, flags: str) -> Iterator[tuple[list[str], Path]]:
-        with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, PLAIT_CACHE=f"{name}/cache"):
+        with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, PLAIT_CACHE=_shared_cache().name):
             folder = Path(name)
             (folder / "config.json").write_text(json.dumps(self.config))
             (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": r}) + "\n" for r in self.rows(steps)))
@@ -100,6 +103,12 @@ def spread(values: Any, form: str = ".2f") -> str:
     """The median and the quartiles."""
     low, median, high = np.percentile(values, [25, 50, 75])
     return f"{median:{form}} ({low:{form}} to {high:{form}})"
+
+
+@cache
+def _shared_cache() -> tempfile.TemporaryDirectory:
+    """So that only the first of several runs tries the fast paths."""
+    return tempfile.TemporaryDirectory()
 
 
 def _train_after(hooks: Sequence[Callable[[], None]], job: Any) -> None:

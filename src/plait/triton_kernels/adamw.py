@@ -23,11 +23,11 @@ def fused_adamw(
     numbers = [float(number) for number in (lr, lr * weight_decay, eps, 1 - betas[0], 1 - betas[1], *logs)]
     for tensors in stretches:
         count = len(tensors[0])
-        _update[(triton.cdiv(count, _BLOCK),)](*tensors, divisor, skip, count, *numbers, _BLOCK)
+        _adamw[(triton.cdiv(count, _BLOCK),)](*tensors, divisor, skip, count, *numbers, _BLOCK)
 
 
 @triton.jit(do_not_specialize_on_alignment=["updates"])
-def _update(
+def _adamw(
     master: tl.tensor,
     gradient: tl.tensor,
     exp_avg: tl.tensor,

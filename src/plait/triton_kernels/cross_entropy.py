@@ -12,14 +12,16 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # Stands in for -inf, wh
 def logit_statistics(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     (rows, width), log_total = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
     chosen = torch.empty_like(log_total)
-    _statistics[(rows,)](logits.contiguous(), columns.contiguous(), log_total, chosen, width, _BLOCK, num_warps=_WARPS)
+    _logit_statistics[(rows,)](
+        logits.contiguous(), columns.contiguous(), log_total, chosen, width, _BLOCK, num_warps=_WARPS
+    )
     return log_total, chosen
 
 
 def logits_to_gradient(logits: Tensor, log_total: Tensor, columns: Tensor, weights: Tensor) -> None:
     assert logits.is_contiguous()
     by_row = (vector.contiguous() for vector in (log_total, columns, weights))
-    _gradient[(len(logits),)](logits, *by_row, logits.shape[1], _BLOCK, num_warps=_WARPS)
+    _logits_to_gradient[(len(logits),)](logits, *by_row, logits.shape[1], _BLOCK, num_warps=_WARPS)
 
 
 @triton.jit
@@ -55,7 +57,7 @@ def _overwrite(
 
 
 @triton.jit
-def _statistics(
+def _logit_statistics(
     logits: tl.tensor,
     columns: tl.tensor,
     log_total: tl.tensor,
@@ -69,7 +71,7 @@ def _statistics(
 
 
 @triton.jit
-def _gradient(
+def _logits_to_gradient(
     logits: tl.tensor,
     log_total: tl.tensor,
     columns: tl.tensor,

@@ -15,7 +15,7 @@ def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -
     x, (rows, tiles, sizes) = _with_dense_tokens(x), _tiling(x)
     normed, scale = x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
     total, update = (x, None) if update is None else (torch.empty_like(normed), update.contiguous())
-    _forward[(tiles,)](x, update, weight, total, normed, scale, rows, eps, X_STRIDE=x.stride(0), **sizes)
+    _norm[(tiles,)](x, update, weight, total, normed, scale, rows, eps, X_STRIDE=x.stride(0), **sizes)
     return total, normed, scale
 
 
@@ -27,8 +27,8 @@ def norm_backward(
     width, programs = len(weight), min(tiles, _PARTIAL_SUMS)
     through, sums = x.new_empty(x.shape), weight_gradient.new_empty((programs, width))
     strides = {"X_STRIDE": x.stride(0), "GRADIENT_STRIDE": gradient.stride(0)}
-    _backward[(programs,)](gradient, residual, x, weight, scale, through, sums, rows, **strides, **sizes)
-    _add_up[(triton.cdiv(width, _SUMMED_COLUMNS),)](
+    _norm_backward[(programs,)](gradient, residual, x, weight, scale, through, sums, rows, **strides, **sizes)
+    _norm_weight_gradient[(triton.cdiv(width, _SUMMED_COLUMNS),)](
         sums, weight_gradient, programs, width, _PARTIAL_SUMS, _SUMMED_COLUMNS, num_warps=8
     )
     return through
@@ -53,7 +53,7 @@ def _row_start(row: tl.tensor, STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _forward(
+def _norm(
     x: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
@@ -81,7 +81,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _backward(
+def _norm_backward(
     gradient: tl.tensor,
     residual: tl.tensor,
     x: tl.tensor,
@@ -116,7 +116,7 @@ def _backward(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _add_up(
+def _norm_weight_gradient(
     sums: tl.tensor, total: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     row, column = tl.arange(0, ROWS)[:, None], tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -9,13 +9,13 @@ _BLOCK = 1024
 
 def swiglu(gate_up: Tensor) -> Tensor:
     inner = gate_up.new_empty((len(gate_up), gate_up.shape[1] // 2))
-    _forward[(triton.cdiv(inner.numel(), _BLOCK),)](gate_up.contiguous(), inner, len(inner), inner.shape[1], _BLOCK)
+    _swiglu[(triton.cdiv(inner.numel(), _BLOCK),)](gate_up.contiguous(), inner, len(inner), inner.shape[1], _BLOCK)
     return inner
 
 
 def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
     through, (rows, width) = gate_up.new_empty(gate_up.shape), gradient.shape
-    _backward[(triton.cdiv(rows * width, _BLOCK),)](
+    _swiglu_backward[(triton.cdiv(rows * width, _BLOCK),)](
         gradient.contiguous(), gate_up.contiguous(), through, rows, width, _BLOCK
     )
     return through
@@ -30,7 +30,7 @@ def _block(rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[t
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _forward(gate_up: tl.tensor, inner: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _swiglu(gate_up: tl.tensor, inner: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     at, at_gate, inside = _block(rows, WIDTH, BLOCK)
     gate = tl.load(gate_up + at_gate, inside).to(tl.float32)
     up = tl.load(gate_up + at_gate + WIDTH, inside).to(tl.float32)
@@ -38,7 +38,7 @@ def _forward(gate_up: tl.tensor, inner: tl.tensor, rows: tl.tensor, WIDTH: tl.co
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _backward(
+def _swiglu_backward(
     gradient: tl.tensor,
     gate_up: tl.tensor,
     through: tl.tensor,
