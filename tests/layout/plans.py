@@ -25,9 +25,9 @@ def make_plan(layout, *, hidden=24, heads=9, kv_heads=3, vocab=101, layers=8, ti
             k, v = (TensorSpec(f"{n}.{kind}", (kv_heads * 4, hidden), 0, kv_windows) for kind in "kv")
             out = TensorSpec(f"{n}.out", (hidden, heads * 4), 1, windows(heads, 4))
             parameters += [
-                whole(f"{n}.norm", (hidden,), chunk),
-                ParameterSpec(f"{n}.qkv", (q, k, v), (chunk,)),
-                ParameterSpec(f"{n}.out", (out,), (chunk,), frozen=frozen and n % 2 == 0),
+                whole(f"{n}.norm", (hidden,), chunk, layer=n),
+                ParameterSpec(f"{n}.qkv", (q, k, v), (chunk,), layer=n),
+                ParameterSpec(f"{n}.out", (out,), (chunk,), frozen=frozen and n % 2 == 0, layer=n),
             ]
     parameters.append(whole("scale", (), last))
     if not tied:

@@ -1,11 +1,12 @@
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from plait.layout.degrees import AXES, Layout, split
+from plait.layout.degrees import AXES, SHARD_AXES, Layout, overlap, split
 from plait.layout.shard_plan import ALIGNMENT, ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
 from tests.layout.plans import indices, layouts, make_plan
@@ -69,7 +70,7 @@ def test_every_element_has_exactly_one_owner_who_holds_it_where_the_map_says(pla
 
 @settings(max_examples=40)
 @given(plans())
-def test_copies_pair_up_exactly_the_elements_that_two_ranks_of_a_replica_update(plan):
+def test_replicas_pair_up_exactly_the_elements_that_two_ranks_of_a_replica_update(plan):
     tensors, ranks = numbered(plan), range(plan.layout.world_size // plan.layout.dp)
     listed, kept = defaultdict(list), {}
     for rank in ranks:
@@ -83,6 +84,48 @@ def test_copies_pair_up_exactly_the_elements_that_two_ranks_of_a_replica_update(
         for peer in ranks[:rank]:
             assert listed[rank, peer] == listed[peer, rank]
             assert sorted(listed[rank, peer]) == sorted(kept[rank] & kept[peer])
+
+
+@settings(max_examples=60)
+@given(plans())
+def test_a_bucket_holds_whole_layers_or_a_part_of_one(plan):
+    unit = ALIGNMENT * plan.layout.size(*SHARD_AXES)
+    for rank in range(plan.layout.world_size // plan.layout.dp):
+        shard_map = plan.map(rank)
+        buckets = [bucket.flat for bucket in shard_map.buckets]
+        assert [0, *(it.stop for it in buckets)] == [*(it.start for it in buckets), shard_map.gradient_size]
+        assert all(len(it) % unit == 0 and 0 < len(it) <= max(unit, plan.bucket_size) for it in buckets)
+        layers = [{it.spec.layer for it in shard_map.placements if overlap(it.flat, bucket)} for bucket in buckets]
+        for layer in set().union(*layers) - {None}:
+            holding = [found for found in layers if layer in found]
+            assert len(holding) == 1 or all(found == {layer} for found in holding)
+
+
+def bucket_sizes(sizes, bucket_size, groups=()):
+    specs = [ParameterSpec(str(n), (TensorSpec(str(n), (size,)),), layer=n) for n, size in enumerate(sizes)]
+    specs[: len(groups)] = [replace(spec, group=group) for spec, group in zip(specs, groups, strict=False)]
+    return [(len(it.flat), it.group) for it in ShardPlan(tuple(specs), Layout(), bucket_size).map(0).buckets]
+
+
+def test_small_layers_share_a_bucket_and_a_large_one_is_cut_evenly():
+    sizes = [size for size, _ in bucket_sizes([256] * 5 + [1280, 64], 1024)]
+    assert sizes == [1024, 256, 640, 640, 64]
+
+
+def test_a_bucket_never_mixes_groups():
+    assert bucket_sizes([64] * 4, 1024, ["data", "other"]) == [(64, "data"), (64, "other"), (128, "data")]
+
+
+def test_extents_pack_alike_only_with_the_same_elements_in_the_same_order():
+    def owned(layout, rank=0, **options):
+        return make_plan(layout, **options).map(rank).owned_extents
+
+    whole = owned(Layout())
+    assert whole.packs_like(whole.packed())
+    assert not whole.packs_like(replace(whole, trained=whole.trained[::-1]))
+    assert not whole.packs_like(replace(whole, frozen=whole.trained[:1]))
+    assert not owned(Layout(sharding=2)).packs_like(owned(Layout(sharding=2), bucket=512))
+    assert not owned(Layout(tp=2)).packs_like(owned(Layout(tp=2), rank=1))
 
 
 @given(layouts(4), st.sets(st.sampled_from(AXES)), st.randoms())
@@ -112,3 +155,4 @@ def test_a_plan_travels_as_json():
 def test_a_bucket_size_meant_as_megabytes_makes_a_bounded_number_of_buckets():
     plan = ShardPlan((ParameterSpec("big", (TensorSpec("big", (1 << 20, 1 << 13)),)),), Layout(), bucket_size=25)
     assert len(plan.map(0).buckets) == 1 << 14
+    assert len(bucket_sizes([1 << 26] * 80, 25)) <= (1 << 14) + 80

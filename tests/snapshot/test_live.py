@@ -2,6 +2,7 @@ import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,11 @@ import torch
 from plait.errors import PlaitError
 from plait.snapshot import live as live_module
 from plait.snapshot import live_server
+from plait.snapshot.channel import Channel
 from plait.snapshot.live import LiveBuffers
 from plait.state.ipc import allocate_shareable, export_handle, open_handle
 from tests.ranks import run_on_ranks
+from tests.snapshot import toy as toys
 from tests.snapshot.toy import Toy, toy_plan, until, whole
 
 
@@ -26,9 +29,9 @@ def train_until_told(folder, layout, device="cpu"):
 
 
 @contextlib.contextmanager
-def job(run, layout, world_size, device="cpu"):
+def job(run, layout, world_size, device="cpu", train=train_until_told):
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(run_on_ranks, train_until_told, world_size, str(run), layout, device)
+        running = pool.submit(run_on_ranks, train, world_size, str(run), layout, device)
         try:
             until(lambda: (run / "started").exists() or running.done())
             yield
@@ -51,6 +54,26 @@ def assert_reads_whole_steps(run):
 
 def test_a_reader_sees_one_whole_step_of_all_ranks(run):
     with job(run, {"pp": 2, "tp": 2}, 4):
+        assert_reads_whole_steps(run)
+
+
+def train_and_speak_version_1(folder, layout, device):
+    """That sent no extents. Its buckets knew nothing of layers."""
+
+    def send_as_then(channel, kind, **fields):
+        if kind == "buffers":
+            del fields["extents"]
+            fields["version"] = 1
+        send(channel, kind, **fields)
+
+    plan, send = toy_plan(layout), Channel.send
+    toys.toy_plan = lambda _: replace(plan, parameters=tuple(replace(it, layer=None) for it in plan.parameters))
+    Channel.send = send_as_then
+    train_until_told(folder, layout, device)
+
+
+def test_a_reader_understands_a_job_that_was_started_before_an_upgrade(run):
+    with job(run, {"sharding": 2}, 2, train=train_and_speak_version_1):
         assert_reads_whole_steps(run)
 
 

@@ -41,7 +41,7 @@ def whole(plan, name, row, step):
 
 class Toy:
     def __init__(self, folder, layout=None, *, identity="toy", timeout=60, device="cpu", dtype="float32", **settings):
-        self.folder, self.plan = Path(folder), toy_plan(layout)
+        self.folder, self.plan = Path(folder), self._plan(layout)
         self.mesh = Mesh(self.plan.layout, torch.device(device), timeout)
         self.notices, self.saved, self.step = [], [], 0
         self.folder.mkdir(exist_ok=True)
@@ -109,6 +109,9 @@ class Toy:
         self.mesh.control.all_reduce(torch.ones(1))
         self.manager.abandon()
         return self
+
+    def _plan(self, layout):
+        return toy_plan(layout)
 
     def _expected(self):
         for extent in self.buffers.map.owned:

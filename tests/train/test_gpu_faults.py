@@ -92,7 +92,7 @@ def test_the_simulated_gpu_finds(simulated_gpu, new_run, small, fault, flags, fi
 def copy_as_late_as_the_trainer_allows():
     """A copy begins once the trainer waits for it. If the next update comes first, it begins after that."""
     may_copy = threading.Event()
-    snapshot, deliver, await_copy = SaverClient.snapshot, SaverClient._deliver, SaverClient.await_copy
+    snapshot, deliver, await_copy = SaverClient.snapshot, SaverClient._send_snapshot, SaverClient.await_copy
 
     def order_and_hold(saver, *args, **options):
         may_copy.clear()
@@ -106,7 +106,8 @@ def copy_as_late_as_the_trainer_allows():
         may_copy.set()
         await_copy(saver)
 
-    SaverClient.snapshot, SaverClient._deliver, SaverClient.await_copy = order_and_hold, deliver_late, allow_and_await
+    SaverClient.snapshot, SaverClient._send_snapshot = order_and_hold, deliver_late
+    SaverClient.await_copy = allow_and_await
     hooks.around_update(after=lambda state, step: allow_and_await(state.checkpoints._saver))
 
 

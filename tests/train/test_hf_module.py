@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from plait.errors import PlaitError
 from plait.model.hf import loss
 from plait.state import reducer
-from plait.state.guards import Arrivals
+from plait.state.guards import AllGatherGuard
 from tests.engine.own_loops import LateCommStream
 from tests.ranks import run_on_ranks
 from tests.train.architectures import differences, make_tiny, sample_rows
@@ -53,7 +53,7 @@ def tiny(folder, family, **changes):
 def train_each(commands):
     """With logits in slices and collectives that act late. Returns how many steps left their gathers running."""
     loss.LOGITS_AT_ONCE["cpu"], reducer.CommStream = 13 * VOCAB, lambda device: LateCommStream()
-    with mock.patch.object(Arrivals, "watch", autospec=True, side_effect=Arrivals.watch) as watch:
+    with mock.patch.object(AllGatherGuard, "watch", autospec=True, side_effect=AllGatherGuard.watch) as watch:
         for words in commands:
             train_in_place(words)
     return watch.call_count

@@ -140,7 +140,7 @@ def _free(args: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _dead_directory(folder: Path, directories: list["ShmDirectory"]) -> Iterator["ShmDirectory"]:
-    """The first of `areas`, with every job kept out."""
+    """The first of `directories`, with every job kept out."""
     if (shm := next(iter(directories), None)) is None:
         raise PlaitError(f"this machine's RAM holds nothing of {folder}; `plait checkpoint list` shows what it holds")
     shm.wait_until_idle(5.0)  # The savers of a small run that has just died are nearly done.

@@ -10,6 +10,8 @@ Axis = Literal["tp", "sep", "sharding", "pp", "dp"]
 AXES: tuple[Axis, ...] = ("tp", "sep", "sharding", "pp", "dp")
 # The ranks that hold the same weights and divide their optimizer state.
 SHARD_AXES: tuple[Axis, ...] = ("sep", "sharding")
+# Who sums a bucket's gradients. "data": a reduce-scatter over SHARD_AXES, then an all-reduce over dp.
+ReduceGroup = Literal["data"]
 # The ranks that divide the batch.
 DATA_AXES: tuple[Axis, ...] = ("sharding", "dp")
 
@@ -90,5 +92,5 @@ def overlap(first: range, second: range) -> range:
     return range(start, max(start, min(first.stop, second.stop)))
 
 
-def shifted(span: range, by: int) -> range:
-    return range(span.start + by, span.stop + by)
+def shifted(indices: range, by: int) -> range:
+    return range(indices.start + by, indices.stop + by)

@@ -1,13 +1,15 @@
 """One rank's shard map: what lies where in its three flat buffers.
 
 The parameter and gradient buffers share their offsets, called *flat* here. Each bucket of them is cut evenly over the
-sep x sharding ranks, and a rank's cuts lie back to back in each row of its state buffer.
+sep x sharding ranks, and a rank's shards lie back to back in each row of its state buffer (ZeRO stage 1).
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
+from plait.layout.degrees import ReduceGroup
 from plait.layout.specs import ParameterSpec, TensorSpec
 
 
@@ -53,8 +55,42 @@ class Extent(NamedTuple):
         return min(self.size, row * self.width + min(column, self.width))
 
 
+@dataclass(frozen=True)
+class OwnedExtents:
+    """The elements that one rank saves: those of its optimizer state, and its share of the frozen weights."""
+
+    trained: tuple[Extent, ...]
+    frozen: tuple[Extent, ...]
+
+    def packed(self) -> "OwnedExtents":
+        """The same extents, laid back to back from offset 0."""
+        return OwnedExtents(_packed(self.trained), _packed(self.frozen))
+
+    def packs_like(self, other: "OwnedExtents") -> bool:
+        """Whether both have the same elements in the same order, even if buckets divide them differently."""
+        return _runs(self.trained) == _runs(other.trained) and _runs(self.frozen) == _runs(other.frozen)
+
+
+def _packed(extents: tuple[Extent, ...]) -> tuple[Extent, ...]:
+    offsets = accumulate((extent.size for extent in extents), initial=0)
+    return tuple(extent._replace(offset=offset) for extent, offset in zip(extents, offsets, strict=False))
+
+
+def _runs(extents: tuple[Extent, ...]) -> list[Extent]:
+    """Without offsets, and with single rows joined where one goes on from the other."""
+    runs: list[Extent] = []
+    for extent in extents:
+        if extent.rows > 1:
+            runs.append(extent._replace(offset=0))
+            continue
+        joins = runs and (runs[-1].name, runs[-1].rows, runs[-1].stop) == (extent.name, 1, extent.start)
+        start = runs.pop().start if joins else extent.start
+        runs.append(Extent(extent.name, start, 1, extent.stop - start, 0, 0))
+    return runs
+
+
 class Piece(NamedTuple):
-    """A rank's window of one tensor, and its place in the parameter buffer."""
+    """A rank's tensor-parallel window of one tensor, and its place in the parameter buffer."""
 
     tensor: TensorSpec
     tp_index: int
@@ -81,14 +117,15 @@ class Placement(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    """The unit of gradient reduction and parameter gathering."""
+    """The unit of gradient reduction and parameter all-gather: whole layers, or a part of a single layer."""
 
     flat: range
-    chunk: int
+    chunk: int  # The pipeline chunk whose backward pass completes it.
+    group: ReduceGroup
 
 
 class ParamRange(NamedTuple):
-    """A stretch of one parameter whose state this rank keeps."""
+    """A range of one parameter whose optimizer state this rank keeps: where it lies in both kinds of buffer."""
 
     parameter: str
     flat: range
@@ -106,10 +143,14 @@ class ShardMap:
     param_ranges: tuple[ParamRange, ...]
     """All that this rank updates, alignment padding included."""
     owned_ranges: tuple[ParamRange, ...]
-    """The part of `spans` that this rank answers for. Over all ranks, each trained element is owned exactly once."""
+    """The part that this rank saves and counts in the norm. Over all ranks, each trained element is owned once."""
     owned: tuple[Extent, ...]
     """The same elements by tensor, with offsets into a row of the state buffer, which rise."""
     owned_frozen: tuple[Extent, ...]
     """Likewise for frozen parameters, with offsets into the parameter buffer."""
     replicas: dict[int, tuple[ParamRange, ...]]
     """Elements that another stage or tensor-parallel rank updates too, by that rank, in an order that both agree on."""
+
+    @property
+    def owned_extents(self) -> OwnedExtents:
+        return OwnedExtents(self.owned, self.owned_frozen)

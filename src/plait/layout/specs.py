@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from plait.layout.degrees import ReduceGroup
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -41,9 +43,10 @@ class ParameterSpec:
 
     name: str
     tensors: tuple[TensorSpec, ...]
-    chunks: tuple[int, ...] = (0,)  # An entry for each use, so a tied embedding has two.
+    chunks: tuple[int, ...] = (0,)  # The pipeline chunk of each use, so a tied embedding has two.
     frozen: bool = False
     layer: int | None = None  # The number of its block. None for the embedding, the final norm and the head.
+    group: ReduceGroup = "data"
 
     def local_shape(self, tp_index: int) -> tuple[int, ...]:
         first, *others = (tensor.local_shape(tp_index) for tensor in self.tensors)

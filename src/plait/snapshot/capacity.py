@@ -1,4 +1,4 @@
-"""What the ranks of a starting job learn of their machines: who shares one, and whether their slots fit in it."""
+"""The node topology (which ranks share a machine) and the capacity check (whether their slots fit in its RAM)."""
 
 import itertools
 import os
@@ -18,7 +18,7 @@ from plait.snapshot.shm_directory import RAM, ShmDirectory, free_unneeded
 from plait.state.buffers import STATE_ROWS
 
 _MARGIN = 1 << 20  # For a rank's small files.
-_WORTH_A_WORD = 1 << 30  # Unclaimed snapshots of this size are named to every job that needs slots.
+_WORTH_REPORTING = 1 << 30  # Unclaimed snapshots of this size are reported to every job that needs slots.
 
 
 class NodeTopology:
@@ -30,7 +30,7 @@ class NodeTopology:
         self._names = [machine for machine, _ in places]
         self.count = len(set(self._names))
         self.local_ranks = self._names.count(self._names[peers.index])
-        self.is_leader = places.index(places[peers.index]) == peers.index  # True on one rank for each area.
+        self.is_leader = places.index(places[peers.index]) == peers.index  # One rank for each directory.
 
     def wait_for_old_savers(self, run_folder: Path, seconds: float, notify: Notify) -> None:
         """The savers of a job that has just died, here or elsewhere, are still reading its slots and writing."""
@@ -54,7 +54,7 @@ class NodeTopology:
 
     def free_unneeded(self, notify: Notify) -> None:
         unclaimed = free_unneeded() if self.is_leader else []
-        mine = [f"{shm.path} ({_size(size)})" for shm in unclaimed if (size := shm.nbytes()) >= _WORTH_A_WORD]
+        mine = [f"{shm.path} ({_size(size)})" for shm in unclaimed if (size := shm.nbytes()) >= _WORTH_REPORTING]
         if found := [text for texts in self._peers.gather_json(mine) for text in texts]:
             notify(
                 f"RAM still holds snapshots of runs that were moved, restored or deleted: {', '.join(found[:3])}. "
@@ -62,7 +62,7 @@ class NodeTopology:
             )
 
     def shortage(self, needed: int, buffer_bytes: int) -> str | None:
-        """Say which machine has no room for the bytes that its ranks need, beside the buffers that they will take."""
+        """Describe a machine that is short of RAM, given this rank's bytes of slots and of buffers still to come."""
         promised = zip(self._peers.gather_json(buffer_bytes), self._names, strict=True)
         buffer_bytes = sum(count for count, name in promised if name == self._names[self._peers.index])
         reusable = self._shm.nbytes() if self.is_leader else 0
@@ -90,7 +90,7 @@ def host_bytes(shard_map: ShardMap, dtype: torch.dtype, device: torch.device) ->
 
 
 def saver_threads(device: torch.device, local_ranks: int) -> int:
-    """For the EMA. A GPU run has idle cores; on the CPU they are the trainers', and a forked process has no pool."""
+    """For the EMA. A GPU run has idle cores. On the CPU the trainers use them, and a fork has no thread pool."""
     return 1 if device.type == "cpu" else max(1, min(8, usable_cores() // local_ranks - 2))
 
 

@@ -1,4 +1,7 @@
-"""What others can learn of savers that have outlived their job: whether any are left, and whether they failed."""
+"""Watching an emergency save: when a job dies, its savers live on and write its newest snapshot to disk.
+
+Other processes learn here whether any such savers are left, and whether they failed. The save is in saver/server.py.
+"""
 
 import contextlib
 import fcntl
@@ -7,10 +10,11 @@ import os
 from pathlib import Path
 
 from plait.errors import Notify
-from plait.snapshot.shm_directory import ShmDirectory, read_run_id
+from plait.snapshot.metadata import read_run_id
+from plait.snapshot.shm_directory import ShmDirectory
 
-LOCK_FILE = ".savers.lock"  # In the run's folder, which machines may share as they cannot share an area.
-_FAILURE_FILE = "rescue-failed"  # In the area, since the disk may be what failed.
+LOCK_FILE = ".savers.lock"  # In the run's folder, so that other machines that mount it see the savers too.
+_FAILURE_FILE = "rescue-failed"  # In the shared-memory directory, since the disk may be what failed.
 
 
 def register_saver(run_folder: Path) -> None:
@@ -30,7 +34,7 @@ def has_savers(run_folder: Path) -> bool:
 
 
 def record_failure(shm: ShmDirectory, cause: str | None) -> None:
-    """None withdraws it."""
+    """Leave the cause for the next job to report. None clears it."""
     with contextlib.suppress(OSError):
         if cause is None:
             (shm.path / _FAILURE_FILE).unlink()
@@ -39,7 +43,7 @@ def record_failure(shm: ShmDirectory, cause: str | None) -> None:
 
 
 def failure(shm: ShmDirectory) -> str | None:
-    """Ask once the area is idle: a rescue counts as failed until it has ended well."""
+    """Ask once the savers have ended: an emergency save counts as failed until it has succeeded."""
     try:
         cause = (shm.path / _FAILURE_FILE).read_text(errors="replace") if shm.exists() else None
     except OSError:
@@ -48,10 +52,10 @@ def failure(shm: ShmDirectory) -> str | None:
 
 
 def await_emergency_save(run_folder: Path, notify: Notify, seconds: float = math.inf) -> bool:
-    """Outlast this machine's savers, which a container would end with its first process. False if they failed."""
+    """Wait for this machine's savers, which a container would kill when its first process ends. False on failure."""
     shm = ShmDirectory.of(run_folder)
     metadata = shm.any_metadata() if run_folder.exists() and shm.exists() else None
-    if metadata and metadata.run_id != read_run_id(run_folder):  # It is of another run, which was once at this path.
+    if metadata and metadata.run_id != read_run_id(run_folder):  # Of an earlier run at this path.
         return True
     if shm.in_use():
         notify("waiting for the job's savers to put its last snapshot on disk")

@@ -13,7 +13,9 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from plait.errors import PlaitError
+from plait.layout.shard_map import OwnedExtents
 from plait.layout.shard_plan import ShardPlan
+from plait.snapshot import format1
 from plait.snapshot.channel import Channel, Message
 from plait.snapshot.live_server import PROTOCOL_VERSION, TableEntry, is_same_user
 from plait.snapshot.shm_directory import name_of
@@ -33,6 +35,7 @@ class LiveBuffers:
         self._channels: dict[int, Channel] = {}
         self._buffers: dict[int, dict[str, Tensor]] = {}
         self._tables: dict[int, list[TableEntry]] = {}
+        self._owned: dict[int, OwnedExtents] = {}
         self._paused = False
         try:
             for rank in _listening_ranks(name_of(self._folder)):
@@ -75,12 +78,11 @@ class LiveBuffers:
         if len(self.ranks) < self._plan.layout.world_size:
             raise PlaitError(f"only ranks {self.ranks} of this job are training on this machine; use views()")
         whole = {name: torch.empty(spec.shape, dtype=torch.float32) for name, spec in self._plan.tensors.items()}
-        maps = [self._plan.map(rank) for rank in self.ranks]
         with contextlib.nullcontext() if self._paused else self.paused():
-            for shard_map in maps:
-                for buffer, extents in (("state", shard_map.owned), ("parameters", shard_map.owned_frozen)):
+            for rank, owned in self._owned.items():
+                for buffer, extents in (("state", owned.trained), ("parameters", owned.frozen)):
                     for extent in extents:
-                        source = held(self._buffers[shard_map.rank][buffer], extent).view(extent.rows, extent.width)
+                        source = held(self._buffers[rank][buffer], extent).view(extent.rows, extent.width)
                         within(whole[extent.name].view(-1), 0, extent).copy_(source)
         return whole
 
@@ -123,13 +125,15 @@ class LiveBuffers:
             if not is_same_user(connection):
                 raise RuntimeError("another user holds its socket")
             offer = self._receive(rank)
-            if offer.get("version") != PROTOCOL_VERSION:
+            if offer.get("version") not in (1, PROTOCOL_VERSION):
                 raise RuntimeError(offer.get("text", "it runs another version of Plait"))
             self._buffers[rank] = {name: open_handle(handle).view(-1) for name, handle in offer["handles"].items()}
         except (OSError, RuntimeError) as error:
             raise PlaitError(f"cannot map the buffers of rank {rank} of the job in {self._folder}: {error}") from None
         self._tables[rank] = TypeAdapter(list[TableEntry]).validate_python(offer["table"])
         self._plan = TypeAdapter(ShardPlan).validate_python(offer["plan"])
+        extents = format1.owned_extents(offer["plan"], rank) if offer["version"] == 1 else offer["extents"]
+        self._owned[rank] = TypeAdapter(OwnedExtents).validate_python(extents)
 
     def _ask(self, rank: int, request: str, **fields: Any) -> int | None:
         self._channels[rank].send(request, **fields)

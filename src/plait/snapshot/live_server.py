@@ -5,6 +5,7 @@ can update until all have entered it. So while one rank is held back there, ever
 """
 
 import contextlib
+import dataclasses
 import os
 import socket
 import struct
@@ -26,7 +27,7 @@ from plait.snapshot.shm_directory import name_of
 from plait.state.buffers import STATE_ROWS, FlatBuffers
 from plait.state.ipc import export_handle
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2  # Version 1 sent no extents.
 
 
 class TableEntry(NamedTuple):
@@ -117,6 +118,7 @@ class LiveServer:
             "buffers",
             version=PROTOCOL_VERSION,
             plan=TypeAdapter(ShardPlan).dump_python(buffers.plan, mode="json"),
+            extents=dataclasses.asdict(buffers.map.owned_extents),
             table=list(table(buffers)),
             handles={name: export_handle(getattr(buffers, name)) for name in ("parameters", "state")},
         )
@@ -140,15 +142,15 @@ class LiveServer:
 
 
 def table(buffers: FlatBuffers) -> Iterator[TableEntry]:
-    """Weights go by their Hugging Face names. The flat stretch of one whose state a rank keeps is `name/row`."""
-    spans = defaultdict(list)
-    for span in buffers.map.param_ranges:
-        spans[span.parameter].append(span)
+    """Weights go by their Hugging Face names. A rank's share of a weight's state is flat, and named `name/row`."""
+    ranges = defaultdict(list)
+    for it in buffers.map.param_ranges:
+        ranges[it.parameter].append(it)
     for placement in buffers.map.placements:
         for tensor, tp_index, flat in placement.pieces:
             shape, dtype = tensor.local_shape(tp_index), torch_name(buffers.parameters.dtype)
             yield TableEntry(tensor.name, "parameters", shape, dtype, flat.start, flat.stop)
-            parts = [shifted(overlap(s.flat, flat), s.state.start - s.flat.start) for s in spans[placement.spec.name]]
+            parts = [shifted(overlap(s.flat, flat), s.state.start - s.flat.start) for s in ranges[placement.spec.name]]
             if parts := [part for part in parts if part]:  # They follow each other in the state.
                 for number, row in enumerate(STATE_ROWS):
                     kept = shifted(range(parts[0].start, parts[-1].stop), number * buffers.map.state_size)

@@ -1,8 +1,8 @@
-"""All that a trainer sees of saving. It decides what is saved when, and into which slot; its saver does the work.
+"""The checkpoint manager: all that a trainer sees of saving. It decides what is saved when; its saver does the work.
 
-Some step is whole on every rank at every instant, with no collective of our own. A rank waits for its copy of step N
-before the all-reduce that precedes the next update. So by the time any rank starts on a newer snapshot, every rank
-has N, and the newer one goes to another slot.
+At every instant some step is whole in RAM, and that takes no collective of its own. Each rank waits for its copy of
+step N before it joins the all-reduce that precedes update N + 1. So when any rank starts on a newer snapshot, every
+rank has committed N, and the newer one goes to another slot.
 """
 
 import os
@@ -27,23 +27,28 @@ from plait.parallel.mesh import Mesh
 from plait.snapshot.capacity import NodeTopology, host_bytes, saver_threads
 from plait.snapshot.emergency import record_failure
 from plait.snapshot.live_server import LiveServer
+from plait.snapshot.metadata import SlotMetadata, SnapshotMetadata, read_run_id, write_run_id
 from plait.snapshot.ownership import ShmDirectories, choose_directories
 from plait.snapshot.ring import Ring
 from plait.snapshot.saver.client import SaverClient
 from plait.snapshot.saver.peers import Rendezvous, open_rendezvous
 from plait.snapshot.saver.server import SaverConfig
-from plait.snapshot.shm_directory import ShmDirectory, SnapshotMetadata, mark_run, read_run_id
-from plait.snapshot.slots import EMA_ROW, SlotMetadata, Slots
+from plait.snapshot.shm_directory import ShmDirectory
+from plait.snapshot.slots import EMA_ROW, Slots
 from plait.snapshot.start import Start, resume
 from plait.state.buffers import FlatBuffers
 from plait.state.owned import Owned
 
-# With --flash-steps, a checkpoint that falls due waits for the one before only while that is younger than this.
+# With --flash-steps, a due checkpoint is skipped once the write of the one before has taken this long.
 SLOW_WRITE_SECONDS = 10.0
 
 
 class CheckpointManager:
-    """Call `resume`, `start`, then `before_update` and `after_step` in each step, and `finish`, on every rank."""
+    """On every rank: `attach`, `resume`, `start`; in each step `before_update` and `after_step`; then `finish`.
+
+    Make it before the buffers are allocated. It checks that they and the slots fit in RAM before any memory is taken,
+    and on the CPU it forks the saver, which would otherwise keep a copy of every page that the trainer then changes.
+    """
 
     def __init__(
         self,
@@ -67,24 +72,24 @@ class CheckpointManager:
         self._store: torch.distributed.TCPStore | None = None
         self._start: Start | None = None  # From `resume` until `start`.
         self._config: SaverConfig | None = None
-        self._rebuilds = True  # Whether slots that are removed from /dev/shm can be made again.
+        self._can_rebuild = True  # Whether slots that are removed from /dev/shm can be made again.
         self.rolled_back = False
         self._step = 0
         self._saved_step: int | None = None  # On disk, or on its way.
         try:
             self._shm, self._source = choose_directories(self._history.history, self._job, self._peers, notify)
             shard_map = plan.map(mesh.rank)
-            self._ring = Ring(self._shm, Slots(self._shm.rank_folder(mesh.rank), shard_map, dtype))
+            self._ring = Ring(self._shm, Slots(self._shm.rank_folder(mesh.rank), shard_map.owned_extents, dtype))
             self._nodes = NodeTopology(self._shm, self._peers)
             self._nodes.wait_for_old_savers(run_folder, settings.save_timeout, notify)
-            self._start_saver(model_files, host_bytes(shard_map, dtype, mesh.device))
+            self._start_saver(host_bytes(shard_map, dtype, mesh.device))
         except BaseException:
             self.abandon()
             raise
 
     @property
     def folder(self) -> Path:
-        """The run's, wherever it has been moved to."""
+        """The run's folder, wherever it has been moved to."""
         return self._history.destination.folder.path
 
     def attach(self, buffers: FlatBuffers) -> None:
@@ -103,8 +108,8 @@ class CheckpointManager:
         )
         if start.slot:
             self._ring.start_from(*start.slot)
-        self._saved_step, self.rolled_back = start.saved_step, start.survey.rollback is not None
-        return start.progress
+        self._saved_step, self.rolled_back = start.saved_step, start.search.rollback is not None
+        return start.trainer_state
 
     def start(self, step: int) -> None:
         """Call once the masters are loaded."""
@@ -112,8 +117,8 @@ class CheckpointManager:
         assert start is not None
         weights = partial(magnitude, [Owned.of(self._buffers)], self._peers)
         self._history.refuse_if_moved()
-        self._history.start(self._job, start.survey, start.progress, self._shm.path.name, weights)
-        # What a dead job left of later steps goes before any rank can make them anew.
+        self._history.start(self._job, start.search, start.trainer_state, self._shm.path.name, weights)
+        # A dead job may have left slots of later steps. Drop them before any rank takes those steps again.
         all_or_fail(self._peers, self._drop_old_snapshots)
         rendezvous = self._open_rendezvous()
         if self._saver:
@@ -121,28 +126,30 @@ class CheckpointManager:
         self._live_server = LiveServer(self.folder, self._buffers, self._mesh.timeout / 2, self._notify)
 
     def before_update(self) -> None:
-        """Wait until the state may change."""
+        """Wait until the state may change: the last snapshot is copied, and no live reader has paused the job."""
         if self._saver:
             self._saver.await_copy()
         self._follow_folder()
-        if self._saver and self._config and self._rebuilds and not self._ring.slots.is_intact():
+        if self._saver and self._config and self._can_rebuild and not self._ring.slots.is_intact():
             self._rebuild_slots(self._saver, self._config)
         if self._settings.saves_at(self._step + 1) or self._settings.snapshots_at(self._step + 1):
-            self._expect_save(self._step + 1)
+            self._record_save_ahead(self._step + 1)
         if self._live_server:
             self._live_server.arrive(self._step)
 
-    def after_step(self, progress: TrainerState) -> None:
-        settings, self._step = self._settings, progress.step
-        self._history.observe(progress)
-        write = settings.saves_at(progress.step)
+    def after_step(self, trainer_state: TrainerState) -> None:
+        settings, self._step = self._settings, trainer_state.step
+        self._history.observe(trainer_state)
+        write = settings.saves_at(trainer_state.step)
         if self._saver:
-            write = write and self._disk_is_free(self._saver, progress.step)
-            if not self._spares_snapshots(self._saver, write) and (write or settings.snapshots_at(progress.step)):
-                ema_weight = settings.ema_weight(progress.step, progress.trainer.get("record", {}))
-                self._snapshot(self._saver, progress, ema_weight, write)
+            write = write and self._disk_is_free(self._saver, trainer_state.step)
+            if not self._protects_last_good_step(self._saver, write) and (
+                write or settings.snapshots_at(trainer_state.step)
+            ):
+                ema_weight = settings.ema_weight(trainer_state.step, trainer_state.trainer.get("record", {}))
+                self._snapshot(self._saver, trainer_state, ema_weight, write)
         elif write:
-            self._save_blocking(progress)
+            self._save_blocking(trainer_state)
 
     def hurry(self) -> None:
         """The job is asked to stop. Any thread may call this."""
@@ -154,27 +161,27 @@ class CheckpointManager:
         """Advice for a run that has diverged. Not a collective."""
         if self._saver:
             with suppress(PlaitError):
-                self._saver.await_write()  # Its rotation decides what is left.
+                self._saver.await_write()  # Retention runs after the write, and decides which checkpoints are left.
         return self._history.way_back()
 
-    def finish(self, progress: TrainerState) -> None:
+    def finish(self, trainer_state: TrainerState) -> None:
         """Make this step durable, then end the saver and free the RAM."""
         try:
             if saver := self._saver:
                 saver.await_copy()
                 saver.await_write()
             self._follow_folder()
-            if progress.step != self._saved_step:
-                all_or_fail(self._peers, lambda: self._expect_save(progress.step))
+            if trainer_state.step != self._saved_step:
+                all_or_fail(self._peers, lambda: self._record_save_ahead(trainer_state.step))
             if saver:
-                if progress.step != self._saved_step:
-                    self._write_last(saver, progress)
-                self._peers.gather_json(None)  # A saver that left now could reset a connection that another reads.
-                saver.goodbye()
+                if trainer_state.step != self._saved_step:
+                    self._write_last(saver, trainer_state)
+                self._peers.gather_json(None)  # A barrier: a saver that ends early resets the others' connections.
+                saver.shut_down()
                 self._saver = None
-            elif progress.step != self._saved_step:
-                self._save_blocking(progress)
-            self._peers.gather_json(None)  # No saver is left that could still be reserving a slot.
+            elif trainer_state.step != self._saved_step:
+                self._save_blocking(trainer_state)
+            self._peers.gather_json(None)  # A barrier: another rank's saver may still be reserving a slot.
             self._shm.remove()
             self._peers.gather_json(None)
         finally:
@@ -188,7 +195,7 @@ class CheckpointManager:
             self._saver.leave()
         self._saver = self._live_server = self._store = self._start = None
         with suppress(AttributeError):
-            del self._ring  # Its open files would keep their RAM.
+            del self._ring  # It holds the slots' files open, which would keep their RAM from being freed.
         self._shm.leave()
         self._history.close()
 
@@ -200,14 +207,14 @@ class CheckpointManager:
         elif self._nodes.is_leader:
             self._shm.empty()
             if self._saver or read_run_id(self.folder) is not None:
-                mark_run(self.folder, self._job)  # Machines that are not in this job may hold some too.
+                write_run_id(self.folder, self._job)  # Machines outside this job may hold old snapshots too.
 
-    def _start_saver(self, model_files: Mapping[str, Path], buffer_bytes: int) -> None:
+    def _start_saver(self, buffer_bytes: int) -> None:
         settings = self._settings
         wanted = settings.slot_count > 0
         needed = self._ring.slots.nbytes(settings.slot_count, settings.has_ema)
         if self._mesh.rank == 0:
-            needed += sum(path.stat().st_size for path in model_files.values())
+            needed += sum(path.stat().st_size for path in self._model_files.values())
         if wanted:
             self._nodes.free_unneeded(self._notify)
         if wanted and (shortage := self._nodes.shortage(needed, buffer_bytes)):
@@ -227,7 +234,7 @@ class CheckpointManager:
     def _open_rendezvous(self) -> Rendezvous | None:
         mine = None
         if self._saver and self._peers.size > 1 and self._peers.index == 0:
-            # Containers may share a host name and its memory, and yet not its loopback.
+            # Containers may share a host name and /dev/shm but not a loopback. Ranks of one launcher share all.
             one_launcher = int(os.environ.get("LOCAL_WORLD_SIZE", self._peers.size)) == self._peers.size
             rendezvous, self._store = open_rendezvous(one_launcher and self._nodes.count == 1, self._mesh.timeout)
             mine = rendezvous.model_dump()
@@ -247,6 +254,7 @@ class CheckpointManager:
             shm=self._shm.path,
             rank=rank,
             metadata=metadata,
+            extents=self._buffers.map.owned_extents,
             slots=ring.order,
             has_ema=settings.has_ema,
             has_frozen=ring.newest is not None,
@@ -274,12 +282,12 @@ class CheckpointManager:
         )
 
     def _rebuild_slots(self, saver: SaverClient, config: SaverConfig) -> None:
-        """Each rank does this by itself. Until now it has worked on in the removed files."""
+        """Make the slots again after /dev/shm was cleared. Not a collective: each rank notices by itself."""
         ring, outcome = self._ring, "they are made again, and saving goes on"
         try:
             ring.rebuild(self._metadata(config.metadata.run_id))
         except (OSError, PlaitError) as error:
-            self._rebuilds = False
+            self._can_rebuild = False
             outcome = f"they cannot be made again ({error}), so checkpoints go on, but no snapshot survives a crash"
         else:
             config = config.model_copy(update={"slots": ring.order, "has_frozen": ring.newest is not None})
@@ -290,18 +298,20 @@ class CheckpointManager:
                 warn(f"warning: the job's files in {self._shm.path} were removed, as systemd does at logout; {outcome}")
 
     def _follow_folder(self) -> None:
+        """If the run's folder was moved, note its new path in the snapshots."""
         if self._history.follow_folder() and self._config:
-            self._ring.describe(self._metadata(self._config.metadata.run_id))
+            self._ring.update_metadata(self._metadata(self._config.metadata.run_id))
 
-    def _expect_save(self, step: int) -> None:
+    def _record_save_ahead(self, step: int) -> None:
+        """Note the step in the run's record before it is saved: only steps that the record has reached are resumed."""
         if self._history.expect_save(step) and self._config and self._config.metadata.run_id:
-            mark_run(self.folder, self._config.metadata.run_id)
+            write_run_id(self.folder, self._config.metadata.run_id)
 
-    def _spares_snapshots(self, saver: SaverClient, write: bool) -> bool:
-        """Whether to take none of this step. When steps begin to fail, the last good state may be in RAM alone.
+    def _protects_last_good_step(self, saver: SaverClient, write: bool) -> bool:
+        """Whether to skip this step's snapshot, which could overwrite the last state before a divergence.
 
-        One failed step proves nothing, and changes no weight, so it merely takes no slot. At the second, the good
-        snapshot goes to disk.
+        One non-finite step proves nothing and changes no weight, so it only goes without a snapshot. At the second in
+        a row, the last good snapshot is written to disk.
         """
         health, ring = self._history.health, self._ring
         failed = health.step - health.finite_step
@@ -323,37 +333,35 @@ class CheckpointManager:
             average.copy_(values)
 
     def _disk_is_free(self, saver: SaverClient, step: int) -> bool:
-        """At most one write is in flight, and none is queued. A slow one must not hold up the snapshots."""
+        """Wait for the write in flight, or give up on this checkpoint if waiting would hold up the snapshots."""
         if not self._settings.flash_steps:
             saver.await_write()
             return True
-        hopeful = saver.last_write_seconds <= SLOW_WRITE_SECONDS
-        patience = SLOW_WRITE_SECONDS - (saver.write_age() or 0) if hopeful else 0
+        was_quick = saver.last_write_seconds <= SLOW_WRITE_SECONDS
+        patience = SLOW_WRITE_SECONDS - (saver.write_age() or 0) if was_quick else 0
         if all(self._peers.gather_json(saver.write_ends_within(patience))):
             return True
         self._notify(f"skipping checkpoint-{step}, because checkpoint-{self._saved_step} is still being written")
         return False
 
-    def _snapshot(self, saver: SaverClient, progress: TrainerState, ema_weight: float, write: bool) -> None:
-        slot_metadata = SlotMetadata.of(self._history.stamp(progress), self._job, self._settings.has_ema)
-        self._saved_step = progress.step if write else self._saved_step
+    def _snapshot(self, saver: SaverClient, trainer_state: TrainerState, ema_weight: float, write: bool) -> None:
+        slot_metadata = SlotMetadata.of(self._history.stamp(trainer_state), self._job, self._settings.has_ema)
+        self._saved_step = trainer_state.step if write else self._saved_step
         saver.snapshot(self._ring.take(slot_metadata, write), slot_metadata, ema_weight, write)
 
-    def _write_last(self, saver: SaverClient, progress: TrainerState) -> None:
-        if (slot_metadata := self._ring.newest) and (slot_metadata.job, slot_metadata.step) == (
-            self._job,
-            progress.step,
-        ):
-            saver.write(self._ring.order[0], slot_metadata)
+    def _write_last(self, saver: SaverClient, trainer_state: TrainerState) -> None:
+        newest = self._ring.newest
+        if newest and (newest.job, newest.step) == (self._job, trainer_state.step):
+            saver.write(self._ring.order[0], newest)
         else:
-            self._snapshot(saver, progress, ema_weight=0.0, write=True)
+            self._snapshot(saver, trainer_state, ema_weight=0.0, write=True)
             saver.await_copy()
         saver.await_write()
 
-    def _save_blocking(self, progress: TrainerState) -> None:
-        stamped = measured(self._history.stamp(progress), [Owned.of(self._buffers)], self._peers)
+    def _save_blocking(self, trainer_state: TrainerState) -> None:
+        stamped = measured(self._history.stamp(trainer_state), [Owned.of(self._buffers)], self._peers)
         self._history.destination.save(partial(self._checkpointer.save_in, progress=stamped), self._peers, self._notify)
-        self._saved_step = progress.step
-        self._on_saved(progress.step)
+        self._saved_step = trainer_state.step
+        self._on_saved(trainer_state.step)
         if self._nodes.is_leader:
             self._shm.empty()  # A snapshot that this job resumed from is now out of date.

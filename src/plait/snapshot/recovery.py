@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -14,43 +15,70 @@ from plait.checkpoint.history.record import History
 from plait.checkpoint.saving.save import save_checkpoint
 from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify
+from plait.layout.shard_plan import ShardPlan
 from plait.parallel.group import Group
-from plait.snapshot.shm_directory import ShmDirectory, SnapshotMetadata
-from plait.snapshot.slots import SlotMetadata, Slots
+from plait.snapshot.metadata import SlotMetadata, SnapshotMetadata
+from plait.snapshot.shm_directory import ShmDirectory
+from plait.snapshot.slots import Packing, Slots
 from plait.state.buffers import FlatBuffers
 from plait.storage.store import Store
 
-# A rescued step is there to be resumed, so it keeps every bit, whatever the run's own checkpoints leave out.
+# A persisted snapshot is there to be resumed, so it keeps every bit, whatever the run's own checkpoints leave out.
 _LOSSLESS = {"compress": None, "save_master_weights": True, "save_only_model": False}
 
-Accepts = Callable[[SnapshotMetadata, SlotMetadata], bool]  # Which slots count.
 
-
-@dataclass(frozen=True)
-class Snapshot:
+class CommittedSlot(NamedTuple):
+    rank: int
+    number: int
+    files: Slots
     metadata: SnapshotMetadata
     slot_metadata: SlotMetadata
-    holders: list[list[int]]  # For each rank that took it, the peers that see its slot.
-    seen: dict[int, tuple[Slots, int]]  # What this peer sees, by rank.
 
     @property
     def step(self) -> int:
         return self.slot_metadata.step
 
-    def fits(self, buffers: FlatBuffers) -> bool:
-        """Whether each rank can take its own slot back as it is."""
-        alike = self.metadata.plan == buffers.plan and self.metadata.dtype == torch_name(buffers.parameters.dtype)
-        return alike and all(rank in holders for rank, holders in enumerate(self.holders))
+    @property
+    def key(self) -> tuple[int, str, int]:
+        """What the slots of one snapshot have in common: step, job and world size."""
+        return self.step, self.slot_metadata.job, self.metadata.plan.layout.world_size
+
+
+SlotFilter = Callable[[CommittedSlot], bool]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A whole step, as one of the `peers` that found it sees it. They need not be the ranks that took it."""
+
+    metadata: SnapshotMetadata  # Both are rank 0's.
+    slot_metadata: SlotMetadata
+    holders: list[list[int]]  # For each rank that took it, the peers on whose machine its slot lies.
+    local: dict[int, CommittedSlot]  # The slots on this machine, by rank.
+
+    @property
+    def step(self) -> int:
+        return self.slot_metadata.step
+
+    def misfit(self, buffers: FlatBuffers, peers: Group) -> str | None:
+        """A collective. Why some rank cannot load its own slot as it is, or None if all can."""
+        is_home = all(rank in holders for rank, holders in enumerate(self.holders))
+        same_dtype = self.metadata.dtype == torch_name(buffers.parameters.dtype)
+        if not (is_home and same_dtype and _outline(self.metadata.plan) == _outline(buffers.plan)):
+            return "has another layout"
+        same_extents = self.local[buffers.map.rank].metadata.extents.packs_like(buffers.map.owned_extents)
+        return None if all(peers.gather_json(same_extents)) else "was cut into other buckets"
 
     def load(self, buffers: FlatBuffers) -> int:
-        """Fill the extents that this rank owns, and return the slot that they came from."""
-        slots, slot = self.seen[buffers.map.rank]
-        for row, packed in zip(buffers.state, slots.rows(slot, has_ema=False), strict=True):
-            for target, source in slots.trained.pairs(row, packed):
+        """Fill the extents that this rank owns, if there is no `misfit`. Returns the slot that they came from."""
+        slot = self.local[buffers.map.rank]
+        trained, frozen = Packing(buffers.map.owned), Packing(buffers.map.owned_frozen)
+        for row, packed in zip(buffers.state, slot.files.rows(slot.number, has_ema=False), strict=True):
+            for target, source in trained.pairs(row, packed):
                 target.copy_(source)
-        for target, source in slots.frozen.pairs(buffers.parameters.detach(), slots.frozen_weights()):
+        for target, source in frozen.pairs(buffers.parameters.detach(), slot.files.frozen_weights()):
             target.copy_(source)
-        return slot
+        return slot.number
 
     def persist(
         self,
@@ -62,75 +90,71 @@ class Snapshot:
         *,
         rotate: bool = True,
     ) -> None:
-        """A collective. Without `model_files`, the first peer must see rank 0's slot, beside which they lie.
+        """Write it as a checkpoint. A collective. `model_files` default to those beside rank 0's slots.
 
-        With a `history`, the checkpoint is that folder's, which may be a copy of the one that took the snapshot.
+        With a `history`, the checkpoint joins that folder's run, which may be a copy of the one that took the snapshot.
         """
+        # One of the peers that see a slot writes it.
         owned = {
-            rank: slots.owned(slots.rows(slot, self.slot_metadata.has_ema))
-            for rank, (slots, slot) in self.seen.items()
+            rank: slot.files.owned(slot.files.rows(slot.number, self.slot_metadata.has_ema))
+            for rank, slot in self.local.items()
             if self.holders[rank][rank % len(self.holders[rank])] == peers.index
         }
         if model_files is None:
-            model_files = self.seen[0][0].model_files() if peers.index == 0 else {}
+            model_files = self.local[0].files.model_files() if peers.index == 0 else {}
         plan, dtype = self.metadata.plan, getattr(torch, self.metadata.dtype)
-        progress = measured(self.slot_metadata.progress(), owned.values(), peers)
-        progress = history.take_over(progress) if history else progress
+        trainer_state = measured(self.slot_metadata.trainer_state(), owned.values(), peers)
+        trainer_state = history.take_over(trainer_state) if history else trainer_state
 
         def write(store: Store, settings: SaveSettings) -> None:
             exact = settings.model_copy(update=_LOSSLESS)
             exact = exact if rotate else exact.model_copy(update={"save_total_limit": None})
-            with replacing_lossy(store, progress, peers):
-                save_checkpoint(store, exact, plan, dtype, progress, model_files, peers, owned, notify)
+            with replacing_lossy(store, trainer_state, peers):
+                save_checkpoint(store, exact, plan, dtype, trainer_state, model_files, peers, owned, notify)
 
         destination.save(write, peers, notify)
 
 
-def newest_snapshot(shm: ShmDirectory, peers: Group, accepts: Accepts | None = None) -> Snapshot | None:
-    """A collective, which pools what the peers see on their machines. All get the same step."""
-    local = whole_slots(shm, accepts)
-    holders: dict[tuple[int, str, int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for peer, keys in enumerate(peers.gather_json(list(local))):
-        for step, job, world_size, rank in keys:
-            holders[step, job, world_size][rank].append(peer)
+def newest_snapshot(shm: ShmDirectory, peers: Group, accepts: SlotFilter | None = None) -> Snapshot | None:
+    """A collective, which pools the slots on all the peers' machines. All peers get the same step."""
+    local = committed_slots(shm, accepts)
+    holders: dict[tuple[int, str, int], dict[int, list[int]]] = defaultdict(dict)
+    for peer, slots in enumerate(peers.gather_json([(*slot.key, slot.rank) for slot in local])):
+        for step, job, world_size, rank in dict.fromkeys(map(tuple, slots)):
+            holders[step, job, world_size].setdefault(rank, []).append(peer)
     newest = max((key for key, ranks in holders.items() if len(ranks) == key[2]), default=None)
     if newest is None:
         return None
-    described = None
-    if peers.index == holders[newest][0][0]:
-        metadata, slot_metadata, _, _ = local[(*newest, 0)]
-        described = metadata.model_dump(mode="json"), slot_metadata.model_dump(mode="json")
-    stored_metadata, stored_slot_metadata = next(filter(None, peers.gather_json(described)))
+    by_rank, sender = {slot.rank: slot for slot in local if slot.key == newest}, holders[newest][0][0]
+    mine = (by_rank[0].metadata, by_rank[0].slot_metadata) if peers.index == sender else ()
+    metadata, slot_metadata = peers.gather_json([it.model_dump(mode="json") for it in mine])[sender]
     return Snapshot(
-        SnapshotMetadata.model_validate(stored_metadata),
-        SlotMetadata.model_validate(stored_slot_metadata),
+        SnapshotMetadata.model_validate(metadata),
+        SlotMetadata.model_validate(slot_metadata),
         [holders[newest][rank] for rank in range(newest[2])],
-        {key[3]: (slots, slot) for key, (_, _, slots, slot) in local.items() if key[:3] == newest},
+        by_rank,
     )
 
 
-def newest_fragment(shm: ShmDirectory, peers: Group, accepts: Accepts) -> tuple[int, list[int]]:
+def newest_partial_step(shm: ShmDirectory, peers: Group, accepts: SlotFilter) -> tuple[int, list[int]]:
     """The newest step that any rank holds, or 0, and the ranks of its job that left nothing on these machines."""
-    mine = max(((step, world_size) for step, _, world_size, _ in whole_slots(shm, accepts)), default=(0, 0))
+    slots = committed_slots(shm, accepts)
+    mine = max(((slot.step, slot.metadata.plan.layout.world_size) for slot in slots), default=(0, 0))
     newest, ranks = zip(*peers.gather_json([mine, shm.ranks()]), strict=True)
     step, world_size = max(newest)
     return step, sorted(set(range(world_size)).difference(*ranks))
 
 
-def whole_slots(
-    shm: ShmDirectory, accepts: Accepts | None = None
-) -> dict[tuple[int, str, int, int], tuple[SnapshotMetadata, SlotMetadata, Slots, int]]:
-    """By step, job, world size and rank."""
-    found = {}
+def committed_slots(shm: ShmDirectory, accepts: SlotFilter | None = None) -> list[CommittedSlot]:
+    """Those on this machine."""
+    found = []
     for rank in shm.ranks() if shm.exists() else ():
         if metadata := shm.metadata(rank):
-            slots = Slots(shm.rank_folder(rank), metadata.plan.map(rank), getattr(torch, metadata.dtype))
-            for slot, slot_metadata in slots.committed().items():
-                if accepts is None or accepts(metadata, slot_metadata):
-                    found[slot_metadata.step, slot_metadata.job, metadata.plan.layout.world_size, rank] = (
-                        metadata,
-                        slot_metadata,
-                        slots,
-                        slot,
-                    )
-    return found
+            files = Slots(shm.rank_folder(rank), metadata.extents, getattr(torch, metadata.dtype))
+            found += [CommittedSlot(rank, number, files, metadata, it) for number, it in files.committed().items()]
+    return list(filter(accepts, found))
+
+
+def _outline(plan: ShardPlan) -> object:
+    """What a user chose of a plan. The rest may differ between versions of Plait."""
+    return plan.layout, plan.bucket_size, {name: tensor.shape for name, tensor in plan.tensors.items()}

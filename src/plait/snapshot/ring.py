@@ -1,11 +1,12 @@
-"""A trainer's view of its rank's slots: what each holds, and which the next snapshot takes."""
+"""The ring of slots, as the trainer sees it: what each slot holds, and which one the next snapshot takes."""
 
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from plait.snapshot.shm_directory import ShmDirectory, SnapshotMetadata
-from plait.snapshot.slots import MAX_SLOTS, SlotMetadata, Slots
+from plait.snapshot.metadata import SlotMetadata, SnapshotMetadata
+from plait.snapshot.shm_directory import ShmDirectory
+from plait.snapshot.slots import MAX_SLOTS, Slots
 
 _REMOVAL_SECONDS = 0.5  # For whatever is clearing /dev/shm to finish.
 
@@ -14,7 +15,7 @@ class Ring:
     def __init__(self, shm: ShmDirectory, slots: Slots) -> None:
         self._shm, self.slots = shm, slots
         self.order: list[int] = []  # From the newest snapshot's slot to the oldest's.
-        self.writing: int | None = None  # The slot of the last write, which may still be in flight.
+        self._writing: int | None = None  # The slot of the last write to disk, which may still be reading it.
         self._committed: dict[int, SlotMetadata] = {}
         self._model_files: Mapping[str, bytes] = {}
 
@@ -23,6 +24,7 @@ class Ring:
         return self._committed.get(self.order[0]) if self.order else None
 
     def start_from(self, slot: int, slot_metadata: SlotMetadata) -> None:
+        """Keep the slot that the job resumed from as the newest, so that a crash at start loses nothing."""
         self.order, self._committed = [slot], {slot: slot_metadata}
         self.slots.hold(self.order, create=False)
 
@@ -36,11 +38,15 @@ class Ring:
             self.rebuild(metadata)
 
     def take(self, slot_metadata: SlotMetadata, write: bool) -> int:
-        """The slot for a new snapshot. With a write due, the last one has ended. A lone slot is used only then."""
-        slot = next(slot for slot in reversed(self.order) if write or slot != self.writing)
+        """The slot for a new snapshot: the oldest that is not being written to disk.
+
+        With `write`, the caller has waited for the last write, so every slot is free. A run that has only one slot
+        takes snapshots only in order to write them.
+        """
+        slot = next(slot for slot in reversed(self.order) if write or slot != self._writing)
         self.order.insert(0, self.order.pop(self.order.index(slot)))
         self._committed[slot] = slot_metadata
-        self.writing = slot if write else self.writing
+        self._writing = slot if write else self._writing
         return slot
 
     def last_before(self, step: int) -> tuple[int, SlotMetadata] | None:
@@ -49,11 +55,11 @@ class Ring:
         return max(found, key=lambda it: (it[1].step < step, it[1].step), default=None)
 
     def rebuild(self, metadata: SnapshotMetadata) -> None:
-        """Make the files again after they were removed. Call between two copies."""
+        """Make the files again after they were removed. No copy may be in flight."""
         time.sleep(_REMOVAL_SECONDS)
         self._shm.hold()
         self.slots = self.slots.rebuild(metadata, self._model_files, self.order, self._committed)
 
-    def describe(self, metadata: SnapshotMetadata) -> None:
+    def update_metadata(self, metadata: SnapshotMetadata) -> None:
         with suppress(FileNotFoundError):
             self.slots.set_up(metadata, {})

@@ -18,91 +18,91 @@ from plait.checkpoint.loading.resume import newest_step, open_run
 from plait.checkpoint.trainer_state import TrainerState
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
+from plait.snapshot.metadata import SlotMetadata
 from plait.snapshot.ownership import ShmDirectories, resumable_by
-from plait.snapshot.recovery import Snapshot, newest_fragment, newest_snapshot, whole_slots
+from plait.snapshot.recovery import Snapshot, committed_slots, newest_partial_step, newest_snapshot
 from plait.snapshot.shm_directory import ShmDirectory
-from plait.snapshot.slots import SlotMetadata
 
 _BORROW_SECONDS = 1.0
 
 
 class Start(NamedTuple):
-    survey: CheckpointSearch
-    progress: TrainerState | None  # None means a new run.
+    search: CheckpointSearch
+    trainer_state: TrainerState | None  # None means a new run.
     slot: tuple[int, SlotMetadata] | None = None  # If the state came from this rank's own slot.
-    ema: Tensor | None = None  # If it came from a checkpoint.
-    saved_step: int | None = None  # If that checkpoint lies where the run saves.
+    ema: Tensor | None = None  # The stored average, if the state came from a checkpoint.
+    saved_step: int | None = None  # Set if that checkpoint lies where the run saves, and so need not be written again.
 
 
 def resume(
     job: JobHistory, directories: ShmDirectories, checkpointer: Checkpointer, identity: str, has_ema: bool
 ) -> Start:
-    """A collective."""
-    history, peers, notify = job.history, checkpointer.peers, checkpointer.notify
-    survey = open_run(checkpointer.settings, history, peers, notify)
-    # A machine with a folder of its own may lack the record that names the source.
-    is_borrowed = any(peers.gather_json(directories.source.path != directories.working.path))
+    """Load the newest state that the run can go on from. A collective.
+
+    A snapshot that the ranks cannot load as it is becomes a checkpoint first, since those load on any layout.
+    """
+    history, peers, notify, source = job.history, checkpointer.peers, checkpointer.notify, directories.source
+    search = open_run(checkpointer.settings, history, peers, notify)
+    # All must agree, and a machine with a run folder of its own may lack the record that names the source.
+    is_borrowed = any(peers.gather_json(source.path != directories.working.path))
     with ExitStack() as held:
         snapshot = None
-        if is_readable := not is_borrowed or _borrow(directories.source, peers, held):
-            snapshot = newest_snapshot(directories.source, peers, resumable_by(history))
+        if is_readable := not is_borrowed or _borrow(source, peers, held):
+            snapshot = newest_snapshot(source, peers, resumable_by(history))
         if snapshot and snapshot.metadata.identity != identity:
             raise PlaitError(
                 f"RAM holds step {snapshot.step} of another model for {history.folder}. Give that model, or use "
                 f"another --output-dir, or discard it with `plait checkpoint free {history.folder}`."
             )
-        if snapshot and not _is_overtaken(snapshot, survey, peers):
-            slot_metadata, buffers = snapshot.slot_metadata, checkpointer.buffers
-            if not (
-                cause := _why_not_loaded(snapshot, survey, checkpointer, directories.source if is_borrowed else None)
-            ):
-                slot = snapshot.load(buffers)
-                notify(f"loaded the snapshot of step {slot_metadata.step} from RAM")
-                if survey.names_own:
+        if snapshot and not _has_newer_checkpoint(snapshot, search, peers):
+            cause = _why_not_loaded(snapshot, search, checkpointer, source if is_borrowed else None)
+            if cause is None:
+                slot = snapshot.load(checkpointer.buffers), snapshot.slot_metadata
+                notify(f"loaded the snapshot of step {snapshot.step} from RAM")
+                if search.names_own:
                     notify(ROLLED_BACK_BEFORE)
-                return Start(survey, slot_metadata.progress(), slot=(slot, slot_metadata))
-            notify(f"the snapshot of step {slot_metadata.step} {cause}, so it goes to disk first")
-            files, rotate = checkpointer.model_files, survey.rollback is None
+                return Start(search, snapshot.slot_metadata.trainer_state(), slot)
+            notify(f"the snapshot of step {snapshot.step} {cause}, so it goes to disk first")
+            files, rotate = checkpointer.model_files, search.rollback is None
             snapshot.persist(job.destination, peers, notify, files, history, rotate=rotate)
-            survey = CheckpointSearch(checkpointer.settings, history, peers)
+            search = CheckpointSearch(checkpointer.settings, history, peers)
     ema = torch.empty_like(checkpointer.buffers.master, device="cpu") if has_ema else None
-    progress = checkpointer.resume(ema, survey)
-    step = progress.step if progress else 0
-    if snapshot and progress and step < snapshot.step and not survey.rollback:
-        return resume(
-            job, directories, checkpointer, identity, has_ema
-        )  # A newer checkpoint was damaged, and is set aside.
-    if not is_readable and (history.reached or 0) > step and not survey.rollback:
+    trainer_state = checkpointer.resume(ema, search)
+    step = trainer_state.step if trainer_state else 0
+    if snapshot and trainer_state and step < snapshot.step and not search.rollback:
+        # A newer checkpoint turned out to be damaged and is now set aside, so the snapshot is the newest after all.
+        return resume(job, directories, checkpointer, identity, has_ema)
+    if not is_readable and (history.reached or 0) > step and not search.rollback:
         notify(
             f"warning: the run had come as far as step {history.reached}, but another folder's job or its savers still "
-            f"use the snapshots in {directories.source.path}, so this one goes on from step {step}"
+            f"use the snapshots in {source.path}, so this one goes on from step {step}"
         )
-    elif is_readable and not snapshot and not survey.rollback:
-        _mind_later_steps(history, directories.source, step, peers, notify)
-    if progress is None:
-        return Start(survey, None)
-    found = survey.present.found.get(step)
-    is_saved = found is not None and found.digest == state_digest(progress.trainer)
-    return Start(survey, progress, ema=ema, saved_step=step if is_saved else None)
+    elif is_readable and not snapshot and not search.rollback:
+        _report_lost_steps(history, source, step, peers, notify)
+    if trainer_state is None:
+        return Start(search, None)
+    found = search.present.found.get(step)
+    is_saved = found is not None and found.digest == state_digest(trainer_state.trainer)
+    return Start(search, trainer_state, ema=ema, saved_step=step if is_saved else None)
 
 
-def peek(survey: CheckpointSearch) -> ResumePreview | None:
+def peek(search: CheckpointSearch) -> ResumePreview | None:
     """What `resume` would take, as far as one machine can tell before the job has ranks."""
-    on_disk, history = preview_resume(survey), survey.history
-    if survey.rollback:
+    on_disk, history = preview_resume(search), search.history
+    if search.rollback:
         return on_disk
-    in_ram = whole_slots(ShmDirectory.noted_by(history.folder), resumable_by(history))
-    for (step, _, _, rank), (_, slot_metadata, slots, _) in sorted(in_ram.items(), key=lambda it: it[0], reverse=True):
-        if rank == 0 and step > survey.newest_step:  # The model's files lie beside the first rank's slots.
+    in_ram = committed_slots(ShmDirectory.noted_by(history.folder), resumable_by(history))
+    for slot in sorted(in_ram, key=lambda slot: slot.key, reverse=True):
+        if slot.rank == 0 and slot.step > search.newest_step:  # The model's files lie beside rank 0's slots.
             with suppress(OSError):  # The savers of the last job may be freeing them, having written the step.
-                if files := slots.model_files():
-                    return ResumePreview(step, slot_metadata.trainer, files)
+                if files := slot.files.model_files():
+                    return ResumePreview(slot.step, slot.slot_metadata.trainer, files)
     return on_disk
 
 
 def _borrow(shm: ShmDirectory, peers: Group, held: ExitStack) -> bool:
     """Keep the jobs of the folder that owns these snapshots from starting while they are read."""
-    # Ranks that look at once would see each other's looking as use, but only for an instant.
+    # Testing for use takes the lock for an instant, so ranks that test together need a moment's patience.
     if not all(peers.gather_json(shm.wait_until_idle(_BORROW_SECONDS))):
         return False
     held.callback(shm.release)
@@ -110,25 +110,26 @@ def _borrow(shm: ShmDirectory, peers: Group, held: ExitStack) -> bool:
     return True
 
 
-def _is_overtaken(snapshot: Snapshot, survey: CheckpointSearch, peers: Group) -> bool:
-    later = [step for step in survey.usable(survey.present) if step > snapshot.step]
-    return newest_step(survey.settings, survey.history.folder, peers, later) is not None
+def _has_newer_checkpoint(snapshot: Snapshot, search: CheckpointSearch, peers: Group) -> bool:
+    later = [step for step in search.usable(search.present) if step > snapshot.step]
+    return newest_step(search.settings, search.history.folder, peers, later) is not None
 
 
 def _why_not_loaded(
-    snapshot: Snapshot, survey: CheckpointSearch, checkpointer: Checkpointer, borrowed: ShmDirectory | None
+    snapshot: Snapshot, search: CheckpointSearch, checkpointer: Checkpointer, borrowed: ShmDirectory | None
 ) -> str | None:
-    if survey.rollback:
+    if search.rollback:
         return "is not where the run goes on from"
     if Health.of(snapshot.slot_metadata.trainer, snapshot.step).is_failing:
-        return "may have diverged"  # Only a checkpoint has the measure of its weights.
+        return "may have diverged"  # To judge that takes the weights' magnitude, which only checkpoints record.
     if borrowed:
         return f"stays in {borrowed.path} for the folder that took it (see `plait checkpoint list`)"
-    return None if snapshot.fits(checkpointer.buffers) else "has another layout"
+    return snapshot.misfit(checkpointer.buffers, checkpointer.peers)
 
 
-def _mind_later_steps(history: History, shm: ShmDirectory, resumed_step: int, peers: Group, notify: Notify) -> None:
-    step, absent = newest_fragment(shm, peers, resumable_by(history))
+def _report_lost_steps(history: History, shm: ShmDirectory, resumed_step: int, peers: Group, notify: Notify) -> None:
+    """With no whole snapshot, say if the run had come further than the step that it resumes from."""
+    step, absent = newest_partial_step(shm, peers, resumable_by(history))
     folder = history.folder
     if step and absent and not resumed_step:
         raise PlaitError(

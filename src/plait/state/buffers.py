@@ -33,14 +33,14 @@ class FlatBuffers:
         return self.state[0]
 
     def round_masters(self) -> None:
-        """Into this rank's cut of the weights."""
-        for span in self.map.param_ranges:
-            part(self.parameters, span.flat).copy_(part(self.master, span.state))
+        """Set this rank's shard of the weights from its masters."""
+        for it in self.map.param_ranges:
+            part(self.parameters, it.flat).copy_(part(self.master, it.state))
 
     @property
     def nbytes(self) -> int:
         return self.parameters.nbytes + self.gradients.nbytes + self.state.nbytes
 
 
-def part(buffer: Tensor, span: range) -> Tensor:
-    return buffer[..., span.start : span.stop]
+def part(buffer: Tensor, indices: range) -> Tensor:
+    return buffer[..., indices.start : indices.stop]

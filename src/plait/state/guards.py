@@ -1,4 +1,4 @@
-"""Stand-ins that keep a user's code from seeing weights that have not arrived, or gradients that are not there."""
+"""Guards against a user's code reading weights before their all-gather, or gradients that the engine has taken."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ _DESCRIBING = {
 }
 
 
-class Arrivals:
+class AllGatherGuard:
     """Makes the first use of each parameter after an update wait for its all-gather, whoever makes it.
 
     Until then the parameter belongs to a subclass that sees every torch call on it. Module hooks would miss a parent

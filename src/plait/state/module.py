@@ -1,5 +1,6 @@
 """Any `nn.Module` on the flat buffers: its parameters become views of them, and its gradients go straight there."""
 
+import re
 from collections.abc import Collection, Mapping
 from functools import partial
 
@@ -12,23 +13,29 @@ from plait.errors import PlaitError
 from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.parallel.mesh import Mesh
 from plait.state.buffers import FlatBuffers, part
-from plait.state.guards import Arrivals, HeldGradient
+from plait.state.guards import AllGatherGuard, HeldGradient
 from plait.state.module_tensors import buffer_places, fill_empty_buffers, plain_parameters, saved_buffers
 from plait.state.owned import held, within
 from plait.state.reducer import GradientReducer
 
-# A change through `.data` leaves no trace but the values. To compare those makes the host wait, so it is done only
-# for long enough to catch the code before a loop, and that in it.
+# A write through `.data` shows only in the values. Comparing them makes the host wait for the device, so only the first
+# steps do: one catches a write before the user's loop, and the next a write inside it.
 _STEPS_COMPARED = 2
 _BARE_BACKWARD = "the engine holds this model's gradients; write engine.backward(loss) for loss.backward()"
 
 
 def parameter_specs(module: nn.Module, trained: Collection[str]) -> tuple[ParameterSpec, ...]:
-    """Buckets follow the order in which the parameters were made, which is usually that of the forward pass."""
-    return tuple(
-        ParameterSpec(name, (TensorSpec(name, tuple(parameter.shape)),), frozen=name not in trained)
-        for name, parameter in plain_parameters(module).items()
-    )
+    """Buckets follow the order in which the parameters were made, which is usually that of the forward pass.
+
+    A layer is an element of an outermost `ModuleList` or `Sequential`, such as `model.layers.3`.
+    """
+    specs, layers = [], dict[str, int]()
+    for name, parameter in plain_parameters(module).items():
+        prefix = re.match(r"(.*?\.)??\d+\.", name)
+        layer = layers.setdefault(prefix[0], len(layers)) if prefix else None
+        tensor = TensorSpec(name, tuple(parameter.shape))
+        specs.append(ParameterSpec(name, (tensor,), frozen=name not in trained, layer=layer))
+    return tuple(specs)
 
 
 def take_first_ranks_weights(weights: Mapping[str, Tensor], mesh: Mesh, buffers: FlatBuffers) -> None:
@@ -60,29 +67,32 @@ class BoundModule:
         for name, parameter in self.trained.items():
             self._hooks.append(parameter.register_hook(partial(self._protect_stand_in, name)))
             self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, name)))
+        # `.grad` is one of these between a backward pass and the update, so that any use of it raises.
         self._stand_ins = {name: HeldGradient.of(parameter) for name, parameter in self.trained.items()}
-        self._arrivals = Arrivals(module, {it: reducer.weights[name] for name, it in self.trained.items()}, reducer)
-        self._marks = self._read_marks()
+        self._all_gather_guard = AllGatherGuard(
+            module, {it: reducer.weights[name] for name, it in self.trained.items()}, reducer
+        )
+        self._fingerprints = self._read_fingerprints()
         self._steps = 0
-        self._in_backward = self._complete = self._spoiled = self._can_watch = False
+        self._in_backward = self._had_last_backward = self._backward_failed = self._can_watch = False
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         """Add the gradient of `loss`. In the step's `last` pass, each bucket is reduced as soon as it is full."""
-        if self._complete:
+        if self._had_last_backward:
             raise PlaitError(
                 "backward() came after the step's last one, whose gradients have been sent; "
                 "call step() first, or give accumulate=True to every backward() of a step but the last"
             )
         if not self._used:
-            self._refuse_changes(self._unlike_marks())
+            self._refuse_changes(self._changed_since_update())
         self._remove_stand_ins()
         if last:
             self.reducer.expect(1)
-        self._in_backward, self._complete = True, last
+        self._in_backward, self._had_last_backward = True, last
         try:
             loss.backward()
         except BaseException:
-            self._spoiled = True
+            self._backward_failed = True
             raise
         finally:
             self._in_backward = False
@@ -92,23 +102,28 @@ class BoundModule:
 
     def before_update(self) -> set[str]:
         """Check that the step can be made. Returns the parameters that had a gradient on this rank."""
-        self._arrivals.await_all()
-        self._refuse_changes(self._unlike_marks() or (self._unlike_masters() if self._steps < _STEPS_COMPARED else []))
+        self._all_gather_guard.await_all()
+        self._refuse_changes(
+            self._changed_since_update() or (self._differing_from_masters() if self._steps < _STEPS_COMPARED else [])
+        )
         self._remove_stand_ins()
-        self._can_watch = self.reducer.enabled and self.reducer.mesh.shard.size > 1 and self._arrivals.can_watch()
-        used, self._used, self._complete = self._used, set(), False
+        self._can_watch = (
+            self.reducer.enabled and self.reducer.mesh.shard.size > 1 and self._all_gather_guard.can_watch()
+        )
+        used, self._used, self._had_last_backward = self._used, set(), False
         return used
 
     def after_update(self) -> None:
         # So that autograd refuses a graph that was built on the old weights.
         torch.autograd.graph.increment_version(list(self.trained.values()))
-        self._marks, self._steps = self._read_marks(), self._steps + 1
+        self._fingerprints, self._steps = self._read_fingerprints(), self._steps + 1
         if self._can_watch:
-            self._arrivals.watch()
+            self._all_gather_guard.watch()
         else:
             self.reducer.await_gathers()
 
     def extras(self) -> dict[str, Tensor]:
+        """Start to copy the module's persistent buffers to the host, for saving."""
         return {name: download(it) for name, it in saved_buffers(self.module).items()}
 
     def unhook(self) -> None:
@@ -121,7 +136,7 @@ class BoundModule:
 
     def release(self) -> None:
         """Leave an ordinary module, whose parameters have memory of their own."""
-        self._arrivals.await_all()
+        self._all_gather_guard.await_all()
         for parameter in self.parameters.values():
             parameter.data = parameter.data.clone()
 
@@ -161,7 +176,7 @@ class BoundModule:
             ) from None
 
     def _remove_stand_ins(self) -> None:
-        if self._spoiled:
+        if self._backward_failed:
             raise PlaitError("a backward pass failed halfway, so its gradients are incomplete; run the job again")
         with torch._C.DisableTorchFunctionSubclass():
             for name, parameter in self.trained.items():
@@ -172,13 +187,13 @@ class BoundModule:
                     )
                 parameter.grad = None
 
-    def _read_marks(self) -> dict[str, tuple[int, ...]]:
+    def _read_fingerprints(self) -> dict[str, tuple[int, ...]]:
         with torch._C.DisableTorchFunctionSubclass():
             return {name: (id(it), it.data_ptr(), it._version) for name, it in plain_parameters(self.module).items()}
 
-    def _unlike_marks(self) -> list[str]:
-        marks = self._read_marks()
-        return [name for name in marks | self._marks if marks.get(name) != self._marks.get(name)]
+    def _changed_since_update(self) -> list[str]:
+        now = self._read_fingerprints()
+        return [name for name in now | self._fingerprints if now.get(name) != self._fingerprints.get(name)]
 
     @staticmethod
     def _refuse_changes(changed: list[str]) -> None:
@@ -189,12 +204,12 @@ class BoundModule:
                 "whatever else sets weights before you make the engine, which can also cast and move them for you"
             )
 
-    def _unlike_masters(self) -> list[str]:
+    def _differing_from_masters(self) -> list[str]:
         buffers = self.reducer.buffers
         return [
-            span.parameter
-            for span in buffers.map.param_ranges
-            if not _same_bits(part(buffers.parameters, span.flat), part(buffers.master, span.state))
+            it.parameter
+            for it in buffers.map.param_ranges
+            if not _same_bits(part(buffers.parameters, it.flat), part(buffers.master, it.state))
         ]
 
 

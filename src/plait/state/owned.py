@@ -1,4 +1,4 @@
-"""The elements that one rank answers for, and how they map onto ranges of whole tensors."""
+"""The elements that one rank owns, and so saves and loads, and how they map onto ranges of whole tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,6 +40,6 @@ def held(buffer: Tensor, extent: Extent) -> Tensor:
     return buffer[extent.offset : extent.offset + extent.size]
 
 
-def within(span: Tensor, start: int, extent: Extent) -> Tensor:
-    """An extent's elements as a rows x width view of `span`, which is the flattened tensor from `start` on."""
-    return span[extent.start - start :].as_strided((extent.rows, extent.width), (extent.stride, 1))
+def within(flat: Tensor, start: int, extent: Extent) -> Tensor:
+    """An extent's elements as a rows x width view of `flat`, which is the flattened tensor from `start` on."""
+    return flat[extent.start - start :].as_strided((extent.rows, extent.width), (extent.stride, 1))

@@ -1,4 +1,4 @@
-"""Reducing gradients under the last backward pass, and gathering parameters under the next forward pass."""
+"""The gradient reducer: reduce-scatters overlap the last backward pass, and all-gathers the next forward pass."""
 
 from bisect import bisect_left, bisect_right
 from collections import deque
@@ -7,28 +7,33 @@ from collections.abc import Callable
 from torch import Tensor
 
 from plait.errors import PlaitError
+from plait.layout.degrees import ReduceGroup
 from plait.layout.shard_map import Bucket, Placement
 from plait.parallel.comm_stream import CommStream, Wait
+from plait.parallel.group import Group
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
 from plait.state.buffers import FlatBuffers, part
 
 
 class GradientReducer:
-    """Starts each bucket's collectives as early as it can. Disabled, it runs the same ones and waits at once."""
+    """Starts each bucket's collectives as early as it can. Not `enabled`, it runs the same ones with no overlap."""
 
     def __init__(self, buffers: FlatBuffers, mesh: Mesh, timeline: Timeline, *, enabled: bool = True) -> None:
         self.buffers, self.mesh, self.timeline, self.enabled = buffers, mesh, timeline, enabled
         self.comm_stream = CommStream(mesh.device)
         self._buckets = buffers.map.buckets
+        # For each group that a bucket may name: the ranks that shard it, and those that replicate each shard.
+        self._groups: dict[ReduceGroup, tuple[Group, Group]] = {"data": (mesh.shard, mesh.dp)}
+        self._sharded = [(number, it) for number, it in enumerate(self._buckets) if self._groups[it.group][0].size > 1]
         self.weights = {place.spec.name: Weight(self, place) for place in buffers.map.placements}
-        self._missing = [0] * len(self._buckets)  # Gradients that have yet to land in each bucket.
-        self._unstarted: dict[int, list[int]] | None = None  # By chunk. None while no reduction is due.
+        self._missing = [0] * len(self._buckets)  # For each bucket, how many gradients are not ready yet.
+        self._unstarted: dict[int, list[int]] | None = None  # Each chunk's buckets to reduce. None before `expect`.
         self._reductions: list[Wait] = []
         self._gathers: deque[tuple[int, Wait]] = deque()
 
     def expect(self, backward_passes: int) -> None:
-        """So many more passes complete the step's gradients."""
+        """Announce that so many more backward passes complete the step's gradients."""
         self._missing = [0] * len(self._buckets)
         for weight in self.weights.values():
             for number in weight.buckets:
@@ -51,11 +56,12 @@ class GradientReducer:
             self._start_reduction(waiting.pop())
 
     def reduce_chunk(self, chunk: int) -> None:
+        """Call after a chunk's last backward pass, to start whatever of its buckets is left."""
         if self.enabled:
             self._start_rest(chunk)
 
     def finish_reduction(self) -> None:
-        """Afterwards this rank's cut of each bucket holds the sum over dp, sharding and sep."""
+        """Afterwards this rank's shard of each bucket holds the sum over the bucket's group."""
         if self._unstarted is None:
             self.expect(0)
         for chunk in sorted({bucket.chunk for bucket in self._buckets}, reverse=True):
@@ -63,14 +69,13 @@ class GradientReducer:
         for wait in self._reductions:
             wait()
         self._reductions, self._unstarted = [], None
-        self.await_gathers()  # Those of unused weights.
+        self.await_gathers()  # Nothing has waited yet for those of weights that went unused.
 
     def start_gathers(self) -> None:
-        """Of the other ranks' cuts of the weights, once this rank's own are up to date."""
-        if (shard := self.mesh.shard).size > 1:
-            for number, bucket in enumerate(self._buckets):
-                weights = part(self.buffers.parameters, bucket.flat)
-                self._gathers.append((number, self._start("gather", bucket, shard.all_gather, weights)))
+        """Start the parameter all-gathers. This rank's shards of the weights must be up to date."""
+        for number, bucket in self._sharded:
+            shard, weights = self._groups[bucket.group][0], part(self.buffers.parameters, bucket.flat)
+            self._gathers.append((number, self._start("gather", bucket, shard.all_gather, weights)))
         if not self.enabled:
             self.await_gathers()
 
@@ -85,7 +90,8 @@ class GradientReducer:
             self._start_reduction(waiting.pop())
 
     def _start_reduction(self, number: int) -> None:
-        shard, dp, bucket = self.mesh.shard, self.mesh.dp, self._buckets[number]
+        bucket = self._buckets[number]
+        shard, dp = self._groups[bucket.group]
         if shard.size * dp.size > 1:
             gradients = part(self.buffers.gradients, bucket.flat)
             wait = self._start("reduce", bucket, lambda whole: dp.all_reduce(shard.reduce_scatter(whole)), gradients)
@@ -102,7 +108,7 @@ class GradientReducer:
 
 
 class Weight:
-    """A parameter's views into the flat buffers. Its value cannot be had before the last update has arrived."""
+    """A parameter's views into the flat buffers. Reading its value waits for its all-gather."""
 
     def __init__(self, reducer: GradientReducer, place: Placement) -> None:
         buffers, flat = reducer.buffers, place.flat

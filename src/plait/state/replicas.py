@@ -1,4 +1,4 @@
-"""Keeping equal the elements that several ranks update: tied weights, norms under tp, shared KV heads, replicas."""
+"""Keeping replicas equal. These are elements that several ranks update: tied weights, norms under tp, KV heads."""
 
 import torch
 from torch import Tensor
@@ -7,32 +7,32 @@ from plait.parallel.group import Group
 from plait.parallel.mesh import Mesh
 from plait.state.buffers import FlatBuffers, part
 
-_SPREAD_AT_ONCE = 1 << 24
+_ELEMENTS_AT_ONCE = 1 << 24
 
 
 def sum_replica_gradients(buffers: FlatBuffers, mesh: Mesh) -> None:
-    """This comes after the reduction over the data ranks, so that the copies end equal to the last bit."""
-    copies = buffers.map.replicas
-    _sum_copies({peer: [part(buffers.gradients, span.flat) for span in copies[peer]] for peer in copies}, mesh.world)
+    """Call after the reduction over the data ranks, so that the replicas end equal to the last bit."""
+    replicas = buffers.map.replicas
+    _sum_replicas({peer: [part(buffers.gradients, it.flat) for it in replicas[peer]] for peer in replicas}, mesh.world)
 
 
 def broadcast_owned(buffers: FlatBuffers, mesh: Mesh) -> None:
-    """Hand what each rank loaded, its owned elements, to all who keep them too. All else must still be zero.
+    """Give the elements that each rank owns, and has loaded, to all ranks that keep them too. All else must be zero.
 
-    Adding zeros to the bits as integers changes none of them, not even the sign of a zero.
+    It is a sum of the bits as integers, since adding zeros that way changes nothing, not even the sign of a zero.
     """
-    copies = buffers.map.replicas
+    replicas = buffers.map.replicas
     for row in buffers.state.view(torch.int32):
-        for piece in row.split(_SPREAD_AT_ONCE):
+        for piece in row.split(_ELEMENTS_AT_ONCE):
             mesh.dp.all_reduce(piece)
-        _sum_copies({peer: [part(row, span.state) for span in copies[peer]] for peer in copies}, mesh.world)
+        _sum_replicas({peer: [part(row, it.state) for it in replicas[peer]] for peer in replicas}, mesh.world)
     if buffers.plan.frozen:
-        for piece in buffers.parameters[buffers.map.gradient_size :].view(torch.int32).split(_SPREAD_AT_ONCE):
+        for piece in buffers.parameters[buffers.map.gradient_size :].view(torch.int32).split(_ELEMENTS_AT_ONCE):
             mesh.dp.all_reduce(mesh.shard.all_reduce(piece))
 
 
-def _sum_copies(shared: dict[int, list[Tensor]], world: Group) -> None:
-    """`shared` holds, by peer, views of what that peer has too. Every holder adds all up in the order of the ranks."""
+def _sum_replicas(shared: dict[int, list[Tensor]], world: Group) -> None:
+    """`shared` has, by peer, views of what that peer holds too. All add in the order of the ranks, to round alike."""
     if not shared:
         return
     mine = {peer: torch.cat(views) for peer, views in shared.items()}

@@ -1,4 +1,8 @@
-"""A trainer's end of the line to its saver. Every wait here has a deadline, and ends early if the saver does."""
+"""The saver client: the trainer's end of the connection to its saver.
+
+Two threads keep the trainer from waiting. The sender waits for the GPU's update, then asks the saver for the copy. The
+listener takes the saver's answers and notices its death. Every wait has a deadline, and ends early if the saver dies.
+"""
 
 import contextlib
 import os
@@ -21,10 +25,11 @@ from plait.host.waiting import waiting_for
 from plait.parallel.mesh import Mesh
 from plait.snapshot import checksums
 from plait.snapshot.channel import Channel, Message
+from plait.snapshot.metadata import SlotMetadata
 from plait.snapshot.saver.copier import Copier
 from plait.snapshot.saver.process import start_saver
 from plait.snapshot.saver.server import HEARTBEAT_SECONDS, SaverConfig
-from plait.snapshot.slots import SlotMetadata, Slots
+from plait.snapshot.slots import Slots
 from plait.state.buffers import FlatBuffers
 from plait.state.ipc import export_handle, sample
 
@@ -57,7 +62,7 @@ class SaverClient:
         self._failure: Callable[[], PlaitError] | None = None
         self._copier: Copier | None = None  # Only if the saver cannot map the buffers, or copies them wrongly.
         self._peers, self._is_first_snapshot = mesh.control, True
-        self._checked_order: Message | None = None  # The first, until all ranks know how its copy went.
+        self._checked_request: Message | None = None  # A GPU's first snapshot, until all ranks know if it was right.
         self._copied_wrongly, self._pins = False, True
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  The listener closes it.
         ours, theirs = socket.socketpair()
@@ -102,7 +107,7 @@ class SaverClient:
             self._copying = True
             if write:
                 self._write_began = time.monotonic()
-        order = {
+        request = {
             "slot": slot,
             "slot_metadata": slot_metadata.model_dump(mode="json"),
             "ema_weight": ema_weight,
@@ -111,10 +116,10 @@ class SaverClient:
         updated = expected = None
         if self._device.type == "cuda":
             if self._is_first_snapshot:  # Its copy is checked against the device's own checksums.
-                self._is_first_snapshot, self._checked_order, expected = False, order, download(self._checksums())
+                self._is_first_snapshot, self._checked_request, expected = False, request, download(self._checksums())
             updated = torch.cuda.Event(blocking=True)
             updated.record(torch.cuda.current_stream(self._device))
-        self._sender.submit(self._deliver, order, updated, expected)
+        self._sender.submit(self._send_snapshot, request, updated, expected)
 
     def write(self, slot: int, slot_metadata: SlotMetadata) -> None:
         """Write a snapshot whose copy has ended."""
@@ -128,10 +133,10 @@ class SaverClient:
         return None if began is None else time.monotonic() - began
 
     def await_copy(self) -> None:
-        """After a GPU's first snapshot, this is a collective."""
+        """Wait until the buffers may change. After a GPU's first snapshot, this is a collective."""
         self._await(lambda: not self._copying, self.copy_timeout, "copy a snapshot")
-        if self._checked_order is not None:
-            self._checked_order = None
+        if self._checked_request is not None:
+            self._checked_request = None
             self._agree_on_copying()
         if (self.write_age() or 0) > self._write_timeout:
             self.await_write()
@@ -148,9 +153,9 @@ class SaverClient:
         """The job is asked to stop, so the saver must not wait long for a store that does not answer."""
         self._channel.send("hurry")
 
-    def goodbye(self) -> None:
+    def shut_down(self) -> None:
         """End a saver that has nothing left to do."""
-        self._channel.send("goodbye")
+        self._channel.send("shut_down")
         self._listener.join(self.copy_timeout)
         self._kill()
         self._listener.join(self.copy_timeout)
@@ -177,43 +182,44 @@ class SaverClient:
                 self._sender.submit(self._copy_plainly)
 
     def _copy_plainly(self) -> None:
-        """From now on. This runs on the thread that makes the copies."""
+        """Copy in this process, to memory that is not pinned, from now on. Runs on the sender thread."""
         self._close_copier()
         self._pins = False
         self._copier = self._make_copier(pin=False)
 
     def _retry_copy(self) -> None:
-        if self._copied_wrongly or self._checked_order is None:
+        """The copy did not match the GPU's checksums. Try once more, the plain way."""
+        if self._copied_wrongly or self._checked_request is None:
             text = "got other bytes than the GPU holds, by the plain copy too; the card or the machine may be faulty"
-            self._hear({"kind": "failed", "text": text, "in_copy": True})
+            self._handle({"kind": "failed", "text": text, "in_copy": True})
             return
         self._copied_wrongly = True
-        with contextlib.suppress(RuntimeError):  # The trainer has left, and the slot stays without a label.
+        with contextlib.suppress(RuntimeError):  # The trainer has left, and the slot stays uncommitted.
             self._sender.submit(self._copy_plainly)
-            self._sender.submit(self._deliver, self._checked_order, None, None)
+            self._sender.submit(self._send_snapshot, self._checked_request, None, None)
 
-    def _deliver(self, order: Message, updated: torch.cuda.Event | None, expected: Tensor | None) -> None:
+    def _send_snapshot(self, request: Message, updated: torch.cuda.Event | None, expected: Tensor | None) -> None:
         try:
             if updated is not None:
                 torch.cuda.set_device(updated.device)  # A new thread would make itself a context on GPU 0.
                 updated.synchronize()
             if expected is not None:
-                order["expected"] = expected.tolist()
+                request["expected"] = expected.tolist()
             if self._copier:
-                self._copier.copy(order["slot"])
-            self._channel.send("snapshot", **order, copied=self._copier is not None)
+                self._copier.copy(request["slot"])
+            self._channel.send("snapshot", **request, copied=self._copier is not None)
         except Exception as error:
-            self._hear({"kind": "failed", "text": f"got no copy ({first_line(error)})", "in_copy": True})
+            self._handle({"kind": "failed", "text": f"got no copy ({first_line(error)})", "in_copy": True})
 
     def _stop_copying(self) -> None:
         with contextlib.suppress(RuntimeError):  # Threads take no more work once Python has begun to exit.
             self._sender.submit(self._close_copier)
         self._sender.shutdown(wait=not self._copying)
         with contextlib.suppress(AttributeError):
-            del self._make_copier, self._checksums  # They hold the slots' files open, and so their RAM.
+            del self._make_copier, self._checksums  # They hold the slots' files open, which would keep their RAM.
 
     def _close_copier(self) -> bool:
-        """Whether there was one."""
+        """Returns whether there was one."""
         copier, self._copier = self._copier, None
         if copier:
             copier.close()
@@ -228,40 +234,40 @@ class SaverClient:
 
     def _await(self, done: Callable[[], bool], seconds: float, task: str) -> None:
         if not self._wait(done, seconds):
-            self._kill()  # It must not go on to label a slot that it copied from buffers that have changed since.
+            self._kill()  # Or it might commit a slot that it copied while the next update changed the buffers.
             raise SaverFailed(self._rank, f"took too long to {task}")
 
     def _listen(self) -> None:
         try:
-            cause = self._follow()
+            cause = self._receive_until_silent()
         except EOFError:
             cause = None
         self._kill()
         with self._changed:
-            self._ended = True  # Its process id may be another's from here on.
+            self._ended = True  # Once it is reaped, its process id may be reused and must not be killed.
         status = 0
         with contextlib.suppress(ChildProcessError):
             status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        self._hear({"kind": "failed", "text": cause or self._describe_end(status)})
+        self._handle({"kind": "failed", "text": cause or self._describe_end(status)})
         self._channel.close()
         self._log.close()
 
-    def _follow(self) -> str:
-        """Silence is counted in beats, not by the clock, so that a job which was suspended whole may go on."""
+    def _receive_until_silent(self) -> str:
+        """Silence is counted in missed heartbeats, not by the clock, so that a suspended job can go on."""
         limit, silence = 2 * self.copy_timeout, 0.0  # Until it is ready: importing torch and starting CUDA can be slow.
         while silence < limit:
             if message := self._channel.receive(HEARTBEAT_SECONDS):
-                self._hear(message)
+                self._handle(message)
                 limit, silence = self._longest_silence if self._ready else limit, 0.0
             else:
                 silence += HEARTBEAT_SECONDS
         return f"has not answered for {limit:g} s"
 
-    def _hear(self, message: Message) -> None:
+    def _handle(self, message: Message) -> None:
         kind = message["kind"]
         if kind == "bad_copy":
             self._retry_copy()
-        with contextlib.suppress(OSError, ValueError):  # A closed terminal or file must not make the trainer deaf.
+        with contextlib.suppress(OSError, ValueError):  # A closed terminal or file must not end the listener.
             if kind == "notice":
                 self._notify(message["text"])
             elif kind == "warning":
@@ -285,7 +291,7 @@ class SaverClient:
             self._changed.notify_all()
 
     def _warn(self, text: str) -> None:
-        """Of this rank alone, whereas only rank 0's notices are shown."""
+        """Printed by every rank, whereas only rank 0 shows notices."""
         with contextlib.suppress(OSError, ValueError):
             print(f"warning: rank {self._rank} {text}", file=sys.stderr, flush=True)
 

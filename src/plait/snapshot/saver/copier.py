@@ -15,7 +15,7 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 
 
 class Copier:
-    """Reserves and pins the slots in the background, from the last to the first, as they are used.
+    """Reserves and pins the slots in the background, in the order in which the ring will take them.
 
     Call `copy` and `close` on a thread that does nothing else on the GPU: they change its device and stream.
     """
@@ -67,7 +67,7 @@ class Copier:
 
     def _pin(self, memory: Tensor) -> bool:
         self._use_side_stream()
-        # CUDA keeps an error for this thread's next kernel to report, and it launches none.
+        # CUDA would report a failure again at this thread's next kernel, so this thread must launch none.
         if error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)):
             self._can_pin = False
             self._warn(

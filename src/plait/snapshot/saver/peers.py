@@ -12,7 +12,7 @@ from torch import Tensor
 from plait.errors import first_line
 from plait.parallel.group import Group
 
-REACH_SECONDS = 30.0  # The meeting is open before any saver hears of it.
+REACH_SECONDS = 30.0  # Short, since the rendezvous is open before any saver is told of it.
 _LOOPBACK = "127.0.0.1"
 
 

@@ -58,7 +58,7 @@ def _become_saver(trainer: int, connection: int, lock: int, log: int) -> NoRetur
     try:
         gc.freeze()  # The trainer's garbage is not ours to finalise.
         os.setsid()
-        _let_go_of_files(log, kept={connection, lock})
+        _detach_files(log, kept={connection, lock})
         with contextlib.suppress(OSError):
             Path("/proc/self/comm").write_text("plait-saver")
         from plait.snapshot.saver.server import serve
@@ -71,7 +71,7 @@ def _become_saver(trainer: int, connection: int, lock: int, log: int) -> NoRetur
         os._exit(status)  # Neither run the trainer's exit handlers, nor wait for a thread that is stuck.
 
 
-def _let_go_of_files(log: int, kept: set[int]) -> None:
+def _detach_files(log: int, kept: set[int]) -> None:
     """Files are replaced, not closed: an object of the trainer's could later close whatever got the same number."""
     nothing = os.open(os.devnull, os.O_RDWR)
     for file in (1, 2):

@@ -1,6 +1,7 @@
-"""The saver: one rank's second process. It copies, averages and writes when its trainer says so.
+"""The saver: one rank's second process. At the trainer's request it copies, updates the EMA and writes checkpoints.
 
-When the trainer goes without a goodbye, the savers that are left put the newest whole snapshot on disk, and end.
+If the trainer ends without shutting it down, it makes an emergency save: with the other savers that are left, it puts
+the newest whole snapshot on disk, and ends.
 """
 
 import contextlib
@@ -26,21 +27,23 @@ from plait.checkpoint.saving.save import save_checkpoint
 from plait.config.checkpoint import SaveSettings
 from plait.errors import Notify, PlaitError, first_line
 from plait.host.waiting import asked_to_stop
+from plait.layout.shard_map import OwnedExtents
 from plait.parallel.group import Group
 from plait.snapshot import checksums
 from plait.snapshot.channel import Channel, Message
 from plait.snapshot.emergency import record_failure, register_saver
+from plait.snapshot.metadata import SlotMetadata, SnapshotMetadata, read_run_id
 from plait.snapshot.recovery import newest_snapshot
 from plait.snapshot.saver.copier import Copier
 from plait.snapshot.saver.peers import Rendezvous, SaverGroup
-from plait.snapshot.shm_directory import ShmDirectory, SnapshotMetadata, read_run_id
-from plait.snapshot.slots import EMA_ROW, SlotMetadata, Slots
+from plait.snapshot.shm_directory import ShmDirectory
+from plait.snapshot.slots import EMA_ROW, Slots
 from plait.state.ipc import Handle, open_handle, sample
 from plait.state.owned import Owned
 from plait.storage.store import Store
 
 HEARTBEAT_SECONDS = 0.25
-_LATECOMER_SECONDS = 5.0  # How long an orphan waits for a group that has not formed yet.
+_LATECOMER_SECONDS = 5.0  # How long an emergency save waits for the savers' group, if that has not formed yet.
 
 
 class SaverConfig(BaseModel):
@@ -49,12 +52,13 @@ class SaverConfig(BaseModel):
     shm: Path
     rank: int
     metadata: SnapshotMetadata
+    extents: OwnedExtents  # With offsets into the trainer's buffers.
     slots: list[int]  # The first holds the state that the job started from, if any does.
     has_ema: bool
     has_frozen: bool  # Whether the frozen weights are in RAM already.
-    keep_snapshots: bool
+    keep_snapshots: bool  # In RAM after an emergency save, for a quick restart.
     rendezvous: Rendezvous | None
-    threads: int
+    threads: int  # Torch's, for the EMA.
     copy_timeout: float
     write_timeout: float
 
@@ -63,24 +67,26 @@ class SaverConfig(BaseModel):
 
 
 def serve(connection: socket.socket, lock: int, trainer: int) -> None:
-    sys.setswitchinterval(0.0005)  # The copy needs the interpreter between pieces, also while a write is using it.
+    sys.setswitchinterval(
+        0.0005
+    )  # The copy needs the GIL between pieces, and must not wait long for a write to yield it.
     channel, saver = Channel(connection), None
-    threading.Thread(target=_beat, args=(channel,), daemon=True).start()
+    threading.Thread(target=_send_heartbeats, args=(channel,), daemon=True).start()
     with contextlib.suppress(EOFError):
         # A process that the trainer forked may hold the socket open after the trainer's death.
         while (message := channel.receive(HEARTBEAT_SECONDS)) or os.getppid() == trainer:
-            if message and message["kind"] == "goodbye":
+            if message and message["kind"] == "shut_down":
                 return saver.close() if saver else None
             if message and message["kind"] == "hurry":
                 asked_to_stop.set()
             elif message:
                 saver = saver or Saver(SaverConfig.model_validate(message["config"]), channel, lock, trainer)
-                saver.take(message)
+                saver.handle(message)
     if saver:
         saver.emergency_save()
 
 
-def _beat(channel: Channel) -> None:
+def _send_heartbeats(channel: Channel) -> None:
     """So that silence means a frozen saver, and never a busy one."""
     while True:
         channel.send("alive")
@@ -94,12 +100,12 @@ class Saver:
         torch.set_num_threads(config.threads)
         self._config, self._channel, self._trainer = config, channel, trainer
         self._shm, self._dtype = ShmDirectory(config.shm, lock), getattr(torch, config.metadata.dtype)
-        self._slots = Slots(self._shm.rank_folder(config.rank), config.metadata.plan.map(config.rank), self._dtype)
+        self._slots = Slots(self._shm.rank_folder(config.rank), config.extents, self._dtype)
         self._rows: dict[int, Tensor] = {}
         self._newest = config.slots[0]
         self._copier: Copier | None = None
         self._on_gpu = False
-        self._group_is_sound = True
+        self._group_is_usable = True
         self._presence = self._register_on_node()
         register_saver(config.metadata.folder)
         self._destination = Destination(config.metadata.settings, config.metadata.folder)
@@ -108,8 +114,12 @@ class Saver:
         self._group = self._writing.submit(self._join)
         self._writing.submit(self._reporting, self._report_rendezvous)
 
-    def take(self, message: Message) -> None:
-        tasks: dict[str, Callable[..., Any]] = {"begin": self._begin, "snapshot": self._snapshot, "write": self._queue}
+    def handle(self, message: Message) -> None:
+        tasks: dict[str, Callable[..., Any]] = {
+            "begin": self._begin,
+            "snapshot": self._snapshot,
+            "write": self._queue_write,
+        }
         self._copying.submit(self._reporting, tasks[message.pop("kind")], **message)
 
     def close(self) -> None:
@@ -117,8 +127,9 @@ class Saver:
         wait([self._copying.submit(lambda: self._copier.close() if self._copier else None)], self._config.copy_timeout)
 
     def emergency_save(self) -> None:
+        """All savers write together if they can. Failing that, the last on each machine tries alone."""
         deadline = time.monotonic() + self._config.write_timeout
-        record_failure(self._shm, "they were ended as they wrote it")
+        record_failure(self._shm, "they were ended as they wrote it")  # It stands if this process is killed.
         self.close()
         has_group = wait([self._group], _LATECOMER_SECONDS).done
         if has_group and self._succeeds_by(deadline, self._writing.submit(self._save_jointly)):
@@ -133,19 +144,19 @@ class Saver:
         fcntl.flock(presence, fcntl.LOCK_SH)
         return presence
 
-    def _take_slots(self, config: SaverConfig) -> None:
-        """Let go of any slots that were removed. A write in flight keeps its own."""
+    def _open_slots(self, config: SaverConfig) -> None:
+        """Open the slots, in place of any that were removed. A write in flight keeps its own mapping."""
         if self._copier:
             self._copier.close()
         self._config, self._copier, self._rows, self._newest = config, None, {}, config.slots[0]
         self._presence, removed = self._register_on_node(), self._presence
         os.close(removed)
-        self._slots = Slots(self._slots.folder, config.metadata.plan.map(config.rank), self._dtype)
+        self._slots = Slots(self._slots.folder, config.extents, self._dtype)
         self._slots.hold(config.slots, create=False)
 
     def _begin(self, config: Message, handles: list[Handle] | None, expected: list[int]) -> None:
-        """Try the handles. If they fail, the trainer does the copying."""
-        self._take_slots(SaverConfig.model_validate(config))
+        """Map the trainer's buffers, and check a sample of their values. If that fails, the trainer copies."""
+        self._open_slots(SaverConfig.model_validate(config))
         problem = None
         try:
             if handles:
@@ -182,42 +193,44 @@ class Saver:
             else:
                 rows[EMA_ROW].copy_(average)
         with contextlib.suppress(FileNotFoundError):  # The files were removed. The trainer will make them again.
-            self._slots.slot_metadata(slot, SlotMetadata.model_validate(slot_metadata))
+            self._slots.commit(slot, SlotMetadata.model_validate(slot_metadata))
         self._newest = slot
         self._channel.send("copied")
         if write:
-            self._queue(slot, slot_metadata)
+            self._queue_write(slot, slot_metadata)
 
-    def _queue(self, slot: int, slot_metadata: Message) -> None:
+    def _queue_write(self, slot: int, slot_metadata: Message) -> None:
         share = self._slots.owned(self._mapped(slot))
         self._writing.submit(self._reporting, self._write, share, SlotMetadata.model_validate(slot_metadata))
 
     def _write(self, share: Owned, slot_metadata: SlotMetadata) -> None:
         plan, owned = self._config.metadata.plan, {self._config.rank: share}
-        sound, self._group_is_sound = self._group_is_sound, False  # A failure may leave transfers half done.
+        usable, self._group_is_usable = self._group_is_usable, False  # A failure may leave transfers half done.
         peers = self._group.result()
-        if not sound or set(peers.gather_json(slot_metadata.step)) != {slot_metadata.step}:
-            self._group_is_sound = sound
+        if not usable or set(peers.gather_json(slot_metadata.step)) != {slot_metadata.step}:
+            self._group_is_usable = usable
             raise RuntimeError(f"step {slot_metadata.step} was not written, because another rank has ended")
-        progress = measured(slot_metadata.progress(), [share], peers)
+        trainer_state = measured(slot_metadata.trainer_state(), [share], peers)
 
         def write(store: Store, settings: SaveSettings) -> None:
-            save_checkpoint(store, settings, plan, self._dtype, progress, self._model_files, peers, owned, self._notify)
+            save_checkpoint(
+                store, settings, plan, self._dtype, trainer_state, self._model_files, peers, owned, self._notify
+            )
 
         self._destination.save(write, peers, self._notify)
-        self._group_is_sound = True
+        self._group_is_usable = True
         self._channel.send("written", step=slot_metadata.step)
 
     def _save_jointly(self) -> None:
-        if not self._group_is_sound:
+        if not self._group_is_usable:
             raise RuntimeError("an earlier write failed")
         peers = self._group.result()
-        while set(peers.gather_json("orphan")) != {"orphan"}:
-            pass  # A saver that came to write has now learnt better, and will be back as an orphan.
+        while set(peers.gather_json("emergency")) != {"emergency"}:
+            pass  # A saver answered from `_write`. That write now fails, and the saver joins the next round.
         self._persist(peers)
 
     def _is_last_out(self) -> bool:
-        """Without a sound group, savers leave one by one, which frees any that wait for them. The last works alone."""
+        """Whether no other saver is left on this machine. Those that end release any peer that waits for them."""
         fcntl.flock(self._presence, fcntl.LOCK_UN)
         for _ in range(10):  # The kernel takes a moment to drop the lock of a saver that was killed.
             with contextlib.suppress(BlockingIOError):
@@ -269,20 +282,20 @@ class Saver:
             self._channel.send("refused", text=str(error))
         except Exception as error:
             traceback.print_exc()
-            text = "lost touch with another saver" if _is_gloos(error) else f"failed ({first_line(error)})"
+            text = "lost touch with another saver" if _is_gloo_error(error) else f"failed ({first_line(error)})"
             self._channel.send("failed", text=text, in_copy=task == self._snapshot)
 
     def _succeeds_by(self, deadline: float, task: Future[None]) -> bool:
-        """If not, the snapshot stays in RAM for the next job, beside the reason."""
+        """On failure, record the cause. The snapshot stays in RAM for the next job."""
         if not wait([task], max(0.0, deadline - time.monotonic())).done:
             cause = f"it took more than {self._config.write_timeout:g} s (see --save-timeout)"
         elif error := task.exception():
-            cause = "they lost touch with each other" if _is_gloos(error) else first_line(error)
+            cause = "they lost touch with each other" if _is_gloo_error(error) else first_line(error)
         else:
             return True
         record_failure(self._shm, cause)
         return False
 
 
-def _is_gloos(error: BaseException) -> bool:
+def _is_gloo_error(error: BaseException) -> bool:
     return "/gloo/" in str(error)
