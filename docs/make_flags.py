@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from plait.cli.flags import describe_default, flag_usage, sections
+from plait.cli.flags import describe_default, flag_form, sections
+from plait.config.base import flag_of
 from plait.config.train import TrainConfig
 
 PAGE = Path(__file__).with_name("flags.md")
@@ -15,6 +16,11 @@ INTRODUCTION = """\
 A switch is turned off by `--no-` before its name, or by `false` in YAML. For other commands see `--help`.
 A YAML file is refused if it gives a setting twice in any spelling, is over 16 MiB, or has aliases that add over 1 MiB.
 """
+
+
+def flag_usage(name, field) -> str:
+    form = flag_form(field)
+    return " ".join([flag_of(name), form.get("metavar", ""), "..." * ("nargs" in form)]).strip()
 
 
 def page() -> str:

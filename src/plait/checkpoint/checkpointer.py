@@ -40,12 +40,12 @@ class Checkpointer:
         self.notify = notify
         self.store = open_store(settings.location(run_folder), settings.save_timeout)
 
-    def resume(self, ema: Tensor | None = None, survey: CheckpointSearch | None = None) -> TrainerState | None:
+    def resume(self, ema: Tensor | None = None, search: CheckpointSearch | None = None) -> TrainerState | None:
         """Fill the extents that this rank owns, and those of `ema` if it is given. None means a new run."""
         owned = Owned.of(self.buffers)
         if ema is not None:
             owned = replace(owned, rows={**owned.rows, "ema": ema})
-        return restore(self.settings, self.run_folder, self.buffers.plan, owned, self.peers, self.notify, survey)
+        return restore(self.settings, self.run_folder, self.buffers.plan, owned, self.peers, self.notify, search)
 
     def save(self, progress: TrainerState) -> None:
         self.save_in(self.store, self.settings, progress)

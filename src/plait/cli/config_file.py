@@ -1,4 +1,4 @@
-"""Reading settings from a YAML file. PyYAML alone lets a repeated key win in silence, and aliases multiply freely."""
+"""Reading settings from a YAML file, with checks that PyYAML lacks: for repeated keys, and for alias bombs."""
 
 import re
 from functools import cache
@@ -19,16 +19,13 @@ class _Loader(yaml.SafeLoader):
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         return int(node.value) if re.fullmatch(r"[-+]?[0-9]+", node.value) else self.construct_yaml_int(node)
 
-    def construct_text(self, node: yaml.ScalarNode) -> str:
-        return str(node.value)
-
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: str(node.value))
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
-    """By field name, so `no-shuffle: true` comes back as `shuffle: False`."""
+    """The values by field name, so `no-shuffle: true` comes back as `shuffle: False`."""
     try:
         with path.open("rb") as file:
             text = file.read((_MOST_MIB << 20) + 1)
@@ -62,7 +59,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def _check(root: yaml.Node, size: int, path: Path) -> None:
-    """An alias is the very node that it names, so the cache visits it once however often it is used."""
+    """Measure the file with its aliases expanded. An alias is the node that it names, so each is visited once."""
 
     @cache
     def expanded_size(node: yaml.Node) -> int:

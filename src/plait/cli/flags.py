@@ -41,7 +41,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
             text = (field.description or "").replace("%", "%%")
             if default := describe_default(field):
                 text += f" (default: {default})"
-            group.add_argument(flag_of(name), default=argparse.SUPPRESS, help=text, **_flag_form(field))
+            group.add_argument(flag_of(name), default=argparse.SUPPRESS, help=text, **flag_form(field))
 
 
 def read_settings(args: argparse.Namespace, settings: type[SettingsT], ignore: Collection[str] = ()) -> SettingsT:
@@ -52,7 +52,7 @@ def read_settings(args: argparse.Namespace, settings: type[SettingsT], ignore: C
 
 
 def sections(settings: type[Settings]) -> dict[str, dict[str, FieldInfo]]:
-    """The fields by topic: the first line of the docstring of the class that declares them."""
+    """The fields by topic. A topic is named by the docstring of the class that declares its fields."""
     found: dict[str, dict[str, FieldInfo]] = {}
     remaining = dict(settings.model_fields)
     for owner in settings.__mro__:
@@ -70,12 +70,7 @@ def describe_default(field: FieldInfo) -> str:
     return " ".join(map(str, default)) if isinstance(default, list | tuple) else "" if default is None else str(default)
 
 
-def flag_usage(name: str, field: FieldInfo) -> str:
-    form = _flag_form(field)
-    return " ".join([flag_of(name), form.get("metavar", ""), "..." * ("nargs" in form)]).strip()
-
-
-def _flag_form(field: FieldInfo) -> dict[str, Any]:
+def flag_form(field: FieldInfo) -> dict[str, Any]:
     kind = _plain_type(field.annotation)
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}

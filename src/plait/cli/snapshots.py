@@ -5,39 +5,23 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from plait.checkpoint.history.destination import Destination
+from plait.checkpoint.history.lineage import canonical
+from plait.checkpoint.history.record import History
+from plait.checkpoint.loading.resume import open_run
 from plait.errors import PlaitError
-
-if TYPE_CHECKING:
-    from plait.snapshot.shm_directory import ShmDirectory
-
-_WHICH = "the run's folder, even one that is gone, or the snapshots' own in /dev/shm"
-
-
-def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
-    listing = commands.add_parser("list", help="show the snapshots in this machine's RAM")
-    listing.add_argument("folder", nargs="?", type=Path, metavar="RUN", help="only this run's folder")
-    listing.add_argument("--json", action="store_true", help="print JSON")
-    wait = commands.add_parser("wait", help="wait until a failed run's savers have ended; exit 1 if they failed")
-    wait.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
-    persist = commands.add_parser("persist", help="write a dead run's newest snapshot as a checkpoint")
-    persist.add_argument("folder", type=Path, metavar="RUN", help=_WHICH)
-    persist.add_argument("out", nargs="?", type=Path, metavar="DIR", help="write it here, not where the run saves")
-    free = commands.add_parser("free", help="discard a dead run's snapshots")
-    free.add_argument("folder", type=Path, metavar="RUN", help=_WHICH)
-    listing.set_defaults(tool=_list)
-    wait.set_defaults(tool=_wait)
-    persist.set_defaults(tool=_persist)
-    free.set_defaults(tool=_free)
+from plait.parallel.group import Group
+from plait.snapshot.emergency import await_emergency_save, record_failure
+from plait.snapshot.ownership import resumable_by
+from plait.snapshot.recovery import newest_snapshot
+from plait.snapshot.shm_directory import ShmDirectory
 
 
-def _list(args: argparse.Namespace) -> int:
-    from plait.snapshot.shm_directory import ShmDirectory
-
-    rows = [
-        _describe(shm) for shm in (_directories_of(args.folder) if args.folder else ShmDirectory.all()) if shm.exists()
-    ]
+def list_snapshots(args: argparse.Namespace) -> int:
+    directories = _directories_of(args.folder) if args.folder else ShmDirectory.all()
+    rows = [_describe(shm) for shm in directories if shm.exists()]
     if args.json:
         print(json.dumps(rows, indent=2))
         return 0
@@ -50,10 +34,8 @@ def _list(args: argparse.Namespace) -> int:
     return 0
 
 
-def _directories_of(folder: Path) -> list["ShmDirectory"]:
+def _directories_of(folder: Path) -> list[ShmDirectory]:
     """First the one that the folder names, then those of other jobs that ran at its path."""
-    from plait.snapshot.shm_directory import ShmDirectory
-
     own, path = ShmDirectory.of(folder), folder.resolve()
     others = []
     for shm in ShmDirectory.all():
@@ -65,41 +47,23 @@ def _directories_of(folder: Path) -> list["ShmDirectory"]:
     return [own, *others] if own.exists() else others
 
 
-def _describe(shm: "ShmDirectory") -> dict[str, Any]:
-    from plait.parallel.group import Group
-    from plait.snapshot.recovery import newest_snapshot
-    from plait.snapshot.shm_directory import ShmDirectory
-
+def _describe(shm: ShmDirectory) -> dict[str, Any]:
     row = {"run": None, "path": str(shm.path), "bytes": shm.nbytes(), "ranks": shm.ranks(), "step": None}
     try:
         metadata, snapshot = shm.any_metadata(), newest_snapshot(shm, Group())
     except PlaitError:
         return row | {"state": "of another version of Plait"}
-    is_stale = metadata and not (
-        metadata.is_current() and ShmDirectory.of(metadata.locate() or metadata.folder).path == shm.path
-    )
+    folder = (metadata.locate() or metadata.folder) if metadata else None
+    is_stale = metadata and folder and not (metadata.is_current() and ShmDirectory.of(folder).path == shm.path)
     state = "running" if shm.in_use() else "stale" if is_stale else "dead"
-    folder = metadata and (metadata.locate() or metadata.folder)
     return row | {"run": folder and str(folder), "step": snapshot and snapshot.step, "state": state}
 
 
-def _wait(args: argparse.Namespace) -> int:
-    from plait.snapshot.emergency import await_emergency_save
-
+def wait(args: argparse.Namespace) -> int:
     return 0 if await_emergency_save(args.folder, print) else 1
 
 
-def _persist(args: argparse.Namespace) -> int:
-    from plait.checkpoint.history.destination import Destination
-    from plait.checkpoint.history.lineage import canonical
-    from plait.checkpoint.history.record import History
-    from plait.checkpoint.loading.resume import open_run
-    from plait.parallel.group import Group
-    from plait.snapshot.emergency import record_failure
-    from plait.snapshot.ownership import resumable_by
-    from plait.snapshot.recovery import newest_snapshot
-    from plait.snapshot.shm_directory import ShmDirectory
-
+def persist(args: argparse.Namespace) -> int:
     folder, noted, alone = args.folder, ShmDirectory.noted_by(args.folder), Group()
     with _dead_directory(folder, [noted] if noted.exists() else _directories_of(folder)) as shm:
         if (snapshot := newest_snapshot(shm, alone)) is None:
@@ -130,7 +94,7 @@ def _persist(args: argparse.Namespace) -> int:
     return 0
 
 
-def _free(args: argparse.Namespace) -> int:
+def free(args: argparse.Namespace) -> int:
     with _dead_directory(args.folder, _directories_of(args.folder)) as shm:
         size = shm.nbytes()
         shm.remove()
@@ -139,7 +103,7 @@ def _free(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _dead_directory(folder: Path, directories: list["ShmDirectory"]) -> Iterator["ShmDirectory"]:
+def _dead_directory(folder: Path, directories: list[ShmDirectory]) -> Iterator[ShmDirectory]:
     """The first of `directories`, with every job kept out."""
     if (shm := next(iter(directories), None)) is None:
         raise PlaitError(f"this machine's RAM holds nothing of {folder}; `plait checkpoint list` shows what it holds")

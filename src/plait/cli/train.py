@@ -2,12 +2,12 @@
 
 import argparse
 import os
-import sys
 from contextlib import ExitStack, closing
 
 from plait.cli.flags import add_flags, read_settings
 from plait.config.train import TrainConfig
 from plait.errors import PlaitError, ProcessFailed
+from plait.host.waiting import to_stderr
 from plait.launch.launcher import outside_world_size, run_ranks, start_fork_server
 
 
@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _launch(config: TrainConfig) -> None:
+    """Start the ranks on this machine, and restart them up to --max-restarts times."""
     start_fork_server()
     from plait.checkpoint.history.destination import Destination
     from plait.snapshot.emergency import await_emergency_save
@@ -34,10 +35,7 @@ def _launch(config: TrainConfig) -> None:
         job = preflight(config, None, _say)
         for restart in range(config.max_restarts + 1):
             # The folder may have been moved since the command was given.
-            paths: dict[str, object] = {
-                "output_dir": destination.folder.path,
-                "checkpoint_dir": destination.checkpoint_dir,
-            }
+            paths = {"output_dir": destination.folder.path, "checkpoint_dir": destination.checkpoint_dir}
             if config.resume_from:
                 paths["resume_from"] = destination.follow(config.resume_from)
             job.config = job.config.model_copy(update=paths)
@@ -53,25 +51,26 @@ def _launch(config: TrainConfig) -> None:
 
 
 def _join(config: TrainConfig, world_size: int) -> int:
-    from plait.checkpoint.coordination import all_or_fail
+    """Be one rank of a job that torchrun or srun has started."""
+    from plait.checkpoint.coordination import all_or_fail, own_or_fail
     from plait.launch import rendezvous
     from plait.train import loop, run_folder
     from plait.train.preflight import preflight
 
-    # First, so that one machine's refusal reaches all: srun would leave the others waiting.
-    everyone, jobs = rendezvous.join_outside_job(), []
+    # Join before any check, so that one machine's refusal reaches all. srun would leave the others waiting.
+    everyone = rendezvous.join_outside_job()
     first = everyone.index == 0
     with ExitStack() as held:
         try:
             lock = run_folder.locked(config.output_dir, _say)
-            all_or_fail(everyone, lambda: held.enter_context(lock) if first else None)
-            all_or_fail(everyone, lambda: jobs.append(preflight(config, world_size, _say if first else lambda _: None)))
+            all_or_fail(everyone, lambda: held.enter_context(lock), only=first)
+            job = own_or_fail(everyone, lambda: preflight(config, world_size, _say if first else lambda _: None))
         except PlaitError as error:
             if os.environ.get("LOCAL_RANK", "0") == "0":
-                print(f"plait: {error}", file=sys.stderr, flush=True)
+                to_stderr(f"plait: {error}")
             rendezvous.leave_outside_job()
             return 1
-        loop.train(jobs[0])
+        loop.train(job)
     rendezvous.leave_outside_job()
     return 0
 

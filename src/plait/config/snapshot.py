@@ -38,7 +38,7 @@ class FlashSettings(SaveSettings):
 
     @property
     def slot_count(self) -> int:
-        """Snapshots take turns in two slots, and a write in flight holds one more."""
+        """Snapshots alternate between two slots in RAM, and a checkpoint that is being written holds one more."""
         return 2 * self.keeps_snapshots + (self.save_steps > 0)
 
     def saves_at(self, step: int) -> bool:
@@ -57,7 +57,7 @@ class FlashSettings(SaveSettings):
         return 1 - self.ema_decay
 
     def for_any_process(self) -> SaveSettings:
-        """The settings of a checkpoint alone, in a form that does not depend on the working folder."""
+        """Just the checkpoint settings, with absolute paths, for a process that has another working folder."""
         values = {name: getattr(self, name) for name in SaveSettings.model_fields}
         if self.checkpoint_dir:
             values["checkpoint_dir"] = absolute(self.checkpoint_dir)

@@ -53,15 +53,15 @@ class LayoutSettings(Settings):
     """Parallelism."""
 
     dp: PositiveInt | None = None
-    """Replicas that divide the batch."""
+    """Data-parallel replicas, which divide the batch."""
     sharding: PositiveInt | None = None
-    """Ranks that divide the batch and the optimizer state. With no degree given, all GPUs do."""
+    """Ranks that divide the batch and the optimizer state (ZeRO-1). With no degree given, all GPUs do."""
     pp: PositiveInt | None = None
     """Pipeline stages, which divide the layers."""
     tp: PositiveInt | None = None
     """Tensor-parallel ranks, which divide each matrix."""
     sep: PositiveInt | None = None
-    """Segment-parallel ranks, which divide each sequence and the optimizer state."""
+    """Ulysses sequence-parallel ranks, which divide each sequence and the optimizer state."""
     vpp: PositiveInt = 1
     """Chunks of layers per pipeline stage."""
     schedule: ScheduleName | None = None
@@ -73,7 +73,7 @@ class LayoutSettings(Settings):
     bucket_size: PositiveInt | None = None
     """Parameters per collective, at most (default: 33554432 on a GPU, 4194304 on the CPU)."""
     recompute: bool = False
-    """Keep only each layer's input, and compute its activations again in the backward pass."""
+    """Activation checkpointing: keep only each layer's input, and compute the rest again in the backward pass."""
 
     def layout(self, available: int) -> Layout:
         """The degrees given; with none, sharding over the `available` ranks."""
@@ -124,7 +124,7 @@ class TrainConfig(DataSettings, OptimizerSettings, LayoutSettings, FlashSettings
     deterministic: bool = False
     """On a GPU, use only kernels that give the same bits every time. The CPU always does."""
     cuda_graphs: bool = True
-    """Replay micro-batches as CUDA graphs, where they are too small to keep a GPU busy otherwise."""
+    """Run micro-batches as CUDA graphs, where they are too small to keep a GPU busy otherwise."""
     max_restarts: NonNegativeInt = 0
     """Resume by itself this many times after a rank dies. Under torchrun, give torchrun this flag."""
     ddp_timeout: PositiveFloat = 1800.0

@@ -50,7 +50,7 @@ def memory_under_ulimit() -> float:
 
 
 def _memory_limits() -> Iterator[tuple[Path, int]]:
-    """Past `memory.high` a process is not killed, but slowed to a crawl."""
+    """Each cgroup's limits. `memory.high` counts too: past it a process is not killed, but slowed to a crawl."""
     for group in _cgroups("memory"):
         for file in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):

@@ -31,7 +31,7 @@ _SINGLE_FILE = "model.safetensors"
 _NEVER_FETCHED = [*NOT_COPIED, ".*/*", "checkpoint-*/*", "last-checkpoint/*", "global_step*/*"]
 _ONLY_WITH_WEIGHTS = ["*.safetensors", _INDEX]
 
-# The commit that each name on the Hub stands for in a run. A look-up follows it, and adds any name that is new.
+# Pins each Hub name to one commit for the length of a run. A look-up follows it, and adds a name that is new.
 Commits = dict[str, str]
 
 
@@ -60,7 +60,7 @@ def find_model(name: str, *, weights: bool, commits: Commits | None = None, noti
 
 
 def find_config(name: str) -> Path:
-    """Likewise, but of a Hub model only config.json is fetched."""
+    """Like `find_model`, but of a Hub model only config.json is fetched."""
     return _checked(name, _local_folder(name) or _fetch(name, None, allow_patterns=["config.json"])[0])
 
 
@@ -106,7 +106,7 @@ def _checked(name: str, folder: Path) -> Path:
 
 
 def _fetch_weights(name: str, snapshot: Path) -> str | None:
-    """The model's own, and then any others that go with it, such as a draft head's. Returns why that failed."""
+    """Fetch the model's weights, then any that go with them, such as a draft head's. Returns why not, or None."""
     if _missing_weights(snapshot):
         _fetch(name, snapshot.name, allow_patterns=["config.json", _INDEX])
         _, cause = _fetch(
@@ -118,7 +118,7 @@ def _fetch_weights(name: str, snapshot: Path) -> str | None:
 
 
 def _absent_files(name: str, snapshot: Path, weights: bool) -> list[str]:
-    """Of those that would be fetched, as far as the cache has a list of them."""
+    """The files that a download would fetch and the cache lacks, if the cache has a list of them."""
     unwanted = _NEVER_FETCHED + ([] if weights else _ONLY_WITH_WEIGHTS)
     with suppress(Exception):  # An older client keeps no lists.
         from huggingface_hub import get_cached_repo_tree
@@ -130,7 +130,7 @@ def _absent_files(name: str, snapshot: Path, weights: bool) -> list[str]:
 
 
 def _missing_weights(snapshot: Path) -> list[str]:
-    """The Hub's cache shows a file only once it is whole."""
+    """The weight files that are not in the cache. It shows a file only once that is whole."""
     try:
         names = set(json.loads((snapshot / _INDEX).read_bytes())["weight_map"].values())
         missing = sorted(name for name in names if not (snapshot / name).is_file())
@@ -140,7 +140,7 @@ def _missing_weights(snapshot: Path) -> list[str]:
 
 
 def _fetch(name: str, commit: str | None, progress: bool = False, **patterns: Any) -> tuple[Path, str | None]:
-    """The snapshot's folder and, if only the cache could supply it, why."""
+    """The folder in the Hub's cache, and why the download failed if only the cache could supply it."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import RevisionNotFoundError
     from huggingface_hub.utils.tqdm import tqdm
@@ -157,7 +157,7 @@ def _fetch(name: str, commit: str | None, progress: bool = False, **patterns: An
         cause = first_line(error)
         remedy = "Check the name; a gated model also needs `hf auth login`"
         remedy = f"Check the revision {revision}" if isinstance(error, RevisionNotFoundError) else remedy
-    with suppress(ValueError, OSError):  # It checks the name's form.
+    with suppress(ValueError, OSError):  # It raises these for a malformed name.
         if isinstance(config := try_to_load_from_cache(repository, "config.json", revision=revision), str):
             return Path(config).parent, cause
     raise PlaitError(f"--model {name} is not a folder, and the Hugging Face Hub did not supply it ({cause}). {remedy}.")

@@ -13,7 +13,7 @@ _IMMATERIAL = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", 
 
 
 def fingerprint(folder: Path, *, weights: bool) -> str:
-    """Of the config and, with `weights`, of the start of every tensor: a fine-tune is not its base model."""
+    """A digest of the config and, with `weights`, of each tensor's start, which tells a fine-tune from its base."""
     config = {key: value for key, value in read_config(folder).items() if key not in _IMMATERIAL}
     digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
     for name, rows in sorted(_first_rows(folder).items() if weights else ()):

@@ -1,4 +1,4 @@
-"""Which of a model's files go with it into checkpoints and exports: all but weights, pickles, keys and others' work."""
+"""Which of a model's files checkpoints and exports carry: all but weights, pickles, keys and unrelated folders."""
 
 import os
 import re
@@ -17,12 +17,12 @@ _OTHER_WEIGHTS = (
 )
 # Paths within a model's folder, in the pattern language of the Hub's `ignore_patterns`.
 NOT_COPIED = (*_PICKLES, *_OTHER_WEIGHTS)
-# An export is made to be published, and a model's folder may be its owner's working folder too.
+# Exports get uploaded, and a model's folder may also be its owner's working folder, with keys in it.
 _SECRETS = re.compile(
     r".*\.(pem|key|p12|pfx|env)|id_(rsa|dsa|ecdsa|ed25519).*|(.*[_.-])?(credentials|secrets?)(\.\w+)?"
     r"|((hf|api|access|auth)[_-]?)?token(\.txt)?"
 )
-_OTHERS_FOLDER = re.compile(r"((damaged|abandoned|replaced)-)?checkpoint-\d+.*|global_step\d+|__pycache__|wandb")
+_UNRELATED_FOLDER = re.compile(r"((damaged|abandoned|replaced)-)?checkpoint-\d+.*|global_step\d+|__pycache__|wandb")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # What a run writes, if its folder is the model's.
 _RUNS_OWN = re.compile(r"(run|trace|plait-lineage)\.json|(events|metrics|abandoned-metrics-.*)\.jsonl|tensorboard")
@@ -36,18 +36,18 @@ class SourceFiles(NamedTuple):
 def list_files(
     folder: Path, weights: Collection[str], others: Collection[Path], repeats_weights: Callable[[Path], bool]
 ) -> SourceFiles:
-    """By their paths within `folder`. `weights` are the files that are loaded, and `others` the run's own paths."""
+    """The files to copy and to leave out, by path within `folder`. `weights` and the run's `others` are skipped."""
     files, taken = SourceFiles({}, []), {path.resolve() for path in others}
     if folder.resolve() in taken or _is_run(folder):
         taken |= {path.resolve() for path in folder.iterdir() if _RUNS_OWN.fullmatch(path.name)}
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent)
-        # A link back up the tree would never end.
+        # Or a link back up the tree would be followed for ever.
         taken.add(here.resolve())
         for path in (here / name for name in sorted(folders)):
             if path.name.startswith(".") or path.resolve() in taken:
                 folders.remove(path.name)
-            elif _is_others_work(path, repeats_weights) or _leads_away(path, folder):
+            elif _is_unrelated(path, repeats_weights) or _leads_away(path, folder):
                 folders.remove(path.name)
                 files.left_out.append(f"{path.relative_to(folder).as_posix()}/")
         for path in (here / name for name in sorted(names) if not name.startswith(".") or name == ".gitattributes"):
@@ -67,16 +67,16 @@ def _is_run(folder: Path) -> bool:
     return all(os.path.exists(folder / name) for name in ("run.json", "metrics.jsonl"))
 
 
-def _is_others_work(folder: Path, repeats_weights: Callable[[Path], bool]) -> bool:
+def _is_unrelated(folder: Path, repeats_weights: Callable[[Path], bool]) -> bool:
     """A run, a checkpoint, an export or a Python environment."""
     is_environment = any(os.path.exists(folder / name) for name in _ENVIRONMENT_MARKS)
-    if _OTHERS_FOLDER.fullmatch(folder.name) or is_environment or _is_run(folder):
+    if _UNRELATED_FOLDER.fullmatch(folder.name) or is_environment or _is_run(folder):
         return True
     return os.path.exists(folder / "config.json") and any(map(repeats_weights, folder.glob("*.safetensors")))
 
 
 def _leads_away(path: Path, model: Path) -> bool:
-    """Whether a linked folder is no part of a model: neither of this one, nor of the one that `ln -s` made it from."""
+    """Whether a folder is a link that leads out of this model's folder, and not into another model's."""
     target = path.resolve()
     is_part = target.is_relative_to(model.resolve()) or os.path.exists(target.parent / "config.json")
     return path.is_symlink() and not is_part

@@ -1,15 +1,15 @@
 """The self-check of NCCL: on each communicator, the collectives that a step uses it for."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 
 import torch
 from torch import Tensor
 
 from plait.device.comparison import Comparison
 from plait.device.self_check import Check, Result, failure, judge
+from plait.host.waiting import in_daemon_thread
 from plait.parallel.group import Group
 from plait.parallel.mesh import Mesh
 
@@ -20,32 +20,31 @@ _LONGEST_WAIT = 300.0  # Seconds. Thousands of ranks set their communicators up 
 
 
 def check_collectives(mesh: Mesh) -> Result:
-    """A collective, whose result is never remembered: it depends on the network and on the other ranks.
+    """A collective. Its result is never cached, as it depends on the network and on the other ranks.
 
-    A faulty link between cards often shows as a hang, so the trial runs on a thread that can be left behind.
+    A faulty link between GPUs often shows as a hang, so the trial runs on a thread that can be abandoned.
     """
     cost = "tensors travel through host memory and gloo, many times more slowly (NCCL_DEBUG=INFO may show the cause)"
     check, patience = Check(NCCL, "", cost, lambda: _trial(mesh)), min(mesh.timeout / 2, _LONGEST_WAIT)
-    outcome: Future[Result] = Future()
-    threading.Thread(target=_run, args=(check, mesh.device, outcome), name="plait-nccl-check", daemon=True).start()
+    outcome = in_daemon_thread("plait-nccl-check", lambda: _run(check, mesh.device))
     deadline = time.monotonic() + patience
     while True:
         result = outcome.result() if wait([outcome], 0.2).done else None
         if result is None and time.monotonic() > deadline:
             result = Result(path=NCCL, cost=cost, problem=f"did not finish in {patience:g} s")
-        # A rank that has failed leaves the others waiting in a collective, so the hosts keep asking each other.
+        # A rank that has failed leaves the others stuck in a collective, so all keep polling over gloo.
         states = mesh.control.gather_json(result and result.passed)
         if False in states or all(states):
             return result or Result(path=NCCL, cost=cost, is_offered=False)
 
 
-def _run(check: Check, device: torch.device, outcome: Future[Result]) -> None:
+def _run(check: Check, device: torch.device) -> Result:
     try:
         torch.cuda.set_device(device)  # A new thread would make itself a context on GPU 0.
         with torch.cuda.stream(torch.cuda.Stream(device)):  # A stuck collective must not hold up the run's stream.
-            outcome.set_result(judge(check))
+            return judge(check)
     except Exception as error:
-        outcome.set_result(failure(check, error))
+        return failure(check, error)
 
 
 def _trial(mesh: Mesh) -> Iterator[Comparison]:

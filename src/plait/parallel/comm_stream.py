@@ -1,4 +1,4 @@
-"""Running collectives beside the computation."""
+"""The communication stream, on which collectives overlap with computation."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +9,10 @@ Wait = Callable[[], object]
 
 
 class CommStream:
-    """Does its jobs in order, each after all that was computed before it was submitted.
+    """Runs jobs in order, each after all the computation that came before it was submitted.
 
-    That is a side stream on a GPU and a thread on the CPU. A job's tensors must stay alive until it is awaited.
+    It is a high-priority CUDA stream on a GPU, and a thread on the CPU. The caller must keep a job's tensors alive
+    until it has waited for the job.
     """
 
     def __init__(self, device: torch.device) -> None:

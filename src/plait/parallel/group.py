@@ -31,7 +31,7 @@ def _traced(collective: Method) -> Method:
 
 
 class Group:
-    """Peers are named by their index in the group. A group of one needs no process group."""
+    """Some ranks and their process group. Peers are named by their index in it. A group of one needs no `handle`."""
 
     def __init__(self, ranks: Sequence[int] = (0,), rank: int = 0, handle: dist.ProcessGroup | None = None) -> None:
         self.ranks = tuple(ranks)
@@ -39,7 +39,8 @@ class Group:
         self.index = self.ranks.index(rank)
         self.handle = handle
         self.bytes_sent = 0
-        self.span: Callable[[str], AbstractContextManager[object]] = nullcontext  # A trace puts its own here.
+        # With --profile, this times each call.
+        self.span: Callable[[str], AbstractContextManager[object]] = nullcontext
 
     @_traced
     def all_reduce(self, tensor: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ class Group:
 
     @_traced
     def reduce_scatter(self, whole: Tensor) -> Tensor:
-        """Sum this rank's even cut of dimension 0 over the group, in place, and return that cut."""
+        """Sum this rank's shard of `whole` over the group, in place, and return that shard."""
         cuts, mine = whole.tensor_split(self.size), self.cut(whole)
         if self.size > 1 and self._uses_nccl(whole):
             self.bytes_sent += whole.nbytes - mine.nbytes
@@ -65,7 +66,7 @@ class Group:
 
     @_traced
     def all_gather(self, whole: Tensor) -> Tensor:
-        """Fill in the other ranks' even cuts of dimension 0, in place."""
+        """Fill in the other ranks' shards of `whole`, in place."""
         cuts, mine = whole.tensor_split(self.size), self.cut(whole)
         if self.size > 1 and self._uses_nccl(whole):
             self.bytes_sent += whole.nbytes - mine.nbytes
@@ -85,7 +86,7 @@ class Group:
         return self.all_gather(self.widen(mine))
 
     def widen(self, mine: Tensor) -> Tensor:
-        """A tensor for `all_gather` to fill, with this rank's cut in place."""
+        """A tensor for `all_gather` to fill, with this rank's shard already in place."""
         if self.size == 1:
             return mine
         whole = mine.new_empty(self.size * len(mine), *mine.shape[1:])
@@ -93,12 +94,12 @@ class Group:
         return whole
 
     def cut(self, whole: Tensor) -> Tensor:
-        """This rank's even cut of dimension 0."""
+        """This rank's shard: its equal part of dimension 0."""
         return whole.tensor_split(self.size)[self.index] if self.size > 1 else whole
 
     @_traced
     def all_to_all(self, outgoing: Tensor, send_sizes: list[int], receive_sizes: list[int]) -> Tensor:
-        """Trade uneven, possibly empty, parts of a flat tensor."""
+        """Exchange uneven, possibly empty, parts of a flat tensor."""
         incoming = outgoing.new_empty(sum(receive_sizes))
         self.bytes_sent += (outgoing.numel() - send_sizes[self.index]) * outgoing.itemsize
         dist.all_to_all_single(incoming, outgoing, receive_sizes, send_sizes, group=self.handle)
@@ -117,10 +118,10 @@ class Group:
 
     @_traced
     def exchange(self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]]) -> None:
-        """Send and receive all at once; ranks with nothing to trade need not call. Transfers match in order."""
+        """Send and receive all at once. Ranks with nothing to transfer need not call. Transfers match in order."""
         sends, receives = list(sends), list(receives)
         works: Sequence[Transfer]
-        if any(self._uses_nccl(it) for _, it in sends + receives):  # One by one, NCCL's would wait for each other.
+        if any(self._uses_nccl(it) for _, it in sends + receives):  # Unbatched, NCCL's would deadlock.
             self.bytes_sent += sum(tensor.nbytes for _, tensor in sends)
             transfers = [(dist.irecv, *pair) for pair in receives] + [(dist.isend, *pair) for pair in sends]
             works = dist.batch_isend_irecv(
@@ -144,3 +145,35 @@ class Group:
 
     def _peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.index]
+
+
+class HostGroup(Group):
+    """Sends GPU tensors through host memory and gloo, if NCCL fails its self-check. Each call blocks the host."""
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return tensor.copy_(super().all_reduce(tensor.cpu()))
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        return tensor.copy_(super().broadcast(tensor.cpu()))
+
+    def all_to_all(self, outgoing: Tensor, send_sizes: list[int], receive_sizes: list[int]) -> Tensor:
+        return super().all_to_all(outgoing.cpu(), send_sizes, receive_sizes).to(outgoing.device)
+
+    def send(self, tensor: Tensor, peer: int) -> Transfer:
+        return super().send(tensor.cpu(), peer)
+
+    def receive(self, tensor: Tensor, peer: int) -> Transfer:
+        staged = tensor.new_empty(tensor.shape, device="cpu")
+        return _StagedReceive(super().receive(staged, peer), staged, tensor)
+
+    def _uses_nccl(self, tensor: Tensor) -> bool:
+        return False
+
+
+class _StagedReceive:
+    def __init__(self, transfer: Transfer, staged: Tensor, target: Tensor) -> None:
+        self._transfer, self._staged, self._target = transfer, staged, target
+
+    def wait(self) -> None:
+        self._transfer.wait()
+        self._target.copy_(self._staged)

@@ -1,4 +1,4 @@
-"""One rank's place in a layout: its device and its groups."""
+"""The device mesh as one rank sees it: its device, and its process group on each axis."""
 
 import threading
 from datetime import timedelta
@@ -7,14 +7,13 @@ import torch
 import torch.distributed as dist
 
 from plait.layout.degrees import AXES, SHARD_AXES, Axis, Layout
-from plait.parallel.group import Group
-from plait.parallel.host_group import HostGroup
+from plait.parallel.group import Group, HostGroup
 
 _ABORT_SECONDS = 30.0
 
 
 class Mesh:
-    """Building one is a collective of all ranks. Groups that run at the same time have a communicator each."""
+    """Building one is a collective of all ranks. Groups that may run at the same time each have a communicator."""
 
     def __init__(self, layout: Layout, device: torch.device, timeout: float = 600.0) -> None:
         self.layout = layout
@@ -27,7 +26,7 @@ class Mesh:
         self.control = self._group(AXES, "gloo", Group) if device.type == "cuda" else self.world
 
     def leave_nccl(self) -> None:
-        """Go through host memory from now on. A collective, for before anything else holds a group."""
+        """Replace every NCCL group with a `HostGroup`. A collective, to call before anything else holds a group."""
         nccl = [handle for handle in self._handles if handle is not self.control.handle]
         self._handles = [handle for handle in self._handles if handle not in nccl]
         # Aborting ends the kernels that still wait for a peer. One abort may wait for another, or for ever.

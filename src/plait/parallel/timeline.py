@@ -1,4 +1,4 @@
-"""What a rank did and when: the source of a step's breakdown and of the trace."""
+"""What a rank did and when. A step's breakdown in the metrics and the --profile trace are both read from this."""
 
 import time
 from collections import deque
@@ -16,8 +16,8 @@ class Event(NamedTuple):
     args: dict[str, int]
 
 
-class Mark(NamedTuple):
-    """A moment: the host's time or, on a GPU, the device's distance from an anchor at that time."""
+class Timestamp(NamedTuple):
+    """A moment. On a GPU it is a CUDA event, timed from an `anchor` event that was recorded at the host's `time`."""
 
     time: float
     anchor: torch.cuda.Event | None = None
@@ -36,14 +36,14 @@ class Timeline:
     def __init__(self, device: torch.device) -> None:
         self.step = 0
         self._on_gpu = device.type == "cuda"
-        self._spans: deque[tuple[str, Mark, Mark, dict[str, int]]] = deque()
+        self._spans: deque[tuple[str, Timestamp, Timestamp, dict[str, int]]] = deque()
         self._set_anchor()
 
-    def mark(self) -> Mark:
-        return Mark(self._anchored_at, self._anchor, self._record()) if self._on_gpu else Mark(time.time())
+    def mark(self) -> Timestamp:
+        return Timestamp(self._anchored_at, self._anchor, self._record()) if self._on_gpu else Timestamp(time.time())
 
     @contextmanager
-    def span(self, name: str, since: Mark | None = None, **args: int) -> Iterator[None]:
+    def span(self, name: str, since: Timestamp | None = None, **args: int) -> Iterator[None]:
         start = since or self.mark()
         args = {"step": self.step} | args
         yield
@@ -58,7 +58,7 @@ class Timeline:
                 events.append(Event(name, start.resolve(), end.resolve() - start.resolve(), args))
             else:
                 self._spans.append(span)
-        self._set_anchor()  # CUDA gives distances in single precision, so they are kept short.
+        self._set_anchor()  # CUDA gives elapsed times in single precision, so they are kept short.
         return events
 
     def _set_anchor(self) -> None:

@@ -1,4 +1,4 @@
-"""Segment parallelism: trading a slice of the sequence for a share of the heads around attention."""
+"""Ulysses sequence parallelism (--sep): an all-to-all before and after attention exchanges tokens for heads."""
 
 from typing import Any
 
@@ -23,17 +23,17 @@ class HeadExchange:
         """[my tokens, all fused heads, dim] to [all tokens, my fused heads, dim], in one all-to-all."""
         if self._group.size == 1:
             return qkv
-        return _Trade.apply(qkv.index_select(1, self._order), self._group, self._fused, True)
+        return _AllToAll.apply(qkv.index_select(1, self._order), self._group, self._fused, True)
 
     def to_tokens(self, attended: Tensor) -> Tensor:
         """[all tokens, my query heads, dim] to [my tokens, all query heads, dim]."""
         if self._group.size == 1:
             return attended
-        return _Trade.apply(attended, self._group, self._queries, False)
+        return _AllToAll.apply(attended, self._group, self._queries, False)
 
 
-class _Trade(torch.autograd.Function):
-    """Each direction of the trade is the other's gradient."""
+class _AllToAll(torch.autograd.Function):
+    """The gradient of the exchange in one direction is the exchange in the other."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, heads: list[int], to_heads: bool) -> Tensor:

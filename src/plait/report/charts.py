@@ -94,6 +94,7 @@ def chart(measure: Measure, runs: Sequence[Run], x: Axis) -> Chart | None:
 
 
 def thin(steps: Column, values: Column, most: int) -> Curve:
+    """Reduce a column to at most `most` points."""
     known = np.isfinite(values) & np.isfinite(steps)
     steps, values = steps[known], values[known]
     if len(steps) <= most:

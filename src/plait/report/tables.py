@@ -50,6 +50,7 @@ def totals(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 
 def breakdowns(runs: Sequence[Run]) -> list[Breakdown]:
+    """A job's first step is left out where there are others, since it includes the warm-up."""
     found = []
     for index, run in enumerate(runs):
         times = run.columns["step_time"]
@@ -74,8 +75,8 @@ def history(run: Run) -> list[tuple[str, str, str]]:
     for kind, group in groupby(news, key=lambda event: event["kind"]):
         events = list(group)
         if kind == "save" and len(events) > 1:
-            span = f"{len(events):,} times, from step {step_of(events[0]):,.0f} to step {step_of(events[-1]):,.0f}"
-            rows.append((_when(events[0]), kind, span))
+            summary = f"{len(events):,} times, from step {step_of(events[0]):,.0f} to step {step_of(events[-1]):,.0f}"
+            rows.append((_when(events[0]), kind, summary))
         else:
             rows += [(_when(event), kind, _what(event)) for event in events]
     if len(rows) > MOST_EVENTS:

@@ -1,9 +1,8 @@
 """S3, Google Cloud Storage and the like, through fsspec. An object appears whole, and is durable once it appears."""
 
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import fsspec
 
 from plait.errors import Notify, PlaitError
-from plait.host.waiting import asked_to_stop, waiting_for
+from plait.host.waiting import asked_to_stop, in_daemon_thread, waiting_for
 from plait.storage.store import Sink, Store
 
 _PART_BYTES = 32 << 20  # S3 takes 10,000 parts to an object, so this allows a tensor of 312 GiB.
@@ -70,7 +69,7 @@ class ObjectStore(Store):
             self._request(path, self._fs.rm_file, self._path(path))
 
     def rename(self, path: str, new_path: str) -> None:
-        """Of one file."""
+        """Only a file can be renamed, by a copy and a removal."""
         self.link(path, new_path)
         self.remove(path)
 
@@ -82,7 +81,7 @@ class ObjectStore(Store):
         return False
 
     def remove_folder(self, folder: str) -> None:
-        """A prefix goes with its last object."""
+        """A folder is only a prefix, which disappears with its last object."""
 
     def sync_folder(self, folder: str) -> None:
         """Each request is durable when it returns."""
@@ -95,7 +94,7 @@ class ObjectStore(Store):
         name, now, outage = self.describe(path), time.monotonic(), self._outage
         since = outage[0] if outage and now - outage[1] < _OUTAGE_GAP_SECONDS else now
         self._check_deadline(name, since)
-        answer = _in_thread(partial(call, *arguments, **options))
+        answer = in_daemon_thread("plait-store", partial(call, *arguments, **options))
         with waiting_for(f"an answer about {name}", since + self._timeout - now, self._notify):
             while not wait([answer], 0.25).done:
                 try:
@@ -123,7 +122,7 @@ class _Upload:
         self._file, self._request = file, request
 
     def write(self, data: memoryview) -> None:
-        """The client sends all that it holds once that makes a part, and Cloudflare R2 takes only equal parts."""
+        """Write exactly a part at a time. fsspec sends all that it has buffered, and R2 takes only equal parts."""
         while len(data) >= (room := _PART_BYTES - self._file.tell() % _PART_BYTES):
             self._request(self._file.write, data[:room])
             data = data[room:]
@@ -137,20 +136,6 @@ class _Upload:
             self._request(self._file.discard)
         with suppress(Exception):
             self._file.closed = True  # Or its destructor would complete the upload.
-
-
-def _in_thread(call: Callable[[], Any]) -> Future[Any]:
-    """Unlike an executor's thread, a daemon that never returns does not keep the process from ending."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="plait-store", daemon=True).start()
-    return future
 
 
 def _as_os_error(error: BaseException, name: str) -> OSError:

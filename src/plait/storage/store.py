@@ -72,7 +72,7 @@ class Store(ABC):
         return False
 
     def streaming(self) -> AbstractContextManager[None]:
-        """Meanwhile this thread reads its files from front to back, and they do not change."""
+        """A hint that this thread will read files from front to back, and that they will not change meanwhile."""
         return nullcontext()
 
     @abstractmethod
@@ -99,7 +99,7 @@ class Store(ABC):
 
     @abstractmethod
     def make_folder(self, folder: str) -> bool:
-        """Say whether this call made it. Of several callers on one disk, exactly one does."""
+        """Make a folder, and say whether this call made it. Of several callers on one disk, exactly one does."""
 
     @abstractmethod
     def remove_folder(self, folder: str) -> None:

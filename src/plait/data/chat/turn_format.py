@@ -66,7 +66,7 @@ class TurnFormat:
             text, found = probe(base._replace(messages=base.messages + turns), prompt)
             own = {it.piece: it for it in found if it.piece >= len(base.messages)}
             if len(own) < count:
-                raise RowError("the model's chat template leaves out the content of messages; mend the template")
+                raise RowError("the model's chat template leaves out the content of messages; fix the template")
             edges = [*sorted(own.values()), (len(text), 0, 0)]
             return [text[one[1] : other[0]] for one, other in pairwise(edges)]
 

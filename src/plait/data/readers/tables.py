@@ -26,7 +26,7 @@ from plait.errors import PlaitError
 ARROW_FORMATS = (".parquet", ".arrow")
 _HEADER_WITHIN_LINES = 20
 _ARROW_BATCH_ROWS = 256
-_NEEDS_MENDING = re.compile(r"tool|function|kwargs|arrow\.json")
+_CHANGED_BY_ARROW = re.compile(r"tool|function|kwargs|arrow\.json")
 _TEXTS = ("content", "text", "prompt", "completion")
 _NO_DELIMITER = "\ufdd0"  # A lone column does not show its delimiter, and needs none: each record is one cell.
 
@@ -119,10 +119,10 @@ def arrow_rows(stream: Any, path: Path, columns: Columns) -> Iterator[Row]:
     number = 0
     try:
         for batch, unread in _arrow_batches(stream, path, columns):
-            mended = [it for it in batch.schema if _NEEDS_MENDING.search(f"{plain_name(it.name)} {it.type}")]
+            changed = [it for it in batch.schema if _CHANGED_BY_ARROW.search(f"{plain_name(it.name)} {it.type}")]
             for start in range(0, len(batch), _ARROW_BATCH_ROWS):
                 for row in batch.slice(start, _ARROW_BATCH_ROWS).to_pylist():
-                    row |= {it.name: _as_written(row[it.name], it.type, it.name) for it in mended}
+                    row |= {it.name: _as_written(row[it.name], it.type, it.name) for it in changed}
                     number += 1
                     yield Place(path, number, "row"), row | unread
     except (pyarrow.ArrowException, RowError) as error:
