@@ -18,7 +18,7 @@ class Fallback(str):
 
 
 class PlaitError(Exception):
-    """A fault that the user can mend. Its message gives the cause and the remedy, and needs no traceback."""
+    """A fault that the user can fix. Its message gives the cause and the remedy, and needs no traceback."""
 
 
 class ProcessFailed(PlaitError):

@@ -1,4 +1,4 @@
-"""Damage is named and set aside, and rotation removes only what is ours and superseded."""
+"""Damage is named and set aside, and retention removes only what is ours and superseded."""
 
 import json
 import os
@@ -130,7 +130,7 @@ def test_a_step_damaged_twice_is_set_aside_twice(run):
     assert names(run) == ["checkpoint-1", "checkpoint-2", "damaged-checkpoint-2", "damaged-checkpoint-2.2"]
 
 
-def test_a_newer_format_stops_the_run_and_is_never_rotated_away(run):
+def test_a_newer_format_stops_the_run_and_is_never_removed(run):
     edit_manifest(run / "checkpoint-2", lambda fields: fields.update(version=3))
     for look in (lambda: resume(run), lambda: preview(SaveSettings(), run)):
         with pytest.raises(PlaitError, match=r"version 3.*Upgrade"):
@@ -176,7 +176,7 @@ def test_someone_elses_checkpoint_is_refused_and_untouched(run):
     assert contents(run) == before
 
 
-def test_rotation_keeps_a_good_one_and_touches_nothing_of_the_users(tmp_path):
+def test_retention_keeps_a_good_one_and_touches_nothing_of_the_users(tmp_path):
     run = tmp_path / "run"
     save(tmp_path / "archive", 3)
     save(run, 9)
@@ -200,7 +200,7 @@ def test_rotation_keeps_a_good_one_and_touches_nothing_of_the_users(tmp_path):
     assert [contents(tmp_path / "archive"), contents(run / "checkpoint-best")] == theirs
 
 
-def test_rotation_counts_by_step_and_spares_a_damaged_checkpoint(tmp_path):
+def test_retention_counts_by_step_and_spares_a_damaged_checkpoint(tmp_path):
     for step in (8, 9, 10):
         save(tmp_path, step)
     flip(tmp_path / "checkpoint-10/manifest.json")

@@ -139,7 +139,7 @@ def test_a_save_finds_the_untrained_part_wherever_it_is_left_and_goes_on_without
     assert_exports(tmp_path / "elsewhere", tmp_path / "partial", notices=1)
 
 
-def test_the_source_mends_a_damaged_untrained_file_in_every_checkpoint(tmp_path):
+def test_the_source_repairs_a_damaged_untrained_file_in_every_checkpoint(tmp_path):
     run = tmp_path / "run"
     with start_run(tmp_path / "source", run):
         save(run, 1, plan_of())

@@ -20,7 +20,7 @@ from tests.train.runs import Run, make_model, random_rows, write_rows
 OPTIMIZER = "optimizer-00001-of-00001.safetensors"
 
 
-def test_the_manifest_goes_last_and_rotation_and_the_tools_work(s3, url, tmp_path):
+def test_the_manifest_goes_last_and_retention_and_the_tools_work(s3, url, tmp_path):
     assert resumed_step(tmp_path, checkpoint_dir=url) is None
     save(url, 1)
     assert [line for line in s3.requests if not line.startswith("DELETE")][-1].endswith("checkpoint-1/manifest.json")

@@ -70,7 +70,7 @@ def test_all_parts_of_an_upload_but_the_last_are_equal(url, monkeypatch):
 def test_archived_checkpoints_stand_in_the_way_of_nothing_newer(url, archive, tmp_path):
     store = open_store(url)
     save(url, 1)
-    store.put("checkpoint-1/notes.txt", b"mine")  # So rotation leaves its list of files there.
+    store.put("checkpoint-1/notes.txt", b"mine")  # So retention leaves its list of files there.
     save(url, 2, save_total_limit=1)
     save(url, 3)
     assert UNFINISHED in store.files("checkpoint-1")

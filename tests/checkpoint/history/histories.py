@@ -34,7 +34,7 @@ class Folder:
     snapshot: Snapshot | None = None
     owns_snapshot: bool = False
     rolled_back_to: int | None = None  # The flag stays in the command until the next rollback.
-    pinned: set = field(default_factory=set)  # Lines that rotation must spare.
+    pinned: set = field(default_factory=set)  # Lines that retention must spare.
     backup: "Folder | None" = None
     can_be_found: bool = True  # From the path that its last job had.
 

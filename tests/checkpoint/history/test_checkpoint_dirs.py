@@ -124,7 +124,7 @@ def test_a_copy_that_shares_the_checkpoint_dir_needs_its_own(first, run_in, savi
     assert manifests(store) == before
 
 
-def test_a_copy_whose_steps_the_original_has_rotated_away_says_so(first, run_in, store):
+def test_a_copy_whose_steps_the_original_has_removed_says_so(first, run_in, store):
     copy = run_in("copy", f"--checkpoint-dir {store}-2")
     shutil.copytree(first.folder, copy.folder)
     first.train_here("--stop-at-step 6 --save-total-limit 1")
