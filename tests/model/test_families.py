@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import torch
@@ -52,6 +53,8 @@ def test_a_bare_config_means_what_it_means_to_transformers(family):
 @pytest.mark.parametrize("spelling", ["new", "old", "oldest"])
 def test_rotary_scaling_matches_transformers_at_long_positions(scaling, spelling):
     config = {"head_dim": 64, "max_position_embeddings": 32768}
+    if spelling == "oldest" and "original_max_position_embeddings" in scaling:
+        config["original_max_position_embeddings"] = 4096  # Beside the rope's own keys, where it wins.
     if spelling == "new":
         config["rope_parameters"] = scaling | {"rope_theta": 5e5}
     else:
@@ -89,6 +92,51 @@ def test_a_bf16_run_rotates_by_the_fp32_table_rounded_once():
 def test_a_setting_that_cannot_be_honoured_is_refused(setting, named):
     with pytest.raises(PlaitError, match=named):
         read_architecture({"model_type": "qwen2"} | setting)
+
+
+@pytest.mark.parametrize(
+    ("family", "setting"),
+    [
+        ("gemma3_text", {"final_logit_softcapping": 30.0}),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("gemma3_text", {"hidden_activation": "silu"}),
+        ("smollm3", {"use_sliding_window": False, "sliding_window": 8, "layer_types": ["sliding_attention"] * 36}),
+        ("mistral", {"sliding_window": 0}),
+    ],
+)
+def test_so_is_a_familys_own_setting(family, setting):
+    with pytest.raises(PlaitError, match=next(iter(setting))):
+        read_architecture({"model_type": family} | setting)
+
+
+def test_gemmas_first_configs_are_understood():
+    old = {"rope_theta": 2e6, "rope_local_base_freq": 2e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    model = read_architecture({"model_type": "gemma3_text", "sliding_window_pattern": 3, "sliding_window": 9} | old)
+    attentions = [layer.parts[1] for layer in model.layers[:3]]
+    found = [(it.window, it.rotary.rope_theta, it.rotary.factor) for it in attentions]
+    assert found == [(9, 2e4, 1), (9, 2e4, 1), (None, 2e6, 8)]
+
+
+def test_rules_of_transformers_that_the_decoder_does_not_need_refuse_nothing():
+    odd = {"model_type": "llama", "hidden_size": 100, "head_dim": 8, "rms_norm_eps": None, "attention_dropout": None}
+    (attention,) = read_architecture(odd).attentions
+    assert (attention.hidden, attention.query_heads, attention.dropout) == (100, 32, 0)
+
+
+def test_a_mistral_config_may_list_its_layers_types():
+    kinds = {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]}
+    assert [it.window for it in read_architecture({"model_type": "mistral"} | kinds).attentions] == [None, 4096]
+
+
+def test_a_resolved_config_is_cached_and_a_damaged_copy_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path))
+    expected = read_architecture({"model_type": "qwen3"})
+    (cached,) = tmp_path.glob("configs/*")
+    cached.write_bytes(cached.read_bytes()[:100])
+    assert read_architecture({"model_type": "qwen3"}) == expected
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert read_architecture({"model_type": "qwen3"}) == expected
 
 
 def test_stages_are_balanced_with_the_head_counted():

@@ -5,10 +5,12 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
+from plait.data.cache import cache_root, digest_of
 from plait.errors import PlaitError
 
 # Keys that would change any family's computation, with the values for which they do not.
@@ -63,14 +65,35 @@ class Config(BaseModel):
 
 
 def resolve(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's keys with transformers' defaults filled in, and old spellings changed to today's. Plain JSON."""
-    from huggingface_hub.errors import StrictDataclassClassValidationError
-    from transformers import CONFIG_MAPPING  # It takes seconds, so ranks are handed the result.
+    """The file's keys with transformers' defaults filled in, and old spellings changed to today's. Plain JSON.
 
+    Importing transformers takes seconds. So ranks are handed the result, and it is cached for restarts and for
+    torchrun's ranks, each of which comes this way.
+    """
     _require(stored, _NEUTRAL)
     if "AutoModelForCausalLM" in (stored.get("auto_map") or {}):
         raise Unsupported("auto_map, which asks for the model's own code")
+    path = cache_root() / "configs" / f"{digest_of([stored, version('transformers')])}.json"
+    try:
+        resolved = json.loads(path.read_bytes())
+    except (OSError, ValueError):  # A file that was cut short does not parse.
+        resolved = json.loads(text := _as_transformers_has_it(stored))
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+    # Some families leave this one to their model's code.
+    return {
+        **resolved,
+        "head_dim": resolved.get("head_dim") or resolved["hidden_size"] // resolved["num_attention_heads"],
+    }
+
+
+def _as_transformers_has_it(stored: Mapping[str, Any]) -> str:
+    from huggingface_hub.errors import StrictDataclassClassValidationError
+    from transformers import CONFIG_MAPPING
+
     kind = CONFIG_MAPPING[stored["model_type"]]
+    # A null number or flag takes its default, where transformers would refuse it.
     unset = {key for key, it in stored.items() if it is None and isinstance(getattr(kind, key, None), bool | float)}
     given = {key: deepcopy(it) for key, it in stored.items() if key not in {*unset, "dtype", "torch_dtype"}}
     config = kind.__new__(kind)
@@ -80,9 +103,7 @@ def resolve(stored: Mapping[str, Any]) -> dict[str, Any]:
         with suppress(StrictDataclassClassValidationError):
             config.__init__(**given)
         config.standardize_rope_params()  # Again, as its models do: only now does it see keys beside the rope's own.
-        resolved = dict(json.loads(config.to_json_string(use_diff=False)))
-        # Some families leave this one to their model's code.
-        return resolved | {"head_dim": resolved.get("head_dim") or config.hidden_size // config.num_attention_heads}
+        return str(config.to_json_string(use_diff=False))
     except Exception as error:  # Each class raises whatever it likes.
         raise ValueError(" ".join(str(error).split())) from None
     finally:

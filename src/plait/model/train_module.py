@@ -73,9 +73,11 @@ def choose_module(setup: Setup, has_weights: bool, notify: Notify) -> tuple[Setu
             chosen = setup.model_copy(update={"decoder_config": resolve_config(stored)})
             return chosen, DecoderModule.check(chosen, has_weights, notify)
         except PlaitError as error:
-            needs_decoder = setup.layout.size("pp", "tp", "sep") > 1 or setup.precision == "fp8"
-            if needs_decoder or stored["model_type"] in NO_FALLBACK:
+            if stored["model_type"] in NO_FALLBACK:
                 raise
+            if setup.layout.size("pp", "tp", "sep") > 1 or setup.precision == "fp8":
+                remedy = "With only --dp and --sharding, and not in fp8, transformers' own class may train it"
+                raise PlaitError(f"{error}. {remedy}") from None
             refusal = error
     vocab_size = train_module_for(setup).check(setup, has_weights, notify)
     if refusal:

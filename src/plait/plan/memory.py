@@ -39,7 +39,7 @@ def memory(work: Workload, rank: int) -> Memory:
     # Weights that are held more than once are summed, from a packed copy of ours and theirs, when all else is gone.
     summing = 8 * sum(len(span.flat) for spans in shard_map.replicas.values() for span in spans)
     streaming = min(_STREAMING, 16 * shard_map.parameter_size) if work.device == "cpu" else 0
-    itemsize = work.sizes(rank).itemsize
+    itemsize = work.costs(rank).sizes.itemsize
     sizes = itemsize * shard_map.parameter_size, 4 * shard_map.gradient_size, 12 * shard_map.state_size
     return Memory(*sizes, activations=held, temporaries=max(peak, summing, streaming) - held)
 
@@ -58,7 +58,7 @@ def fullest_rank(work: Workload) -> int:
 
 
 def rough_buffers(work: Workload, stage: int) -> float:
-    per_parameter = work.sizes(0).itemsize + 4 + 12 / work.layout.size(*SHARD_AXES)
+    per_parameter = work.costs(work.busiest).sizes.itemsize + 4 + 12 / work.layout.size(*SHARD_AXES)
     return per_parameter * sum(work.chunk_parameters[stage :: work.layout.pp])
 
 
@@ -71,7 +71,8 @@ class Activations:
     """The bytes that micro-batches cost a rank, from what the model's parts say of themselves."""
 
     def __init__(self, work: Workload, rank: int) -> None:
-        self._work, self._costs, sizes = work, work.costs(rank), work.sizes(rank)
+        self._work, self._costs = work, work.costs(rank)
+        sizes = self._costs.sizes
         self._residual = sizes.residual
         angles = 4 * sum(rotary.dim for rotary in work.model.rotaries)  # For each position.
         self._rotary_tables, self._angles = work.seq_len * angles, sizes.tokens * angles

@@ -26,7 +26,8 @@ class Prices:
 
     def __init__(self, work: Workload, cluster: Cluster) -> None:
         self.work, self.cluster, layout = work, cluster, work.layout
-        self._sizes, self._costs = work.sizes(work.busiest), work.costs(work.busiest)
+        self._costs = work.costs(work.busiest)
+        self._sizes = self._costs.sizes
         self.parameters = work.chunk_parameters
         self.flops = cluster.gpu.flops * _MATMUL_EFFICIENCY * (_FP32_SPEED if work.precision == "fp32" else 1)
         layer = self._layer()

@@ -17,7 +17,7 @@ class Traffic(NamedTuple):
 
 
 def traffic(work: Workload, rank: int) -> Traffic:
-    layout, shard_map, sizes, costs = work.layout, work.shard_map(rank), work.sizes(rank), work.costs(rank)
+    layout, shard_map, costs = work.layout, work.shard_map(rank), work.costs(rank)
     chunks, shards = work.chunks_of(layout.index(rank, "pp")), layout.size(*SHARD_AXES)
     first, last = 0 in chunks, layout.chunks - 1 in chunks
     layers = Cost().plus(*(costs.of_layers(work.chunk_layers[chunk]) for chunk in chunks))
@@ -27,8 +27,8 @@ def traffic(work: Workload, rank: int) -> Traffic:
     return Traffic(
         tp=work.micro_batches * (once.tp_forward + once.tp_backward + again.tp_forward - again.skipped_tp),
         sep=work.micro_batches * (once.sep_forward + once.sep_backward + again.sep_forward),
-        pp=work.micro_batches * (2 * len(chunks) - first - last) * sizes.residual,
-        sharding=(shards - 1) * shard_map.state_size * (4 + sizes.itemsize),
+        pp=work.micro_batches * (2 * len(chunks) - first - last) * costs.sizes.residual,
+        sharding=(shards - 1) * shard_map.state_size * (4 + costs.sizes.itemsize),
         dp=sum(_all_reduced(4 * len(bucket.flat) // shards, layout.dp) for bucket in shard_map.buckets),
         world=4 * copied + _all_reduced(8 * (3 + layout.world_size), layout.world_size),
     )

@@ -38,12 +38,10 @@ class Workload:
     pp_split: tuple[int, ...] = ()
     bucket_size: int = DEFAULT_BUCKET_SIZE
 
-    def sizes(self, rank: int) -> Sizes:
-        size = self.seq_len, self.micro_batch_size
-        return self.model.sizes(self.layout, rank, size, self.precision, self.device, self.deterministic)
-
     def costs(self, rank: int) -> "RankCosts":
-        return _costs(self.model, self.sizes(rank))
+        place = self.layout.tp, self.layout.sep, rank % (self.layout.tp * self.layout.sep)  # The fastest axes.
+        size = self.seq_len, self.micro_batch_size
+        return _costs(self.model, *place, size, self.precision, self.device, self.deterministic)
 
     @cached_property
     def chunk_layers(self) -> list[range]:
@@ -103,6 +101,7 @@ class RankCosts:
         def of(part: Part | Layer | Head) -> Cost:
             return part.cost(sizes)._replace(weights=_weights(part, sizes.tp)[sizes.tp_index])
 
+        self.sizes = sizes
         self.embedding, self.final_norm, self.head = of(model.embedding), of(model.final_norm), of(model.head)
         layers = [Cost()] * len(model.layers)
         for kind, numbers in model.kinds.items():
@@ -113,8 +112,9 @@ class RankCosts:
         self.most = Cost._make(map(max, fields))  # Of any layer, field by field.
         self.mean = Cost._make(sum(field) / len(layers) for field in fields)
         self._before = list(zip(*(accumulate(field, initial=0) for field in fields), strict=True))
+        self.of_layers = cache(self._of_layers)
 
-    def of_layers(self, layers: range) -> Cost:
+    def _of_layers(self, layers: range) -> Cost:
         return Cost._make(map(sub, self._before[layers.stop], self._before[layers.start]))
 
 
@@ -141,7 +141,13 @@ def describe_workload(
 
 # A search meets the same few of each again and again.
 _build_schedule = lru_cache(64)(build_schedule)
-_costs = lru_cache(1024)(RankCosts)
+
+
+@lru_cache(1024)
+def _costs(
+    model: Architecture, tp: int, sep: int, rank: int, size: tuple[int, int], precision: str, device: str, exact: bool
+) -> RankCosts:
+    return RankCosts(model, model.sizes(Layout(tp=tp, sep=sep), rank, size, precision, device, deterministic=exact))
 
 
 @lru_cache(256)
@@ -159,7 +165,7 @@ def _weights(part: Part | Layer | Head, tp: int) -> list[int]:
 @lru_cache(256)
 def _busiest(model: Architecture, tp: int, sep: int) -> int:
     def load(rank: int) -> tuple[int, int]:
-        mean = RankCosts(model, model.sizes(Layout(tp=tp, sep=sep), rank, (1, 1), "bf16", "cuda")).mean
+        mean = _costs(model, tp, sep, rank, (1, 1), "bf16", "cuda", False).mean
         return mean.weights, mean.heads
 
     return max(range(tp * sep), key=load)

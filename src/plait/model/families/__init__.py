@@ -21,7 +21,7 @@ NO_FALLBACK = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def resolve_config(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """This imports transformers. `build_architecture` does not."""
+    """This may import transformers. `build_architecture` never does."""
     with explaining_refusals(stored["model_type"]):
         return resolve(stored)
 
