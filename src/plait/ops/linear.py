@@ -1,6 +1,6 @@
 """Linear layers. They add weight gradients straight into the fp32 buffer; autograd carries only activations.
 
-Under tensor parallelism the residual stream is cut along the tokens. A column linear gathers them and gives run
+Under tensor parallelism the residual stream is cut along the tokens. A column linear gathers them and gives this
 rank's features of all; a row linear sums the ranks' partial results and leaves each its own tokens again.
 """
 
