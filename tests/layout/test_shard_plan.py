@@ -47,8 +47,8 @@ def filled(shard_map, tensors):
                 start, stop = tensor.windows[tp_index]
                 held = held.narrow(tensor.dim, start, stop - start)
             flat[where.start : where.stop] = held.flatten()
-    for span in shard_map.param_ranges:
-        state[span.state.start : span.state.stop] = flat[span.flat.start : span.flat.stop]
+    for it in shard_map.param_ranges:
+        state[it.state.start : it.state.stop] = flat[it.flat.start : it.flat.stop]
     return flat, state
 
 
@@ -63,8 +63,8 @@ def test_every_element_has_exactly_one_owner_who_holds_it_where_the_map_says(pla
             for extent in extents:
                 seen.append(buffer[extent.offset : extent.offset + extent.size])
                 assert torch.equal(seen[-1], tensors[extent.name].flatten()[indices(extent)])
-        assert sum(len(span.flat) for span in shard_map.owned_ranges) == sum(e.size for e in shard_map.owned)
-        assert all(span.flat.start % ALIGNMENT == len(span.flat) % ALIGNMENT == 0 for span in shard_map.param_ranges)
+        assert sum(len(it.flat) for it in shard_map.owned_ranges) == sum(e.size for e in shard_map.owned)
+        assert all(it.flat.start % ALIGNMENT == len(it.flat) % ALIGNMENT == 0 for it in shard_map.param_ranges)
     assert torch.equal(torch.cat(seen).sort().values, torch.cat([tensor.flatten() for tensor in tensors.values()]))
 
 
@@ -77,9 +77,9 @@ def test_replicas_pair_up_exactly_the_elements_that_two_ranks_of_a_replica_updat
         shard_map = plan.map(rank)
         flat, state = filled(shard_map, tensors)
         kept[rank] = set(state.tolist()) - {0}
-        for peer, spans in shard_map.replicas.items():
-            listed[rank, peer] = [n for span in spans for n in flat[span.flat.start : span.flat.stop].tolist()]
-            assert listed[rank, peer] == [n for s in spans for n in state[s.state.start : s.state.stop].tolist()]
+        for peer, ranges in shard_map.replicas.items():
+            listed[rank, peer] = [n for it in ranges for n in flat[it.flat.start : it.flat.stop].tolist()]
+            assert listed[rank, peer] == [n for s in ranges for n in state[s.state.start : s.state.stop].tolist()]
     for rank in ranks:
         for peer in ranks[:rank]:
             assert listed[rank, peer] == listed[peer, rank]

@@ -58,9 +58,9 @@ class ShardPlan:
                 first_held = self._first_held(rank, placement.spec, piece)
                 if part := overlap(first_held, my_frozen):
                     owned_frozen += piece.extents(part, part.start)
-                for it in buffer.ranges(name, first_held, shard):
-                    if state := overlap(it.state, my_state):
-                        flat = shifted(state, it.flat.start - it.state.start)
+                for kept in buffer.ranges(name, first_held, shard):
+                    if state := overlap(kept.state, my_state):
+                        flat = shifted(state, kept.flat.start - kept.state.start)
                         owned_ranges.append(ParamRange(name, flat, state))
                         owned += piece.extents(flat, state.start)
         return ShardMap(
@@ -94,11 +94,11 @@ class ShardPlan:
             name = placement.spec.name
             for piece, holder, mine, theirs in self._held_elsewhere(rank, placement):
                 peers = self.layout.group(holder, *SHARD_AXES)
-                for it in buffer.ranges(name, shifted(mine, piece.flat.start), shard):
+                for kept in buffer.ranges(name, shifted(mine, piece.flat.start), shard):
                     to_theirs = theirs.start - mine.start - piece.flat.start
-                    for their_shard, flat, _ in self._stage_buffer(holder).divide(shifted(it.flat, to_theirs)):
+                    for their_shard, flat, _ in self._stage_buffer(holder).divide(shifted(kept.flat, to_theirs)):
                         flat = shifted(flat, -to_theirs)
-                        state = shifted(flat, it.state.start - it.flat.start)
+                        state = shifted(flat, kept.state.start - kept.flat.start)
                         replicas[peers[their_shard]].append(ParamRange(name, flat, state))
         # The sort is stable, and within a parameter both sides already run in the same order.
         return {peer: tuple(sorted(replicas[peer], key=lambda it: it.parameter)) for peer in sorted(replicas)}
@@ -137,9 +137,8 @@ class _StageBuffer:
         self.buckets: list[Bucket] = []
         self.parameter_size = 0
         self._tp_index, self._unit = tp_index, ALIGNMENT * self.shards  # A bucket's size is a multiple of the unit.
-        self._uses = uses = {
-            spec.name: [c for c in spec.chunks if c % plan.layout.pp == stage] for spec in plan.parameters
-        }
+        uses = {spec.name: [c for c in spec.chunks if c % plan.layout.pp == stage] for spec in plan.parameters}
+        self._uses = uses  # The chunks of this stage that use each parameter.
         held = [spec for spec in plan.parameters if uses[spec.name]]
 
         def section(spec: ParameterSpec) -> tuple[int, int]:

@@ -67,9 +67,7 @@ class SaverConfig(BaseModel):
 
 
 def serve(connection: socket.socket, lock: int, trainer: int) -> None:
-    sys.setswitchinterval(
-        0.0005
-    )  # The copy needs the GIL between pieces, and must not wait long for a write to yield it.
+    sys.setswitchinterval(0.0005)  # The copy needs the GIL between pieces, also while a write is using it.
     channel, saver = Channel(connection), None
     threading.Thread(target=_send_heartbeats, args=(channel,), daemon=True).start()
     with contextlib.suppress(EOFError):
