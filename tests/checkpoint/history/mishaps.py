@@ -18,7 +18,7 @@ class Killed(BaseException):
 
 
 def after_step(step, act):
-    """Meanwhile `act(vault)` is called once `step` has been handed over for saving."""
+    """Meanwhile `act(manager)` is called once `step` has been handed over for saving."""
     offer_for_saving = TrainState.offer_for_saving
 
     def end_and_act(state, *arguments):
@@ -34,17 +34,17 @@ def train_with(run, flags, step, act):
         return run.train_here(flags)
 
 
-def settle(vault):
-    if saver := vault._saver:
+def settle(manager):
+    if saver := manager._saver:
         saver.await_copy()
         saver.await_write()
 
 
-def kill(vault):
+def kill(manager):
     """As SIGKILL to every process of the job: nothing more reaches the disk."""
-    settle(vault)
-    if vault._saver:
-        os.kill(vault._saver.pid, signal.SIGKILL)
+    settle(manager)
+    if manager._saver:
+        os.kill(manager._saver.pid, signal.SIGKILL)
     raise Killed
 
 

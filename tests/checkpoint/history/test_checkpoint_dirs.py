@@ -180,7 +180,7 @@ def test_a_copy_stays_out_of_a_checkpoint_dir_within_the_originals_folder(run_in
 
 def test_a_job_says_so_when_its_checkpoint_dir_is_moved(run_in, saving, store, tmp_path, capsys):
     run = run_in("run", saving)
-    train_with(run, "--stop-at-step 4", 3, lambda vault: (settle(vault), store.rename(tmp_path / "moved")))
+    train_with(run, "--stop-at-step 4", 3, lambda manager: (settle(manager), store.rename(tmp_path / "moved")))
     assert capsys.readouterr().out.count(f"{store} was moved or deleted") == 1
     assert (steps_in(tmp_path / "moved"), steps_in(store)) == ([2], [4])
 

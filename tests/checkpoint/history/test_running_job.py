@@ -68,7 +68,7 @@ def test_a_folder_that_is_moved_while_its_job_starts_loses_nothing(run_in):
     run, moved, resume = kill_at(run_in("run", "--flash-steps 1"), 2), run_in("moved"), CheckpointManager.resume
     with (
         mock.patch.object(
-            CheckpointManager, "resume", lambda vault: (run.folder.rename(moved.folder), resume(vault))[1]
+            CheckpointManager, "resume", lambda manager: (run.folder.rename(moved.folder), resume(manager))[1]
         ),
         pytest.raises(PlaitError, match="moved while the job was starting"),
     ):
@@ -79,7 +79,7 @@ def test_a_folder_that_is_moved_while_its_job_starts_loses_nothing(run_in):
 
 def test_a_job_whose_folder_is_deleted_says_so_and_saves(run_in, capsys):
     run = run_in("run", "--save-steps 2")
-    train_with(run, "--stop-at-step 4", 3, lambda vault: (settle(vault), shutil.rmtree(run.folder)))
+    train_with(run, "--stop-at-step 4", 3, lambda manager: (settle(manager), shutil.rmtree(run.folder)))
     assert "was deleted or moved to another disk" in capsys.readouterr().out
     assert steps_in(run.folder) == [4]
 
@@ -110,7 +110,7 @@ def test_saving_goes_on_when_dev_shm_is_cleared(run_in, log_out, flags, copier, 
 def test_and_the_newest_snapshot_is_back_a_step_later(run_in, log_out):
     run = run_in("run", "--flash-steps 2")
     with after_step(3, kill), pytest.raises(Killed):
-        train_with(run, "", 2, lambda vault: (settle(vault), log_out(run)(vault)))
+        train_with(run, "", 2, lambda manager: (settle(manager), log_out(run)(manager)))
     await_savers(run.folder)
     assert resumed_from(run.train_here("--stop-at-step 3")) == 2
 

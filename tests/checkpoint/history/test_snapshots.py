@@ -79,8 +79,8 @@ def test_a_copy_says_so_when_the_snapshot_is_in_use(killed, run_in, monkeypatch,
 def test_a_folder_restored_from_a_backup_goes_on_from_there_and_the_later_snapshot_is_kept(run_in, tmp_path, capsys):
     run, backup = run_in("run", SAVING), tmp_path / "backup"
 
-    def back_up_and_go_on(vault):
-        settle(vault)
+    def back_up_and_go_on(manager):
+        settle(manager)
         shutil.copytree(run.folder, backup)
 
     with after_step(7, kill), pytest.raises(Killed):
