@@ -47,10 +47,10 @@ class Checkpointer:
             owned = replace(owned, rows={**owned.rows, "ema": ema})
         return restore(self.settings, self.run_folder, self.buffers.plan, owned, self.peers, self.notify, search)
 
-    def save(self, progress: TrainerState) -> None:
-        self.save_in(self.store, self.settings, progress)
+    def save(self, state: TrainerState) -> None:
+        self.save_in(self.store, self.settings, state)
 
-    def save_in(self, store: Store, settings: SaveSettings, progress: TrainerState) -> None:
+    def save_in(self, store: Store, settings: SaveSettings, state: TrainerState) -> None:
         buffers = self.buffers
         plan, dtype, owned = buffers.plan, buffers.parameters.dtype, {buffers.map.rank: Owned.of(buffers)}
-        save_checkpoint(store, settings, plan, dtype, progress, self.model_files, self.peers, owned, self.notify)
+        save_checkpoint(store, settings, plan, dtype, state, self.model_files, self.peers, owned, self.notify)

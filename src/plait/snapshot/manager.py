@@ -360,7 +360,7 @@ class CheckpointManager:
 
     def _save_blocking(self, trainer_state: TrainerState) -> None:
         stamped = measured(self._history.stamp(trainer_state), [Owned.of(self._buffers)], self._peers)
-        self._history.destination.save(partial(self._checkpointer.save_in, progress=stamped), self._peers, self._notify)
+        self._history.destination.save(partial(self._checkpointer.save_in, state=stamped), self._peers, self._notify)
         self._saved_step = trainer_state.step
         self._on_saved(trainer_state.step)
         if self._nodes.is_leader:

@@ -43,9 +43,8 @@ def open_run(settings: SaveSettings, history: History, peers: Group, notify: Not
         all_or_fail(peers, lambda: note_location(settings, history.folder), only=peers.index == 0)
         changed = commit.end_replacement(store, is_leader, peers)
     for place in search.places:
-        for step in [
-            step for step, found in place.found.items() if search.ownership(place, found) == Ownership.ABANDONED
-        ]:
+        abandoned = [step for step, it in place.found.items() if search.ownership(place, it) == Ownership.ABANDONED]
+        for step in abandoned:
             path = _abandon(place, step, peers)
             notify(f"the run has since gone on from before its step {step}, so that is set aside as {path}")
             del place.found[step]
