@@ -1,5 +1,7 @@
 """Each kernel, plain and in Triton, against autograd in float64."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -47,13 +49,16 @@ def test_add_and_norm(draw, shape, in_stream):
     assert_rounded_once(summed, weight_gradient + weight)
 
 
-def test_swiglu(draw):
+@pytest.mark.parametrize(
+    ("glu", "activation"), [(kernels.swiglu, F.silu), (kernels.geglu, partial(F.gelu, approximate="tanh"))]
+)
+def test_glu(draw, glu, activation):
     gate_up, gradient = draw(37, 106), draw(37, 53)
     wide = exact(gate_up)
-    expected = F.silu(wide[:, :53]) * wide[:, 53:]
-    assert_rounded_once(kernels.swiglu(gate_up), expected)
+    expected = activation(wide[:, :53]) * wide[:, 53:]
+    assert_rounded_once(glu(gate_up), expected)
     assert_rounded_once(
-        kernels.swiglu_backward(gradient, gate_up), *torch.autograd.grad(expected, wide, gradient.double())
+        kernels.GLU_BACKWARDS[glu](gradient, gate_up), *torch.autograd.grad(expected, wide, gradient.double())
     )
 
 

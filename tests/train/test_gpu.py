@@ -50,8 +50,8 @@ def half_precision(new_run, tmp_path, monkeypatch):
     monkeypatch.setitem(OPTIMIZER, "eps", 1e-3)
     sizes = {"hidden_size": 192, "head_dim": 64, "max_position_embeddings": 256, "num_hidden_layers": 2}
 
-    def check(precision, whole_sequences, flags, family="llama", hooks=()):
-        model = make_model(tmp_path / "model", family, initializer_range=0.03, **sizes)
+    def check(precision, whole_sequences, flags, family="llama", hooks=(), **changes):
+        model = make_model(tmp_path / "model", family, initializer_range=0.03, **sizes | changes)
         rows = random_rows(3 * BATCH, longest=256)
         if whole_sequences:
             ids = torch.randint(101, (3 * BATCH, 256), generator=torch.Generator().manual_seed(0)).tolist()
@@ -92,6 +92,12 @@ def test_the_tuned_path_tracks_fp32(half_precision, gpu, precision, whole_sequen
         assert "aten::addmm.dtype_out" in kernels
         assert gpu.seen("cudnn plan") if whole_sequences else "torch_attn::_varlen_attn_backward" in kernels
         assert ("graph replay" in kernels) == ("--no-cuda-graphs" not in flags and "--tp" not in flags)
+
+
+@pytest.mark.parametrize("whole_sequences", [False, sweep(True)])
+def test_gemma_with_its_wide_heads_and_windows_tracks_fp32(half_precision, whole_sequences):
+    sizes = {"head_dim": 256, "sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
+    half_precision("bf16", whole_sequences, "--sharding 1", "gemma3_text", **sizes)
 
 
 def test_another_architecture_tracks_fp32(half_precision):

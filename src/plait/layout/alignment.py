@@ -16,4 +16,5 @@ def token_multiple(layout: Layout, device: str, fp8: bool) -> int:
 
 
 def suits_flash(head_dim: int) -> bool:
-    return head_dim % 8 == 0 and head_dim <= 192
+    """Between 192 and 224 it has no backward pass on consumer cards."""
+    return head_dim % 8 == 0 and (head_dim <= 192 or 224 < head_dim <= 256)

@@ -4,11 +4,13 @@ Backward passes are written out, so that they save only their inputs, in the run
 All of them compute in fp32 and round once.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.device.kernel import with_triton
+from plait.device.kernel import Kernel, with_triton
 
 _LOGIT_BLOCK = 128
 
@@ -35,18 +37,35 @@ def norm_backward(
     return (through if residual is None else through.add_(residual)).to(x.dtype)
 
 
-@with_triton("swiglu")
+@with_triton("glu")
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, -1)
     return F.silu(gate).mul_(up).to(gate_up.dtype)
 
 
-@with_triton("swiglu")
+@with_triton("glu")
 def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, -1)
     sigmoid = gate.sigmoid()
     slopes = torch.stack((torch.addcmul(up, up, gate - gate * sigmoid), gate), 1)
     return slopes.mul_(sigmoid.mul_(gradient)[:, None]).to(gate_up.dtype).flatten(1)
+
+
+@with_triton("glu")
+def geglu(gate_up: Tensor) -> Tensor:
+    """With the tanh form of GELU."""
+    gate, up = gate_up.float().chunk(2, -1)
+    return F.gelu(gate, approximate="tanh").mul_(up).to(gate_up.dtype)
+
+
+@with_triton("glu")
+def geglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
+    wide, (gate, up) = gradient.float(), gate_up.float().chunk(2, -1)
+    of_gate = torch.ops.aten.gelu_backward(wide * up, gate, approximate="tanh")
+    return torch.cat((of_gate, F.gelu(gate, approximate="tanh").mul_(wide)), -1).to(gate_up.dtype)
+
+
+GLU_BACKWARDS: dict[Callable[..., Tensor], Kernel] = {swiglu: swiglu_backward, geglu: geglu_backward}
 
 
 @with_triton("rotary")

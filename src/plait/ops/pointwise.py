@@ -24,7 +24,7 @@ def pointwise(function: Callable[..., Tensor], *inputs: Tensor | Weight, dtype: 
 
 def differentiable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The function's fast form, if it has one."""
-    return SwiGlu.apply if function is kernels.swiglu else partial(pointwise, function)
+    return partial(_Glu.apply if function in kernels.GLU_BACKWARDS else pointwise, function)
 
 
 class _Pointwise(torch.autograd.Function):
@@ -92,15 +92,16 @@ class AddAndNorm(torch.autograd.Function):
         return gradient, gradient if ctx.updated else None, None, None, None
 
 
-class SwiGlu(torch.autograd.Function):
+class _Glu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+    def forward(ctx: Any, glu: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
+        ctx.glu = glu
         ctx.save_for_backward(gate_up)
-        return kernels.swiglu(gate_up)
+        return glu(gate_up)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return kernels.swiglu_backward(gradient, *ctx.saved_tensors)
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        return None, kernels.GLU_BACKWARDS[ctx.glu](gradient, *ctx.saved_tensors)
 
 
 class SplitAndRotate(torch.autograd.Function):

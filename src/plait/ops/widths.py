@@ -32,6 +32,7 @@ class Widths(NamedTuple):
     norms: tuple[NormShape, ...] = ()
     head_norms: tuple[tuple[HeadShape, float, float], ...] = ()  # With eps and the offset.
     swiglus: tuple[tuple[int, int], ...] = ()  # Tokens, and the width of the result.
+    geglus: tuple[tuple[int, int], ...] = ()
     rotations: tuple[HeadShape, ...] = ()
     attentions: tuple[tuple[HeadShape, int | None], ...] = ()  # With the window, if it is shorter than a sequence.
 

@@ -20,21 +20,21 @@ def split_and_rotate_backward(query: Tensor, key: Tensor, value: Tensor, table: 
 
 
 def _launch(qkv: Tensor, query: Tensor, key: Tensor, value: Tensor, table: Tensor, is_backward: bool) -> None:
-    rows, half = len(qkv) * qkv.shape[1], qkv.shape[2] // 2
-    block = triton.next_power_of_2(half)
+    block = triton.next_power_of_2(qkv.shape[2] // 2)
     at_once = max(1, _PAIRS // block)
-    sizes = query.shape[1], key.shape[1], half, at_once, block
-    _rotate[(triton.cdiv(rows, at_once),)](qkv, query, key, value, table.contiguous(), rows, is_backward, *sizes)
+    programs = sum(triton.cdiv(len(qkv) * part.shape[1], at_once) for part in (query, key, value))
+    sizes = query.shape[1], key.shape[1], qkv.shape[2] // 2, at_once, block
+    _rotary[(programs,)](qkv, query, key, value, table.contiguous(), len(qkv), is_backward, *sizes)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _rotate(
+@triton.jit(do_not_specialize=["tokens"])
+def _rotary(
     qkv: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     table: tl.tensor,
-    rows: tl.tensor,
+    tokens: tl.tensor,
     IS_BACKWARD: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -42,20 +42,23 @@ def _rotate(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A row is one head of one token. Values are turned by an angle of zero."""
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    token, head = (row // (QUERIES + 2 * KEYS)).to(tl.int64), row % (QUERIES + 2 * KEYS)
-    inside, turns = (row < rows) & (column < HALF), head < QUERIES + KEYS
-    fused = qkv + row.to(tl.int64) * 2 * HALF + column
-    kv_start = (token * KEYS + head - QUERIES) * 2 * HALF
-    in_kv = tl.where(turns, key + kv_start, value + (kv_start - KEYS * 2 * HALF))
-    apart = tl.where(head < QUERIES, query + (token * QUERIES + head) * 2 * HALF, in_kv) + column
-    cos = tl.load(table + token * 2 * HALF + column, inside & turns, 1)
-    sin = tl.load(table + token * 2 * HALF + HALF + column, inside & turns, 0)
-    if IS_BACKWARD:
-        source, target, sin = apart, fused, -sin
-    else:
-        source, target = fused, apart
-    first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
-    tl.store(target, first * cos - second * sin, inside)
-    tl.store(target + HALF, second * cos + first * sin, inside)
+    """A row is one head of one token. The programs take the queries' rows, then the keys', then the values'."""
+    program, column = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
+    for part in tl.static_range(3):
+        heads, apart = QUERIES if part == 0 else KEYS, query if part == 0 else key if part == 1 else value
+        if (program >= 0) & (program * ROWS < tokens * heads):
+            row = program * ROWS + tl.arange(0, ROWS)[:, None]
+            token, inside = (row // heads).to(tl.int64), (row < tokens * heads) & (column < HALF)
+            head = row % heads + (0 if part == 0 else QUERIES + (part - 1) * KEYS)
+            source = qkv + (token * (QUERIES + 2 * KEYS) + head) * 2 * HALF + column
+            target = apart + row.to(tl.int64) * 2 * HALF + column
+            if IS_BACKWARD:
+                source, target = target, source
+            first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
+            if part < 2:
+                cos = tl.load(table + token * 2 * HALF + column, inside)
+                sin = tl.load(table + token * 2 * HALF + HALF + column, inside) * (-1 if IS_BACKWARD else 1)
+                first, second = first * cos - second * sin, second * cos + first * sin
+            tl.store(target, first, inside)
+            tl.store(target + HALF, second, inside)
+        program -= tl.cdiv(tokens * heads, ROWS)

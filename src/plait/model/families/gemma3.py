@@ -1,16 +1,9 @@
 """Gemma 3, text only: norms before and after attention and a GeGLU MLP, and local and global layers in turn."""
 
-import torch.nn.functional as F
-from torch import Tensor
-
 from plait.model.architecture import Architecture
 from plait.model.config import Config
 from plait.model.parts import Attention, Layer, Mlp, Norm, QkNorm, Rotary
-
-
-def geglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return F.gelu(gate, approximate="tanh") * up
+from plait.ops.kernels import geglu
 
 
 def build(config: Config) -> Architecture:

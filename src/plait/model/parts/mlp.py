@@ -49,7 +49,7 @@ class Mlp(Part):
         elements, matrix = sizes.segment * width, width * self.hidden
         inner = elements * sizes.itemsize
         # The backward pass peaks either in the activation or in gate_up's matmuls.
-        is_fused = sizes.fused and self.activation is kernels.swiglu
+        is_fused = sizes.fused and self.activation in kernels.GLU_BACKWARDS
         activation = 2 * inner if is_fused else elements * (24 if sizes.itemsize < 4 else 16)
         matmul = 2 * sizes.gathered - inner
         if sizes.copies_to_fp32:  # Both operands, and the result.
@@ -64,7 +64,10 @@ class Mlp(Part):
     def widths(self, sizes: Sizes) -> Widths:
         tokens, width = sizes.segment, self._width(sizes)
         linears = LinearShape(tokens, 2 * width, self.hidden), LinearShape(tokens, self.hidden, width)
-        return Widths(linears=linears, swiglus=((tokens, width),) if self.activation is kernels.swiglu else ())
+        swiglus, geglus = (
+            ((tokens, width),) if self.activation is it else () for it in (kernels.swiglu, kernels.geglu)
+        )
+        return Widths(linears=linears, swiglus=swiglus, geglus=geglus)
 
     def objection(self, layout: Layout) -> str | None:
         return f"tp is {layout.tp}, more than the model's MLP width" if layout.tp > self.inner else None
