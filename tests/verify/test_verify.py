@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 from plait.cli.main import main
 from plait.errors import PlaitError
@@ -62,8 +63,10 @@ def train_with_a_wrong_gradient(job):
     right = kernels.norm_backward
 
     def wrong(*arguments):
-        input_gradient, weight_gradient = right(*arguments)
-        return input_gradient, weight_gradient * 1.02
+        *others, weight_gradient = arguments
+        input_gradient = right(*others, added := torch.zeros_like(weight_gradient))
+        weight_gradient += 1.02 * added
+        return input_gradient
 
     if os.environ["RANK"] == "1":
         kernels.norm_backward = wrong
@@ -145,7 +148,8 @@ def test_shrinking_keeps_all_that_decides_the_splits(config, tp):
     before, after = resolve_config(config), resolve_config(shrunk)
     changed = {name for name, value in before.items() if after[name] != value}
     widths = {"vocab_size", "intermediate_size", "hidden_size", "head_dim"}
-    assert widths <= changed <= widths | {"sliding_window", "pad_token_id", "attention_dropout"}
+    tokens = "pad_token_id", "bos_token_id", "eos_token_id"
+    assert widths <= changed <= widths | {"sliding_window", "attention_dropout", *tokens}
     assert [after[key] % tp for key in ("vocab_size", "intermediate_size")] == [
         before[key] % tp for key in ("vocab_size", "intermediate_size")
     ]

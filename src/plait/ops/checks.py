@@ -20,7 +20,7 @@ _FAST_SUM_LIMIT = 2**-5  # Hopper's fast fp8 sums keep about 14 bits.
 
 
 def kernel_checks(widths: Widths, dtype: torch.dtype, in_fp8: bool, device: torch.device) -> Iterator[Check]:
-    """What they compile, the run then uses."""
+    """Each Triton kernel against its PyTorch form. The run then uses the variants that these have compiled."""
     cost = (
         "plain PyTorch takes over, which is slower and takes more memory; lower --micro-batch-size if that runs out "
         "(compiling needs Triton and gcc)"
@@ -30,7 +30,7 @@ def kernel_checks(widths: Widths, dtype: torch.dtype, in_fp8: bool, device: torc
 
 
 def matmul_checks(widths: Widths, dtype: torch.dtype, in_fp8: bool, device: torch.device) -> Iterator[Check]:
-    """Run them after the kernels' checks, since they take the fp8 casts on trust."""
+    """Run these after the kernels' checks, since they rely on the kernel that casts to fp8."""
     if dtype != torch.float32:
         cost = "weight gradients are multiplied in fp32, many times more slowly"
         yield Check(matmuls.ADDMM, f"{widths} {dtype}", cost, partial(_addmm_trial, widths, dtype, device))

@@ -49,6 +49,8 @@ class Pass:
 
 
 class ColumnLinear(torch.autograd.Function):
+    """From [this rank's tokens, inputs] to [all tp ranks' tokens, this rank's outputs]."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, run: Pass) -> Tensor:
         ctx.weight, ctx.run = weight, run
@@ -72,6 +74,8 @@ class ColumnLinear(torch.autograd.Function):
 
 
 class RowLinear(torch.autograd.Function):
+    """From [all tp ranks' tokens, this rank's inputs] to [this rank's tokens, outputs]."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, run: Pass) -> Tensor:
         ctx.weight, ctx.run = weight, run

@@ -20,11 +20,11 @@ from plait.plan.settings import PlanSettings
 from plait.plan.table import gib
 from plait.plan.workload import Workload, describe_workload
 
-# Of CUDA and its allocator, of cuBLAS and cuDNN, and of the CPU's allocator.
+# What the errors of CUDA, cuBLAS, cuDNN and the CPU's allocator say when memory runs out.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
-# Of the room that a rank had, or else of what it failed in, the share that the next layout may take.
+# After memory ran out, the layout that we offer needs at most this share of what failed.
 _AFTER_FAILURE = 0.85
-# Good enough to put layouts in order.
+# Made-up figures for a CPU, which only have to put layouts in order.
 _ANY_CPU = Gpu(flops=1e11, memory=0, memory_speed=1e10, link_speed=2e9, capability=(0, 0))
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from plait.layout.degrees import SHARD_AXES
+from plait.layout.shard_map import ShardMap
 from plait.model.parts.part import Cost
 from plait.pipeline.actions import Op
 from plait.pipeline.executor import SENDS_IN_FLIGHT
@@ -36,12 +37,17 @@ def memory(work: Workload, rank: int) -> Memory:
     held, peak = Activations(work, rank).play(work.layout.index(rank, "pp"))
     if work.device == "cpu":  # A reduction receives the other ranks' cuts beside the bucket; NCCL's is in place.
         peak += 4 * max(len(bucket.flat) for bucket in shard_map.buckets) * (shards - 1) // shards
-    # Weights that are held more than once are summed, from a packed copy of ours and theirs, when all else is gone.
-    summing = 8 * sum(len(span.flat) for spans in shard_map.replicas.values() for span in spans)
-    streaming = min(_STREAMING, 16 * shard_map.parameter_size) if work.device == "cpu" else 0
+    # After the last backward pass, ranks that hold the same weights sum their gradients: one fp32 copy out, one in.
+    summing = 8 * replicated(shard_map)
+    saving = min(_STREAMING, 16 * shard_map.parameter_size) if work.device == "cpu" else 0
     itemsize = work.costs(rank).sizes.itemsize
     sizes = itemsize * shard_map.parameter_size, 4 * shard_map.gradient_size, 12 * shard_map.state_size
-    return Memory(*sizes, activations=held, temporaries=max(peak, summing, streaming) - held)
+    return Memory(*sizes, activations=held, temporaries=max(peak, summing, saving) - held)
+
+
+def replicated(shard_map: ShardMap) -> int:
+    """How many of a rank's gradient elements it exchanges with other stages and tp ranks that hold them too."""
+    return sum(len(it.flat) for ranges in shard_map.replicas.values() for it in ranges)
 
 
 def fullest(work: Workload) -> Memory:
@@ -102,7 +108,7 @@ class Activations:
     def saved(self, chunk: int) -> int:
         """From a chunk's forward pass to its backward pass."""
         work, costs, layers = self._work, self._costs, self._work.chunk_layers[chunk]
-        size = self._residual + self._angles  # The first is its output.
+        size = self._residual + self._angles  # Its output, and its tokens' rows of the rotary tables.
         if work.recompute:
             size += len(layers) * self._residual
         else:

@@ -18,15 +18,17 @@ from plait.plan.workload import Workload
 _VPP = (1, 2, 3, 4, 5)
 _MICRO_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _MOST_TOKENS = 1 << 15  # In one rank's matmuls. More would gain nothing.
-_TRIES = 4  # For each tp, sep and pp. A variant takes two, or one if it is crowded, so that leaner ones get a turn.
-# Times are only estimates, so a layout has to gain at least this share of them to be worth filling the GPU, or each of
-# tp, sep and pp; and a third as much to be worth interleaving, or zero-bubble.
+# Simulating is slow, so each choice of tp, sep and pp gets this many points. Simulating a candidate costs two, or one
+# if it nearly fills the GPU, so that a candidate that needs less memory is simulated too.
+_TRIES = 4
+# Times are only estimates, so a layout's is raised by this share for a full GPU, and for each of tp, sep and pp that it
+# uses; and by a third of it for interleaving, and for zero-bubble. So near-ties go to the simpler layout.
 _HANDICAP = 0.03
-# Peaks are estimates too, so to fill the last tenth of the room, a layout has to gain up to this share more.
+# Peaks are estimates too, so filling the last tenth of the GPU raises the time by up to this share more.
 _CROWDED, _CROWDING_HANDICAP = 0.9, 0.05
 _ROUGHNESS = 1.1  # How far above the simulator the formulas may put a layout.
 _MOST_DOUBLINGS = 7
-_Family = tuple[int, int, int]
+_Degrees = tuple[int, int, int]  # tp, sep and pp.
 
 
 @dataclass(frozen=True)
@@ -52,26 +54,26 @@ def search(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any
     def score(work: Workload, seconds: float, peak: float) -> float:
         fill = peak / cluster.room
         crowding = _CROWDING_HANDICAP * max(0.0, fill - _CROWDED) / (1 - _CROWDED)
-        return seconds * (1 + _HANDICAP * (_intricacy(work) + fill) + crowding)
+        return seconds * (1 + _HANDICAP * (_complexity(work) + fill) + crowding)
 
     candidates = _workloads(base, batch, cluster, fixed)
     rough = {work: score(work, Prices(work, cluster).rough(), _least_memory(work)) for work in candidates}
-    tried: Counter[_Family] = Counter()
+    tried: Counter[_Degrees] = Counter()
     scores: dict[Workload, float] = {}
     for work in sorted(rough, key=rough.__getitem__):
-        family = _family(work)
+        degrees = _model_degrees(work)
         # Whatever might still come first is tried, so that the first does not depend on `count`.
-        if len(tried) > count + 1 and family not in tried and rough[work] > _ROUGHNESS * min(scores.values()):
+        if len(tried) > count + 1 and degrees not in tried and rough[work] > _ROUGHNESS * min(scores.values()):
             break
-        if tried[family] < _TRIES and (peak := _peak_if_it_fits(work, cluster.room)):
-            tried[family] += 1 if peak > _CROWDED * cluster.room else 2
+        if tried[degrees] < _TRIES and (peak := _peak_if_it_fits(work, cluster.room)):
+            tried[degrees] += 1 if peak > _CROWDED * cluster.room else 2
             scores[work] = score(work, Prices(work, cluster).simulated().seconds, peak)
-    best: dict[_Family, Estimate] = {}
+    best: dict[_Degrees, Estimate] = {}
     for work in sorted(scores, key=scores.__getitem__):
-        if len(best) < count and _family(work) not in best:
+        if len(best) < count and _model_degrees(work) not in best:
             found = estimate(work, cluster)
             if found.memory.peak <= cluster.room:
-                best[_family(work)] = found
+                best[_model_degrees(work)] = found
     return list(best.values())
 
 
@@ -106,12 +108,15 @@ def _peak_if_it_fits(work: Workload, room: int) -> float | None:
     return peak
 
 
-def _family(work: Workload) -> _Family:
+def _model_degrees(work: Workload) -> _Degrees:
     return work.layout.tp, work.layout.sep, work.layout.pp
 
 
-def _intricacy(work: Workload) -> float:
-    return sum(degree > 1 for degree in _family(work)) + ((work.layout.vpp > 1) + (work.schedule == "zero-bubble")) / 3
+def _complexity(work: Workload) -> float:
+    return (
+        sum(degree > 1 for degree in _model_degrees(work))
+        + ((work.layout.vpp > 1) + (work.schedule == "zero-bubble")) / 3
+    )
 
 
 def _workloads(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any]) -> Iterator[Workload]:
@@ -158,7 +163,9 @@ def _choices(fixed: Mapping[str, Any], name: str, otherwise: Any) -> Any:
 
 def _least_memory(work: Workload) -> float:
     """A floor that needs no schedule: the first stage holds pp micro-batches in each of its chunks."""
-    sizes, flying = Activations(work, work.busiest), min(work.layout.pp, work.micro_batches)
+    sizes, in_flight = Activations(work, work.busiest), min(work.layout.pp, work.micro_batches)
     return (
-        rough_buffers(work, 0) + sizes.weight_casts(0) + flying * sum(sizes.saved(chunk) for chunk in work.chunks_of(0))
+        rough_buffers(work, 0)
+        + sizes.weight_casts(0)
+        + in_flight * sum(sizes.saved(chunk) for chunk in work.chunks_of(0))
     )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from plait.layout.degrees import SHARD_AXES
 from plait.model.parts.part import Cost
+from plait.plan.memory import replicated
 from plait.plan.workload import Workload
 
 
@@ -23,14 +24,13 @@ def traffic(work: Workload, rank: int) -> Traffic:
     layers = Cost().plus(*(costs.of_layers(work.chunk_layers[chunk]) for chunk in chunks))
     once = layers.plus(*[costs.embedding] * first, *[costs.head] * last)
     again = layers if work.recompute else Cost()
-    copied = sum(len(span.flat) for spans in shard_map.replicas.values() for span in spans)
     return Traffic(
         tp=work.micro_batches * (once.tp_forward + once.tp_backward + again.tp_forward - again.skipped_tp),
         sep=work.micro_batches * (once.sep_forward + once.sep_backward + again.sep_forward),
         pp=work.micro_batches * (2 * len(chunks) - first - last) * costs.sizes.residual,
         sharding=(shards - 1) * shard_map.state_size * (4 + costs.sizes.itemsize),
         dp=sum(_all_reduced(4 * len(bucket.flat) // shards, layout.dp) for bucket in shard_map.buckets),
-        world=4 * copied + _all_reduced(8 * (3 + layout.world_size), layout.world_size),
+        world=4 * replicated(shard_map) + _all_reduced(8 * (3 + layout.world_size), layout.world_size),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
 from plait.model.architecture import Architecture
+from plait.model.families import resolve_config
 
 Config = dict[str, Any]
 
@@ -53,7 +54,8 @@ def shrink_decoder(config: Config, model: Architecture, layers: int, tp: int, se
     for part in model.parts:
         sizes |= {key: min(size, sizes.get(key, size)) for key, size in part.shrunk(tp).items()}
     by_layer = {key: it[:layers] for key, it in config.items() if _is_by_layer(key, it, len(model.layers))}
-    return _tamed(config | by_layer | sizes, seq_len, short_len)
+    tokens = {key: it for key, it in resolve_config(config).items() if key.endswith("_token_id")}  # Defaults too.
+    return _for_short_run(config | by_layer | tokens | sizes, seq_len, short_len)
 
 
 def shrink_other(config: Config, seq_len: int, short_len: int) -> Config:
@@ -77,14 +79,14 @@ def shrink_other(config: Config, seq_len: int, short_len: int) -> Config:
             small[key] = min(value, limits[key])
         elif _is_by_layer(key, value, given["layers"]):
             small[key] = config[key][: sizes["layers"]]
-    return _tamed(small, seq_len, short_len)
+    return _for_short_run(small, seq_len, short_len)
 
 
 def _is_by_layer(key: str, value: object, layers: int) -> bool:
     return isinstance(value, list) and "layer" in key and len(value) == layers
 
 
-def _tamed(config: Config, seq_len: int, short_len: int) -> Config:
+def _for_short_run(config: Config, seq_len: int, short_len: int) -> Config:
     """No dropout; special tokens within the vocabulary; a window that cuts the short sequences if it cut the long."""
     small = {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}
     vocabulary = small.get("vocab_size") or _VOCABULARY

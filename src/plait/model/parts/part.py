@@ -95,7 +95,7 @@ class Cost(NamedTuple):
     weights: int = 0  # Elements held. It is counted from the parameters, so parts leave it out.
     saved: int = 0  # From the forward pass to the backward pass.
     deferred: int = 0  # From the backward pass to the weight gradients, under the zero-bubble schedule.
-    saved_less_in_fp8: int = 0
+    saved_less_in_fp8: int = 0  # How much smaller those two are if the layer runs forward in fp8.
     deferred_less_in_fp8: int = 0
     temporary: int = 0  # The most that making the gradients holds besides.
     attention_flops: float = 0  # Of the forward pass, beyond the two for each weight and token.
@@ -126,7 +126,8 @@ class Part(ABC):
         """The forward pass on one rank. Within a layer, it takes and gives [this rank's tokens, hidden]."""
 
     @abstractmethod
-    def cost(self, sizes: Sizes) -> Cost: ...
+    def cost(self, sizes: Sizes) -> Cost:
+        """The tests hold `saved` and the bytes sent against real ranks."""
 
     def flops(self, seq_len: int) -> float:
         """Of the whole part's forward pass, per token of a full sequence. Only matmuls and attention count."""

@@ -44,8 +44,7 @@ class Embedding(Part):
         return f"tp is {layout.tp}, more than the model's vocabulary" if layout.tp > self.vocabulary else None
 
     def shrunk(self, tp: int) -> dict[str, int]:
-        padding = {} if self.pad_token_id is None else {"pad_token_id": self.pad_token_id}
-        return {"vocab_size": narrowed(self.vocabulary, _SHRUNK_VOCABULARY, tp)} | padding
+        return {"vocab_size": narrowed(self.vocabulary, _SHRUNK_VOCABULARY, tp)}
 
 
 @dataclass(frozen=True)
