@@ -61,7 +61,13 @@ def test_those_limits_refuse_weight_gradients_that_are_a_twentieth_too_small(new
 
 def cast_to_16_bits():
     fp8.PRECISE = fp8.WIDE = torch.float16
-    fp8.as_tiles = lambda codes: codes.view(len(codes) // 16, 16, -1, 16)  # Whole codes, which are no longer bytes.
+    cast = fp8.cast.plain
+
+    def transposing_whole_codes(*arguments):  # They are no longer single bytes.
+        codes, _, unit = cast(*arguments)
+        return codes, codes.T.contiguous(), unit
+
+    fp8.cast.plain = transposing_whole_codes
 
 
 @pytest.mark.parametrize("layout", ["--tp 2", KEEPING_CASTS])
