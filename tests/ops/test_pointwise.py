@@ -10,7 +10,8 @@ from plait.layout.degrees import Layout
 from plait.layout.heads import Heads
 from plait.model.parts import QkNorm
 from plait.model.parts.part import Scope
-from plait.ops.pointwise import pointwise
+from plait.ops import kernels
+from plait.ops.pointwise import differentiable, pointwise
 from plait.parallel.mesh import Mesh
 from tests.ranks import run_on_ranks
 
@@ -40,6 +41,16 @@ def test_it_computes_in_fp32_rounds_once_and_saves_only_its_inputs(dtype):
     assert torch.equal(x.grad, wide[0].grad.to(dtype))
     assert torch.equal(weight.gradient, wide[1].grad)
     assert not unused.gradient.any()
+
+
+def test_a_plain_activation_gives_what_its_fast_form_does():
+    def plain(gate_up):
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate) * up
+
+    gate_up, upstream = torch.randn(9, 16, requires_grad=True), torch.randn(9, 8)
+    outputs = [differentiable(function)(gate_up) for function in (plain, kernels.swiglu)]
+    torch.testing.assert_close(*((output, *torch.autograd.grad(output, gate_up, upstream)) for output in outputs))
 
 
 def norm_over_all_heads(queries, keys):
