@@ -103,7 +103,7 @@ def test_a_steps_time_is_its_flops_at_the_assumed_speed(plan):
 
 @pytest.mark.parametrize(
     ("config", "ranks", "replays"),
-    [(SMOLLM2, 2, True), (LLAMA_1B, 1, True), (LLAMA_1B, 2, False), (SMOLLM2 | {"head_dim": 256}, 1, False)],
+    [(SMOLLM2, 2, True), (LLAMA_1B, 1, True), (LLAMA_1B, 2, False), (SMOLLM2 | {"head_dim": 208}, 1, False)],
     ids=["small", "large-alone", "over-2-gib-of-gradients", "no-flash-kernel"],
 )
 def test_launches_are_free_only_where_training_would_replay_them(config, ranks, replays):
