@@ -191,3 +191,12 @@ def test_cpu_buffers_are_shared_on_a_python_without_memfd_create(monkeypatch):
     mapped = open_handle(export_handle(buffer))
     buffer += 3
     assert mapped.tolist() == [3] * 5
+
+
+def test_a_buffer_is_allocated_where_proc_numbers_the_processes_otherwise(monkeypatch):
+    """As in a PID namespace that has the host's /proc. Only another process needs this one's number."""
+    monkeypatch.setattr("os.getpid", lambda: 1 << 30)
+    buffer = allocate_shareable(5, torch.float32, torch.device("cpu"))
+    assert buffer.tolist() == [0.0] * 5
+    with pytest.raises(FileNotFoundError):
+        open_handle(export_handle(buffer))

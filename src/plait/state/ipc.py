@@ -19,8 +19,8 @@ def allocate_shareable(size: int, dtype: torch.dtype, device: torch.device) -> T
     if device.type != "cpu" or size == 0 or (file := _anonymous_file()) < 0:
         return torch.zeros(size, dtype=dtype, device=device)
     os.ftruncate(file, size * dtype.itemsize)
-    buffer = map_file(f"/proc/{os.getpid()}/fd/{file}", size, dtype)
-    weakref.finalize(buffer.untyped_storage(), os.close, file)  # Other processes open the buffer by this path.
+    buffer = map_file(f"/proc/self/fd/{file}", size, dtype)
+    weakref.finalize(buffer.untyped_storage(), os.close, file)  # Other processes open the buffer through it.
     return buffer
 
 
@@ -33,7 +33,7 @@ def export_handle(buffer: Tensor) -> Handle:
     if not buffer.is_cuda:
         if storage.filename is None:
             raise OSError("this system cannot share anonymous memory")
-        return handle | {"file": storage.filename}
+        return handle | {"file": storage.filename.replace("self", str(os.getpid()))}
     _, memory, size, offset, counter, counter_offset, event, must_wait = storage._share_cuda_()
     return handle | {
         "gpu": _uuid(buffer.device.index),  # The other process may number its GPUs differently.
