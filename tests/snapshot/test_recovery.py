@@ -5,6 +5,7 @@ import signal
 import socket
 import stat
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,22 @@ def test_another_layout_persists_the_snapshot_and_loads_that(run):
     assert [step for step, _ in run_on_ranks(resume, 3, [str(run)], {"sharding": 3}, 1)] == [3, 3, 3]
     assert_holds(run, 3)
     assert_holds(run, 4)
+
+
+def resume_with_another_split(folder):
+    class Moved(Toy):
+        def _plan(self, layout):
+            plan = toy_plan(layout)
+            specs = (replace(spec, chunks=(0,)) if spec.layer == 2 else spec for spec in plan.parameters)
+            return replace(plan, parameters=tuple(specs))
+
+    return Moved(folder, {"pp": 2}, flash_steps=1).finish().notices
+
+
+def test_another_pipeline_split_counts_as_another_layout(run):
+    run_on_ranks(crash_at, 2, [str(run)] * 2, {"pp": 2}, 2)
+    notices = run_on_ranks(resume_with_another_split, 2, str(run))[0]
+    assert "the snapshot of step 2 has another layout, so it goes to disk first" in notices
 
 
 def test_machines_that_trade_ranks_pool_their_snapshots(run):

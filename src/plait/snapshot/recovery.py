@@ -157,4 +157,5 @@ def committed_slots(shm: ShmDirectory, accepts: SlotFilter | None = None) -> lis
 
 def _outline(plan: ShardPlan) -> object:
     """What a user chose of a plan. The rest may differ between versions of Plait."""
-    return plan.layout, plan.bucket_size, plan.frozen, {name: tensor.shape for name, tensor in plan.tensors.items()}
+    tensors = {tensor.name: (tensor.shape, spec.chunks) for spec in plan.parameters for tensor in spec.tensors}
+    return plan.layout, plan.bucket_size, plan.frozen, tensors
