@@ -84,17 +84,17 @@ def save(location, step, plan=None, *, dtype=torch.bfloat16, ema=False, owned=No
     if owned is None:
         values, ranks = truth(plan, step, dtype), [peers.index] if peers else range(plan.layout.world_size)
         owned = {rank: put(blank(plan, rank, dtype, ema), values) for rank in ranks}
-    progress, settings = TrainerState(step, {"record": {"step": step}}, extras or {}), SaveSettings(**flags)
+    trainer_state, settings = TrainerState(step, {"record": {"step": step}}, extras or {}), SaveSettings(**flags)
     store = location if hasattr(location, "put") else open_store(location)
-    save_checkpoint(store, settings, plan, dtype, progress, MODEL_FILES, peers or Group(), owned, messages.append)
+    save_checkpoint(store, settings, plan, dtype, trainer_state, MODEL_FILES, peers or Group(), owned, messages.append)
     return messages
 
 
 def resume(location, plan=None, *, rank=0, dtype=torch.bfloat16, ema=False, peers=None, **flags):
     plan, messages = plan or small_plan(), []
     owned = blank(plan, peers.index if peers else rank, dtype, ema)
-    progress = restore(SaveSettings(**flags), location, plan, owned, peers or Group(), messages.append)
-    return progress, owned, messages
+    trainer_state = restore(SaveSettings(**flags), location, plan, owned, peers or Group(), messages.append)
+    return trainer_state, owned, messages
 
 
 def preview(settings, run_folder):
@@ -109,12 +109,12 @@ def items_of(plan, **flags):
 def resumed_step(location, plan=None, **options):
     """The step that a resume finds, having checked that it loaded exactly that step's state."""
     plan = plan or small_plan()
-    progress, owned, _ = resume(location, plan, **options)
-    if progress is None:
+    trainer_state, owned, _ = resume(location, plan, **options)
+    if trainer_state is None:
         return None
-    assert progress.trainer == {"record": {"step": progress.step}}
-    assert_holds(owned, truth(plan, progress.step))
-    return progress.step
+    assert trainer_state.trainer == {"record": {"step": trainer_state.step}}
+    assert_holds(owned, truth(plan, trainer_state.step))
+    return trainer_state.step
 
 
 def read_part(checkpoint, part):

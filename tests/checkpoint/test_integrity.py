@@ -75,8 +75,8 @@ def edit_manifest(checkpoint, change):
 def assert_falls_back(run, *words):
     damaged = contents(run / "checkpoint-2")
     assert tools.verify(Folder(LocalStore(run), "checkpoint-2"))
-    progress, _, (message,) = resume(run)
-    assert progress.step == resumed_step(run) == 1
+    trainer_state, _, (message,) = resume(run)
+    assert trainer_state.step == resumed_step(run) == 1
     assert all(word in message for word in (*words, "damaged-checkpoint-2")), message
     assert contents(run / "damaged-checkpoint-2") == damaged
 
@@ -220,10 +220,10 @@ def test_saving_a_step_again_keeps_it_if_whole_and_redoes_it_if_not(run):
 
 
 def test_another_runs_step_is_never_overwritten(run):
-    plan, progress = small_plan(), TrainerState(2, {"record": {"step": 2, "loss": 9.0}})
+    plan, trainer_state = small_plan(), TrainerState(2, {"record": {"step": 2, "loss": 9.0}})
     owned = {0: put(blank(plan, 0), truth(plan, 5))}
     with pytest.raises(PlaitError, match="another run's"):
-        save_checkpoint(LocalStore(run), SaveSettings(), plan, torch.bfloat16, progress, {}, Group(), owned, print)
+        save_checkpoint(LocalStore(run), SaveSettings(), plan, torch.bfloat16, trainer_state, {}, Group(), owned, print)
     assert resumed_step(run) == 2
 
 
@@ -293,8 +293,8 @@ def test_an_earlier_checkpoint_dir_out_of_reach_stops_only_a_run_that_has_no_oth
         resume(folder, checkpoint_dir=moved)
     shutil.rmtree(moved)
     moved.touch()
-    progress, _, (message,) = resume(run)
-    assert progress.step == 2
+    trainer_state, _, (message,) = resume(run)
+    assert trainer_state.step == 2
     assert f"cannot look for checkpoints in {moved}" in message
     with pytest.raises(PlaitError, match="where this run saved before"):
         resume(new)

@@ -28,13 +28,13 @@ def _resume(top, machines, degrees):
     peers, plan = world(), small_plan(**degrees)
     folder = Path(top, machines[peers.index])
     try:
-        progress, owned, messages = resume(folder, plan, peers=peers, ema=True)
+        trainer_state, owned, messages = resume(folder, plan, peers=peers, ema=True)
     except PlaitError as error:
         return [None, str(error).partition(" is whole")[2]]
-    assert_holds(owned, truth(plan, progress.step))
-    torch.testing.assert_close(progress.extras, EXTRAS, rtol=0, atol=0)
-    assert newest_step(SaveSettings(), folder, peers) == progress.step
-    return [progress.step, " ".join(messages)]
+    assert_holds(owned, truth(plan, trainer_state.step))
+    torch.testing.assert_close(trainer_state.extras, EXTRAS, rtol=0, atol=0)
+    assert newest_step(SaveSettings(), folder, peers) == trainer_state.step
+    return [trainer_state.step, " ".join(messages)]
 
 
 def resume_on(top, machines, **degrees):

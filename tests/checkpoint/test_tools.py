@@ -116,8 +116,12 @@ def test_diff_ignores_the_layout_and_finds_one_changed_element(tmp_path, plait):
 def test_version_1_stays_readable(tmp_path, plait, step):
     checkpoint = shutil.copytree(VERSION_1 / f"checkpoint-{step}", tmp_path / f"checkpoint-{step}")
     assert plait("verify", checkpoint)[0] == 0
-    progress, owned, _ = resume(tmp_path, VERSION_1_PLAN, ema=True)
-    assert (progress.step, progress.trainer, progress.extras) == (step, {"record": {"step": step}}, {"counter": 7})
+    trainer_state, owned, _ = resume(tmp_path, VERSION_1_PLAN, ema=True)
+    assert (trainer_state.step, trainer_state.trainer, trainer_state.extras) == (
+        step,
+        {"record": {"step": step}},
+        {"counter": 7},
+    )
     expected = load_file(VERSION_1 / f"expected-{step}.safetensors")
     for extent in owned.extents:
         for row, buffer in owned.rows.items():  # The last bit of a logarithm may differ between machines.

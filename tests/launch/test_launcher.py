@@ -175,11 +175,11 @@ def test_a_trace_that_cannot_be_written_costs_nothing(new_run, capfd):
 
 def test_one_ranks_refusal_ends_all_the_ranks_of_an_outside_job_with_one_message(new_run):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen(
             [Path(sys.executable).with_name("plait"), *new_run(flags).words],
-            env=os.environ | meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"},
+            env=os.environ | address | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"},
             stderr=subprocess.PIPE,
             text=True,
         )

@@ -32,7 +32,7 @@ def test_the_copy_waits_for_an_update_that_is_only_queued(run, path):
         toy.step = step
         torch.cuda._sleep(200_000_000)
         toy.buffers.state.add_(3 * 4096)  # From one step's values to the next, with no wait on the host.
-        toy.manager.after_step(toy.progress())
+        toy.manager.after_step(toy.trainer_state())
     toy.finish()
     for step in (2, 4, 6):
         assert_holds(run, step)

@@ -98,7 +98,7 @@ def test_a_background_save_equals_a_blocking_one(run, options):
     toy = Toy(run, dtype="bfloat16", save_steps=3, **options).train(3).finish()
     other = run.with_name("blocking")
     files = {"config.json": run.parent / "config-0.json"}
-    Checkpointer(FlashSettings(**options), other, toy.buffers, toy.mesh.control, files, print).save(toy.progress())
+    Checkpointer(FlashSettings(**options), other, toy.buffers, toy.mesh.control, files, print).save(toy.trainer_state())
     names = [path.name for path in (other / "checkpoint-3").iterdir() if path.name != "manifest.json"]
     assert "config.json" in names
     for name in names:

@@ -84,7 +84,7 @@ class Toy:
     def saver(self):
         return self.manager._saver.pid
 
-    def progress(self, loss=1.0, skipped=False):
+    def trainer_state(self, loss=1.0, skipped=False):
         record = {"step": self.step, "loss": loss, "skipped": skipped}
         return TrainerState(self.step, {"record": record}, {"count": torch.tensor([self.step])})
 
@@ -94,11 +94,11 @@ class Toy:
             self.mesh.control.all_reduce(torch.ones(1))
             self.step += 1
             self._fill()
-            self.manager.after_step(self.progress(**record))
+            self.manager.after_step(self.trainer_state(**record))
         return self
 
     def finish(self):
-        self.manager.finish(self.progress())
+        self.manager.finish(self.trainer_state())
         return self
 
     def crash(self):

@@ -45,8 +45,8 @@ def test_a_damaged_object_is_set_aside(url, tmp_path):
     store = open_store(url)
     store.put(f"checkpoint-2/{OPTIMIZER}", store.get(f"checkpoint-1/{OPTIMIZER}", 1 << 20))
     before = store.files("checkpoint-2")
-    progress, _, (message,) = resume(tmp_path, checkpoint_dir=url)
-    assert progress.step == 1
+    trainer_state, _, (message,) = resume(tmp_path, checkpoint_dir=url)
+    assert trainer_state.step == 1
     assert f"{url}/checkpoint-2/{OPTIMIZER} fails its checksum" in message
     assert (store.files("checkpoint-2"), store.files("damaged-checkpoint-2")) == ({}, before)
 
@@ -75,8 +75,8 @@ def test_a_server_that_stays_away_loses_nothing_and_never_looks_empty(s3, url, t
     s3.budget = None
     store = open_store(url)
     assert store.files("checkpoint-2")
-    progress, _, messages = resume(tmp_path, checkpoint_dir=url)
-    assert (progress.step, messages) == (1, [])
+    trainer_state, _, messages = resume(tmp_path, checkpoint_dir=url)
+    assert (trainer_state.step, messages) == (1, [])
     save(url, 3)
     assert store.files("checkpoint-2") == store.files("damaged-checkpoint-2") == {}
 

@@ -78,8 +78,8 @@ def test_archived_checkpoints_stand_in_the_way_of_nothing_newer(url, archive, tm
         archive(folder)
     archived = store.files("checkpoint-1"), store.files("checkpoint-2")
     assert preview(SaveSettings(checkpoint_dir=url), tmp_path).step == 3
-    progress, _, messages = resume(tmp_path, checkpoint_dir=url)
-    assert (progress.step, messages) == (3, [])
+    trainer_state, _, messages = resume(tmp_path, checkpoint_dir=url)
+    assert (trainer_state.step, messages) == (3, [])
     (message,) = save(url, 4, save_total_limit=1)
     assert message.startswith("saved")
     assert store.files("checkpoint-3") == {}

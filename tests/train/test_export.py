@@ -18,8 +18,8 @@ from plait.errors import PlaitError
 from plait.snapshot.emergency import await_emergency_save
 from plait.snapshot.shm_directory import ShmDirectory
 from tests.checkpoint.states import contents, flip
+from tests.model.hf.architectures import make_tiny, sample_rows
 from tests.train import hooks
-from tests.train.architectures import make_tiny, sample_rows
 from tests.train.exports import add_tensors, export, tensors_in, unlike_source
 from tests.train.reference import Reference, load
 from tests.train.runs import BATCH, Run, make_model, random_rows, read_tensors, write_rows

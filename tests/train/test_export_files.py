@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from plait.errors import PlaitError
 from tests.checkpoint.states import contents
-from tests.train.architectures import make_tiny, sample_rows
+from tests.model.hf.architectures import make_tiny, sample_rows
 from tests.train.exports import add_tensors, export, tensors_in, unlike_source
 from tests.train.runs import Run, make_model, write_rows
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.train.architectures import make_tiny
+from tests.model.hf.architectures import make_tiny
 from tests.train.exports import tensors_in
 from tests.train.runs import Run, write_rows
 

@@ -2,8 +2,8 @@
 
 Each is trained both by Plait and by transformers, and is exported.
 
-`pytest -m sweep tests/train/test_architectures.py` checks them all, as is due after an upgrade of transformers.
-`python -m tests.train.architectures [MODEL_TYPE ...]` prints each one's result.
+`pytest -m sweep tests/model/hf/test_architectures.py` checks them all, as is due after an upgrade of transformers.
+`python -m tests.model.hf.architectures [MODEL_TYPE ...]` prints each one's result.
 """
 
 import contextlib

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.train.architectures import ALL, verdict
+from tests.model.hf.architectures import ALL, verdict
 
 REFUSED = {
     **dict.fromkeys(("inkling2", "inkling2_loop", "inkling2_text", "inkling2_loop_text", "xlstm"), "in bf16, though"),

@@ -14,8 +14,8 @@ from plait.model.hf import loss
 from plait.state import reducer
 from plait.state.guards import AllGatherGuard
 from tests.engine.own_loops import LateCommStream
+from tests.model.hf.architectures import differences, make_tiny, sample_rows
 from tests.ranks import run_on_ranks
-from tests.train.architectures import differences, make_tiny, sample_rows
 from tests.train.reference import Reference, load, mean_loss
 from tests.train.runs import (
     BATCH,
