@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from plait.errors import PlaitError
+from plait.model.families import FAMILIES
 from plait.model.hf import loss
 from plait.state import reducer
 from plait.state.guards import AllGatherGuard
@@ -231,7 +232,7 @@ def test_what_cannot_be_trained_rightly_is_refused(tmp_path, data, family, spoil
 @pytest.mark.parametrize("axis", ["pp", "tp", "sep"])
 def test_another_axis_is_refused_with_the_families_that_have_it(tmp_path, data, capsys, axis):
     assert Run(tmp_path / "run", tiny(tmp_path, "gpt2"), data).status(f"--{axis} 2") != 0
-    assert f"--{axis} is for the llama, mistral, qwen2, qwen3 families" in capsys.readouterr().err
+    assert f"--{axis} is for the {', '.join(FAMILIES)} families" in capsys.readouterr().err
 
 
 @pytest.mark.hub
