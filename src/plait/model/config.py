@@ -122,7 +122,8 @@ def explaining_refusals(family: str) -> Iterator[None]:
         key = ".".join(map(str, fault["loc"]))
         raise PlaitError(f"{refusal}: {key} = {fault['input']!r} ({fault['msg']})") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise PlaitError(f"the model's config.json holds a value that makes no sense: {error!r}") from None
+        cause = f"the model's config.json holds a value that makes no sense, or Plait's {family} decoder misreads it"
+        raise PlaitError(f"{cause}: {error!r}") from None
 
 
 def _require(values: Mapping[str, Any], allowed: Mapping[str, tuple[Any, ...]]) -> None:
