@@ -110,6 +110,12 @@ def test_so_is_a_familys_own_setting(family, setting):
         read_architecture({"model_type": family} | setting)
 
 
+def test_a_familys_own_mistake_is_not_blamed_on_the_config_alone(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "olmo2", FAMILIES["llama"])
+    with pytest.raises(PlaitError, match=r"olmo2 decoder misreads it.*mlp_bias"):
+        read_architecture({"model_type": "olmo2"})
+
+
 def test_gemmas_first_configs_are_understood():
     old = {"rope_theta": 2e6, "rope_local_base_freq": 2e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     model = read_architecture({"model_type": "gemma3_text", "sliding_window_pattern": 3, "sliding_window": 9} | old)

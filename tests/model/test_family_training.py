@@ -1,4 +1,4 @@
-"""SmolLM3 and Gemma 3 against transformers, and what happens to a model of theirs that the decoder cannot train."""
+"""Each family of `CONFIGS` against transformers, and what happens to a model that the decoder cannot train."""
 
 import sys
 
@@ -13,6 +13,7 @@ from tests.train.exports import export, tensors_in, unlike_source
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, SEQ_LEN, VOCAB, Run, make_model, random_rows, write_rows
 
+# Settings under which every part of the family acts.
 CONFIGS = {
     "smollm3": {
         "no_rope_layer_interval": 2,
@@ -28,6 +29,7 @@ CONFIGS = {
         "attention_bias": True,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
+    "olmo2": {"attention_bias": True},
 }
 each_family = pytest.mark.parametrize("family", CONFIGS)
 

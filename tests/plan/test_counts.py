@@ -127,8 +127,9 @@ def kept_by_a_forward_pass(described):
         workload(Layout(tp=2), UNPADDED, seq_len=64, precision="fp8"),
         workload(Layout(tp=2), GEMMA, seq_len=60),
         workload(Layout(), AWKWARD | {"model_type": "smollm3"}, seq_len=60, precision="fp32"),
+        workload(Layout(tp=2, sep=2), AWKWARD | {"model_type": "olmo2"}, seq_len=60),
     ],
-    ids=["plain", "split", "recompute", "window", "dropout", "fp8", "fp8-split", "gemma3", "smollm3"],
+    ids=["plain", "split", "recompute", "window", "dropout", "fp8", "fp8-split", "gemma3", "smollm3", "olmo2"],
 )
 def test_activations_are_what_autograd_keeps(work):
     real = on_ranks(kept_by_a_forward_pass, work)

@@ -101,7 +101,7 @@ def test_gemma_with_its_wide_heads_and_windows_tracks_fp32(half_precision, whole
 
 
 def test_another_architecture_tracks_fp32(half_precision):
-    half_precision("bf16", False, "--sharding 2", "olmo2")
+    half_precision("bf16", False, "--sharding 2", "cohere")
 
 
 def update_a_twentieth_too_little():

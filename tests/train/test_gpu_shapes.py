@@ -18,7 +18,7 @@ SIZES = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "n
         ("llama", {}, "--cuda-graphs"),
         ("llama", {}, "--no-cuda-graphs"),
         ("llama", {"attention_dropout": 0.1}, ""),
-        ("olmo2", {}, ""),
+        ("starcoder2", {}, ""),
     ],
 )
 def test_200_steps_of_packed_chats_show_cudnn_at_most_16_shapes(

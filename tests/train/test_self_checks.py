@@ -169,7 +169,7 @@ def test_a_faulty_graph_costs_only_the_graphs(run, model, rows, monkeypatch, fau
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_another_architecture_falls_back_too(tmp_path, rows, monkeypatch, fault):
-    model = make_model(tmp_path / "model", "olmo2", num_hidden_layers=2, hidden_size=48)
+    model = make_model(tmp_path / "model", "starcoder2", num_hidden_layers=2, hidden_size=48)
     run = Run(tmp_path / "run", model, write_rows(tmp_path / "rows.jsonl", rows), FLAGS)
     with monkeypatch.context() as patch:
         plant_in_back_end(patch, fault, "efficient")

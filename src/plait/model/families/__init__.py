@@ -5,7 +5,7 @@ from typing import Any
 
 from plait.model.architecture import Architecture
 from plait.model.config import Config, explaining_refusals, resolve
-from plait.model.families import gemma3, llama, mistral, qwen2, qwen3, smollm3
+from plait.model.families import gemma3, llama, mistral, olmo2, qwen2, qwen3, smollm3
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
@@ -15,6 +15,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "qwen3": qwen3.build,
     "smollm3": smollm3.build,
     "gemma3_text": gemma3.build,
+    "olmo2": olmo2.build,
 }
 # What the decoder cannot honour in these is refused. A model of any other family then trains through its own class.
 NO_FALLBACK = ("llama", "mistral", "qwen2", "qwen3")
