@@ -93,8 +93,7 @@ def judge(check: Check) -> Result:
 
 
 def failure(check: Check, error: BaseException) -> Result:
-    cause = getattr(error, "inner_exception", error)  # torch.compile wraps the one that tells the cause.
-    return Result(path=check.path, cost=check.cost, problem=f"raised {type(cause).__name__} ({first_line(cause)})")
+    return Result(path=check.path, cost=check.cost, problem=f"raised {type(error).__name__} ({first_line(error)})")
 
 
 def _store(file: Path, result: Result) -> bool:
