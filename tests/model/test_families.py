@@ -1,5 +1,6 @@
 import copy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,6 +88,8 @@ def test_a_bf16_run_rotates_by_the_fp32_table_rounded_once():
         ({"layer_types": ["linear_attention"] * 32}, "linear_attention"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"hidden_size": "wide"}, "makes no sense"),
+        ({"max_window_layers": "few"}, "max_window_layers"),
+        ({"vocab_size": None}, "vocab_size"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(setting, named):
@@ -130,6 +133,32 @@ def test_rules_of_transformers_that_the_decoder_does_not_need_refuse_nothing():
     assert (attention.hidden, attention.query_heads, attention.dropout) == (100, 32, 0)
 
 
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0}
+YARN = {"rope_type": "yarn", "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("loose", "meant"),
+    [
+        ({"rms_norm_eps": "1e-5", "num_hidden_layers": "3"}, {"rms_norm_eps": 1e-5, "num_hidden_layers": 3}),
+        ({"max_position_embeddings": 512.0, "tie_word_embeddings": 1}, {"tie_word_embeddings": True}),
+        ({"attention_bias": "false", "initializer_range": 2}, {"initializer_range": 2.0}),
+        ({"head_dim": None, "num_key_value_heads": None}, {"head_dim": 64, "num_key_value_heads": 64}),
+        ({"hidden_act": None, "rope_theta": None, "max_window_layers": None, "layer_types": None}, {}),
+        ({"use_cache": "maybe", "eos_token_id": "</s>", "architectures": "Llama", "id2label": ["a"]}, {}),
+        ({"rope_scaling": YARN}, {"rope_scaling": YARN | {"factor": 4.0}}),
+        ({"rope_scaling": YARN | {"original_max_position_embeddings": "128"}}, {"rope_scaling": YARN}),
+        ({"rope_scaling": {"rope_type": None, "type": "llama3", "factor": "8"}}, {"rope_scaling": LLAMA3}),
+        ({"rope_scaling": LLAMA3 | {"original_max_position_embeddings": None}}, {"rope_scaling": LLAMA3}),
+        ({"rope_scaling": LLAMA3, "original_max_position_embeddings": None}, {"rope_scaling": LLAMA3}),
+    ],
+)
+def test_a_loosely_written_config_means_what_it_says(family, loose, meant):
+    common = {"model_type": family, "max_position_embeddings": 512, "num_attention_heads": 64}
+    assert read_architecture(common | loose) == read_architecture(common | meant)
+
+
 def test_a_mistral_config_may_list_its_layers_types():
     kinds = {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]}
     assert [it.window for it in read_architecture({"model_type": "mistral"} | kinds).attentions] == [None, 4096]
@@ -139,9 +168,26 @@ def test_a_resolved_config_is_cached_and_a_damaged_copy_is_made_again(tmp_path, 
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path))
     expected = read_architecture({"model_type": "qwen3"})
     (cached,) = tmp_path.glob("configs/*")
-    cached.write_bytes(cached.read_bytes()[:100])
-    assert read_architecture({"model_type": "qwen3"}) == expected
+    whole = cached.read_text()
+    for damaged in (whole[:100], "{}", "0", whole.replace("10000.0", "90000.0")):
+        assert damaged != whole
+        cached.write_text(damaged)
+        assert read_architecture({"model_type": "qwen3"}) == expected
     monkeypatch.setitem(sys.modules, "transformers", None)
+    assert read_architecture({"model_type": "qwen3"}) == expected
+
+
+def test_a_config_is_resolved_with_no_place_for_a_cache(tmp_path, monkeypatch):
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    expected = read_architecture({"model_type": "qwen3"})
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "file"))
+    assert read_architecture({"model_type": "qwen3"}) == expected
+    monkeypatch.delenv("PLAIT_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(Path, "home", no_home)
     assert read_architecture({"model_type": "qwen3"}) == expected
 
 

@@ -4,13 +4,15 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from copy import deepcopy
+from dataclasses import fields
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from types import NoneType
+from typing import TYPE_CHECKING, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PydanticUserError, TypeAdapter, ValidationError
 
-from plait.data.cache import cache_root, digest_of
+from plait.data.cache import cache_root, digest_of, digest_of_file
 from plait.errors import PlaitError
 
 # Keys that would change any family's computation, with the values for which they do not.
@@ -21,6 +23,17 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
     "dual_chunk_attention_config": (),
 }
+# Keys that change no computation, so that any value will do. So are those that all of transformers' configs have.
+_UNREAD = (
+    "torch_dtype",
+    "use_cache",
+    "pretraining_tp",
+    "bos_token_id",
+    "eos_token_id",
+    "num_labels",
+    "use_return_dict",
+)
+_NO_CACHE = OSError, RuntimeError  # The second is for a user with no home folder.
 
 
 class Unsupported(Exception):
@@ -73,41 +86,59 @@ def resolve(stored: Mapping[str, Any]) -> dict[str, Any]:
     _require(stored, _NEUTRAL)
     if "AutoModelForCausalLM" in (stored.get("auto_map") or {}):
         raise Unsupported("auto_map, which asks for the model's own code")
-    path = cache_root() / "configs" / f"{digest_of([stored, version('transformers')])}.json"
-    try:
-        resolved = json.loads(path.read_bytes())
-    except (OSError, ValueError):  # A file that was cut short does not parse.
-        resolved = json.loads(text := _as_transformers_has_it(stored))
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-    # Some families leave this one to their model's code.
-    return {
-        **resolved,
-        "head_dim": resolved.get("head_dim") or resolved["hidden_size"] // resolved["num_attention_heads"],
-    }
+    name = f"configs/{digest_of([stored, version('transformers'), digest_of_file(Path(__file__))])}.json"
+    with suppress(*_NO_CACHE, TypeError, ValueError):
+        digest, resolved = json.loads((cache_root() / name).read_bytes())
+        if digest == digest_of(resolved):  # So a damaged file is made again, and writers need no lock.
+            return dict(resolved)
+    resolved = _as_transformers_has_it(stored)
+    if resolved.get("head_dim") is None:  # Some families leave this one to their model's code.
+        resolved["head_dim"] = resolved["hidden_size"] // resolved["num_attention_heads"]
+    resolved["attention_dropout"] = resolved.get("attention_dropout") or 0.0
+    with suppress(*_NO_CACHE):
+        (path := cache_root() / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps([digest_of(resolved), resolved]))
+    return resolved
 
 
-def _as_transformers_has_it(stored: Mapping[str, Any]) -> str:
-    from huggingface_hub.errors import StrictDataclassClassValidationError
-    from transformers import CONFIG_MAPPING
+def _as_transformers_has_it(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """This does the work of the class's constructor without its checks, which refuse much that the decoder can train.
+
+    They want heads that divide the hidden size, for one, and a `factor` for yarn, which its own code does without.
+    """
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     kind = CONFIG_MAPPING[stored["model_type"]]
-    # A null number or flag takes its default, where transformers would refuse it.
-    unset = {key for key, it in stored.items() if it is None and isinstance(getattr(kind, key, None), bool | float)}
-    given = {key: deepcopy(it) for key, it in stored.items() if key not in {*unset, "dtype", "torch_dtype"}}
-    config = kind.__new__(kind)
-    logging.disable(logging.WARNING)  # transformers' remarks are about its own classes.
+    unread = {*_UNREAD, *(field.name for field in fields(PreTrainedConfig))}
+    given = {key: it for key, it in stored.items() if key not in unread}
+    config, others = kind.__new__(kind), _without_nulls(given)
+    for field in fields(kind):
+        is_null = field.name in given and field.name not in others
+        # A null size is for the class to work out from the others. Any other null that it forbids takes the default.
+        stays_null = is_null and (NoneType in get_args(field.type) or field.type is int)
+        value = others.pop(field.name, None if stays_null else field.default)
+        vars(config)[field.name] = _typed(field.name, value, field.type) if field.name in given else value
+    logging.disable(logging.ERROR)  # transformers' remarks are about its own classes.
     try:
-        # Its last step enforces rules that the decoder has no need of, such as heads that divide the hidden size.
-        with suppress(StrictDataclassClassValidationError):
-            config.__init__(**given)
+        config.__post_init__(**others)
         config.standardize_rope_params()  # Again, as its models do: only now does it see keys beside the rope's own.
-        return str(config.to_json_string(use_diff=False))
+        return dict(json.loads(config.to_json_string(use_diff=False)))
     except Exception as error:  # Each class raises whatever it likes.
         raise ValueError(" ".join(str(error).split())) from None
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _without_nulls(it) if isinstance(it, dict) else it for key, it in values.items() if it is not None}
+
+
+def _typed(key: str, value: Any, annotation: Any) -> Any:
+    """Files that were edited by hand have "1e-5" for a float, 4096.0 for an integer and 1 for true."""
+    try:
+        return TypeAdapter(annotation).validate_python(value) if isinstance(value, str | int | float) else value
+    except (ValidationError, PydanticUserError):
+        raise ValueError(f"{key} = {value!r}") from None
 
 
 @contextmanager

@@ -34,9 +34,9 @@ class Rotary(BaseModel):
     def of(cls, config: Config, layer_type: str | None = None) -> "Rotary":
         """`layer_type` is for a config that has parameters for each type of layer."""
         given = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-        rope = {key: value for key, value in given.items() if value is not None and key != "type"}
+        rope = {key: value for key, value in given.items() if key != "type"}
         if rope["rope_type"] == "yarn":
-            rope.setdefault("factor", config.max_position_embeddings / rope["original_max_position_embeddings"])
+            rope.setdefault("factor", config.max_position_embeddings / int(rope["original_max_position_embeddings"]))
         return cls(dim=config.head_dim, **rope)
 
     def table(self, length: int) -> Tensor:
