@@ -94,6 +94,11 @@ def test_a_near_tie_goes_to_the_simpler_layout_and_a_clear_gain_does_not(plan):
     assert slow_network["between_machines"] == ["pp"]
 
 
+def test_deterministic_runs_the_same_kernels_and_so_takes_no_more_memory(plan):
+    usual, exact = (layouts(plan, LLAMA_1B, f"--dp 1 --seq-len 4096 {flag}")[0] for flag in ("", "--deterministic"))
+    assert exact["estimates"]["peak_bytes"] == usual["estimates"]["peak_bytes"]
+
+
 def test_a_steps_time_is_its_flops_at_the_assumed_speed(plan):
     (found,) = layouts(plan, LLAMA_8B, "--dp 1 --gpu-memory 200 --seq-len 4096 --global-batch-size 64")
     matrices, attention = 8_030_261_248 - 128_256 * 4096, 32 * 4 * 2048 * 4096  # Per token, which sees half the rest.

@@ -100,15 +100,12 @@ class Architecture:
         """Per token. The backward pass takes twice as many as the forward pass."""
         return 3 * (len(self.layers) * self.layer_flops(seq_len) + self.head.flops())
 
-    def sizes(
-        self, layout: Layout, rank: int, size: tuple[int, int], precision: str, device: str, deterministic: bool = False
-    ) -> Sizes:
+    def sizes(self, layout: Layout, rank: int, size: tuple[int, int], precision: str, device: str) -> Sizes:
         """`size` is the length of a sequence, and how many make a micro-batch."""
         (seq_len, sequences), fp8 = size, precision == "fp8"
         tokens = seq_len * sequences + -(seq_len * sequences) % token_multiple(layout, device, fp8)
         place = layout.tp, layout.sep, layout.index(rank, "tp"), layout.index(rank, "sep")
-        itemsize, fused = 4 if precision == "fp32" else 2, device == "cuda" and not deterministic
-        return Sizes(*place, seq_len, tokens, self.head.hidden, itemsize, device, fused, fp8)
+        return Sizes(*place, seq_len, tokens, self.head.hidden, 4 if precision == "fp32" else 2, device, fp8)
 
     def widths(self, sizes: Sizes) -> Widths:
         return Widths.union(self.head.widths(sizes), *(part.widths(sizes) for part in self.parts))

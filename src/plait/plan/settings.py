@@ -50,7 +50,7 @@ class PlanSettings(ClusterSettings, LayoutSettings):
     precision: Literal["bf16", "fp16", "fp32", "fp8"] | None = None
     """As in `plait train` (default: bf16)."""
     deterministic: bool = False
-    """As in `plait train`, where it leaves kernels unfused, and so takes more memory."""
+    """As in `plait train`, where it rules out CUDA graphs."""
     top: PositiveInt = 8
     """How many layouts to list."""
 

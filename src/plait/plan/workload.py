@@ -40,8 +40,7 @@ class Workload:
 
     def costs(self, rank: int) -> "RankCosts":
         place = self.layout.tp, self.layout.sep, rank % (self.layout.tp * self.layout.sep)  # The fastest axes.
-        size = self.seq_len, self.micro_batch_size
-        return _costs(self.model, *place, size, self.precision, self.device, self.deterministic)
+        return _costs(self.model, *place, (self.seq_len, self.micro_batch_size), self.precision, self.device)
 
     @cached_property
     def chunk_layers(self) -> list[range]:
@@ -145,9 +144,9 @@ _build_schedule = lru_cache(64)(build_schedule)
 
 @lru_cache(1024)
 def _costs(
-    model: Architecture, tp: int, sep: int, rank: int, size: tuple[int, int], precision: str, device: str, exact: bool
+    model: Architecture, tp: int, sep: int, rank: int, size: tuple[int, int], precision: str, device: str
 ) -> RankCosts:
-    return RankCosts(model, model.sizes(Layout(tp=tp, sep=sep), rank, size, precision, device, deterministic=exact))
+    return RankCosts(model, model.sizes(Layout(tp=tp, sep=sep), rank, size, precision, device))
 
 
 @lru_cache(256)
@@ -165,7 +164,7 @@ def _weights(part: Part | Layer | Head, tp: int) -> list[int]:
 @lru_cache(256)
 def _busiest(model: Architecture, tp: int, sep: int) -> int:
     def load(rank: int) -> tuple[int, int]:
-        mean = _costs(model, tp, sep, rank, (1, 1), "bf16", "cuda", False).mean
+        mean = _costs(model, tp, sep, rank, (1, 1), "bf16", "cuda").mean
         return mean.weights, mean.heads
 
     return max(range(tp * sep), key=load)

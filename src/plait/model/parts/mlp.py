@@ -49,7 +49,7 @@ class Mlp(Part):
         elements, matrix = sizes.segment * width, width * self.hidden
         inner = elements * sizes.itemsize
         # The backward pass peaks either in the activation or in gate_up's matmuls.
-        is_fused = sizes.fused and self.activation in kernels.GLU_BACKWARDS
+        is_fused = sizes.device == "cuda" and self.activation in kernels.GLU_BACKWARDS
         activation = 2 * inner if is_fused else elements * (24 if sizes.itemsize < 4 else 16)
         matmul = 2 * sizes.gathered - inner
         if sizes.copies_to_fp32:  # Both operands, and the result.

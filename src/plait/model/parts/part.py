@@ -59,8 +59,7 @@ class Sizes(NamedTuple):
     tokens: int  # With padding. Attention sees them all.
     hidden: int
     itemsize: int
-    device: str
-    fused: bool  # Whether the Triton kernels run. Their PyTorch forms make fp32 copies.
+    device: str  # On "cuda" the Triton kernels run. Their PyTorch forms make fp32 copies.
     fp8: bool
 
     @property

@@ -67,7 +67,7 @@ class Head:
     def cost(self, sizes: Sizes) -> Cost:
         columns = self._columns(sizes)
         logits = columns * min(sizes.segment, logit_rows(columns, 1, sizes.device))
-        size = logits * (sizes.itemsize + (0 if sizes.fused else 9))
+        size = logits * (sizes.itemsize + (0 if sizes.device == "cuda" else 9))
         if sizes.copies_to_fp32:
             size = max(size, 4 * columns * self.hidden + 6 * logits)
         return Cost(
