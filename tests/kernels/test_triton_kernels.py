@@ -28,8 +28,7 @@ def widths(hidden, heads, head_dim, inner, vocabulary, qk_norm=False, offset=0):
         logits=(LinearShape(2, vocabulary, hidden),),
         norms=(NormShape(63, hidden, 1e-5, offset),),
         head_norms=((shape, 1e-5, offset),) * qk_norm,
-        swiglus=((5, inner),),
-        geglus=((5, inner),),
+        glus=((kernels.swiglu, 5, inner), (kernels.geglu, 5, inner)),
         rotations=(shape,),
     )
 

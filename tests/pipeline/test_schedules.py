@@ -125,7 +125,7 @@ def test_interleaving_hides_all_transfers_but_those_that_fill_and_drain_the_pipe
 @given(families, shapes, counts, st.randoms(use_true_random=True))
 def test_the_timeline_respects_every_dependency_whatever_the_costs(name, shape, micro_batches, random):
     pp, vpp = shape
-    costs = Costs(*([random.uniform(0.1, 3) for _ in range(pp * vpp)] for _ in range(6)))
+    costs = Costs(*([random.uniform(0.1, 3) for _ in range(pp * vpp)] for _ in range(5)))
     result = simulate(build_schedule(name, pp, vpp, micro_batches), costs)
     intervals = {interval.action: interval for stage in result.timeline for interval in stage}
     for (op, chunk, micro_batch), interval in intervals.items():
@@ -137,13 +137,12 @@ def test_the_timeline_respects_every_dependency_whatever_the_costs(name, shape, 
     assert result.step_time == max(interval.end for interval in intervals.values())
 
 
-def test_reductions_and_gathers_hide_behind_other_chunks_and_buckets():
+def test_reductions_hide_behind_other_chunks_and_buckets():
     plain, interleaved = build_schedule("1f1b", 2, 1, 4), build_schedule("interleaved", 2, 2, 4)
     assert simulate(plain, Costs(reduce=2)).exposed_reduce == 2
     assert simulate(plain, Costs(reduce=2, buckets=4)).exposed_reduce == 0.5
     assert simulate(plain, Costs(reduce=8, buckets=4)).exposed_reduce == 6.5
     assert simulate(interleaved, Costs(reduce=1)).exposed_reduce == 1
-    assert simulate(interleaved, Costs(gather=1)).step_time == simulate(interleaved, Costs()).step_time + 1
 
 
 def test_live_micro_batches_are_weighted_by_their_chunks_size():

@@ -15,6 +15,7 @@ from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.model.architecture import Architecture
 from plait.model.decoder import Decoder
+from plait.model.setup import Setup
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
 from plait.pipeline import cuda_graphs
@@ -28,26 +29,17 @@ _MICRO_BATCHES = 3  # The first warms up, the second is captured, and the third 
 _LIMIT, _FP8_LIMIT = 2**-6, 2**-3
 
 
-def graph_check(
-    model: Architecture, size: tuple[int, int], dtype: torch.dtype, device: torch.device, *, recompute: bool, fp8: bool
-) -> Check:
-    """`size` is the length of a sequence, and the most of them in a micro-batch."""
+def graph_check(setup: Setup, model: Architecture, device: torch.device) -> Check:
     kinds = list(model.kinds)
     small = replace(model, layers=(kinds[0], kinds[-1]))  # Two, since in fp8 the last is unlike the others.
     cost = "the host launches every kernel, and a GPU waits for it on a model this small"
-    trial = partial(_trial, small, *size, dtype, device, recompute, fp8)
-    return Check(cuda_graphs.GRAPHS, f"{small} {size} {dtype} {recompute} {fp8}", cost, trial)
+    sizes = f"{small} {setup.size} {setup.precision} {setup.config.recompute}"
+    return Check(cuda_graphs.GRAPHS, sizes, cost, partial(_trial, setup, small, device))
 
 
-def _trial(
-    model: Architecture,
-    seq_len: int,
-    sequences: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    recompute: bool,
-    fp8: bool,
-) -> Iterator[Comparison]:
+def _trial(setup: Setup, model: Architecture, device: torch.device) -> Iterator[Comparison]:
+    seq_len, sequences = setup.size
+    dtype, recompute, fp8 = setup.dtype, setup.config.recompute, setup.precision == "fp8"
     mesh, layers = Mesh(Layout(), device), [range(len(model.layers))]
     buffers = FlatBuffers(ShardPlan(model.parameter_specs(), mesh.layout, 1 << 25), 0, dtype, device)
     buffers.parameters.copy_(normal(0, buffers.parameters.shape, dtype, device)).mul_(0.02)

@@ -77,12 +77,10 @@ class DecoderModule:
 
     @staticmethod
     def self_checks(setup: Setup, rank: int, device: torch.device) -> Iterator[Iterable[Check]]:
-        model, fp8 = setup.architecture(), setup.precision == "fp8"
+        model = setup.architecture()
         yield _op_checks(setup, model, rank % setup.layout.world_size, device)
-        if uses_cuda_graphs(setup, model, device):  # Last, since a graph holds the paths that the ranks agreed on.
-            yield [graph_check(model, setup.size, setup.dtype, device, recompute=setup.config.recompute, fp8=fp8)]
-        else:
-            yield []
+        # Last, since a graph holds the paths that the ranks agreed on.
+        yield [graph_check(setup, model, device)] if uses_cuda_graphs(setup, model, device) else []
 
     def load_initial(self, buffers: FlatBuffers) -> None:
         if self._setup.config.from_scratch:

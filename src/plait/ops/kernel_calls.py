@@ -6,7 +6,6 @@ So a check that runs them compiles just the variants that the run then uses. To 
 
 import math
 from collections.abc import Iterator
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -31,13 +30,14 @@ def kernel_calls(widths: Widths, dtype: torch.dtype, fp8: bool, device: torch.de
     calls: dict[Kernel, Calls] = {}
     for shapes, its_kernels in (
         (widths.norms or widths.head_norms, (kernels.add_and_norm, kernels.norm_backward)),
-        (widths.swiglus, (kernels.swiglu, kernels.swiglu_backward)),
-        (widths.geglus, (kernels.geglu, kernels.geglu_backward)),
         (widths.rotations, (kernels.split_and_rotate, kernels.split_and_rotate_backward)),
         (widths.logits, (kernels.logit_statistics, kernels.logits_to_gradient)),
         (fp8, (casts.cast,)),
     ):
         calls |= {kernel: getattr(samples, kernel.name)() for kernel in its_kernels if shapes}
+    for glu, _, _ in widths.glus:
+        calls[glu] = (args[1:] for args in samples.glu_backward(glu))
+        calls[kernels.GLU_BACKWARDS[glu]] = samples.glu_backward(glu)
     return calls
 
 
@@ -62,17 +62,11 @@ class _Samples:
             scale = kernels.add_and_norm.plain(x, None, weight, eps)[2]
             yield gradient, residual, x, weight, scale, weight.float() * len(x) ** 0.5  # As large as what is added.
 
-    def swiglu(self) -> Calls:
-        return (args[1:] for args in self.swiglu_backward())
-
-    def swiglu_backward(self) -> Calls:
-        return starmap(self._glu, self._widths.swiglus)
-
-    def geglu(self) -> Calls:
-        return (args[1:] for args in self.geglu_backward())
-
-    def geglu_backward(self) -> Calls:
-        return starmap(self._glu, self._widths.geglus)
+    def glu_backward(self, glu: Kernel) -> Calls:
+        for kernel, tokens, width in self._widths.glus:
+            if kernel is glu:
+                gate_up = self._rows(0, tokens, 2 * width)
+                yield self._normal(1, len(gate_up), width), gate_up
 
     def split_and_rotate(self) -> Calls:
         for shape in self._widths.rotations:
@@ -104,10 +98,6 @@ class _Samples:
                 values = self._normal(seed, rows, columns)
                 values[-seed, -seed] = -100  # The first element or the last alone settles the unit.
                 yield values, dtype, FP8_ALIGNMENT
-
-    def _glu(self, tokens: int, width: int) -> tuple[Tensor, Tensor]:
-        gate_up = self._rows(0, tokens, 2 * width)
-        return self._normal(1, len(gate_up), width), gate_up
 
     def _norms(self, seed: int) -> Calls:
         for tokens, width, eps, offset in self._widths.norms:

@@ -3,6 +3,8 @@
 from itertools import chain
 from typing import NamedTuple
 
+from plait.device.kernel import Kernel
+
 
 class LinearShape(NamedTuple):
     tokens: int
@@ -31,8 +33,7 @@ class Widths(NamedTuple):
     logits: tuple[LinearShape, ...] = ()  # The head, with as many tokens as have their logits at once.
     norms: tuple[NormShape, ...] = ()
     head_norms: tuple[tuple[HeadShape, float, float], ...] = ()  # With eps and the offset.
-    swiglus: tuple[tuple[int, int], ...] = ()  # Tokens, and the width of the result.
-    geglus: tuple[tuple[int, int], ...] = ()
+    glus: tuple[tuple[Kernel, int, int], ...] = ()  # With the tokens, and the width of the result.
     rotations: tuple[HeadShape, ...] = ()
     attentions: tuple[tuple[HeadShape, int | None], ...] = ()  # With the window, if it is shorter than a sequence.
 

@@ -21,15 +21,3 @@ class Action(NamedTuple):
     op: Op
     chunk: int
     micro_batch: int = 0
-
-
-def other_end(transfer: Action) -> Action:
-    """The receive that takes this send, or the send that fills this receive."""
-    op, chunk, micro_batch = transfer
-    if op is Op.SEND_ACTIVATION:
-        return Action(Op.RECV_ACTIVATION, chunk + 1, micro_batch)
-    if op is Op.RECV_ACTIVATION:
-        return Action(Op.SEND_ACTIVATION, chunk - 1, micro_batch)
-    if op is Op.SEND_GRADIENT:
-        return Action(Op.RECV_GRADIENT, chunk - 1, micro_batch)
-    return Action(Op.SEND_GRADIENT, chunk + 1, micro_batch)

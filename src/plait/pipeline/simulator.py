@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from plait.pipeline.actions import Action, Op, other_end
+from plait.pipeline.actions import Action, Op
 from plait.pipeline.schedules import Schedule, ScheduleError
 
 PerChunk = float | Sequence[float]
@@ -20,7 +20,6 @@ class Costs:
     weight_grad: PerChunk = 1.0  # Part of BACKWARD in a schedule with no WEIGHT_GRAD actions.
     transfer: PerChunk = 0.0  # One tensor, either way, between this chunk and the next.
     reduce: PerChunk = 0.0
-    gather: PerChunk = 0.0  # The chunk's parameters, which its first forward waits for.
     size: PerChunk = 1.0  # What a live micro-batch holds in this chunk, in any unit of memory.
     buckets: int = 1  # Per chunk. All but the last can start while the chunk's last gradients are being made.
 
@@ -98,12 +97,6 @@ class _Step:
         if self.release is Op.BACKWARD:
             self.backward = [inputs + weights for inputs, weights in zip(self.backward, self.weight_grad, strict=True)]
 
-        self.gathered = []
-        for chunk, cost in enumerate(self._each(costs.gather)):
-            stage = self.stages[chunk % len(schedule)]
-            stage.collectives_end += cost
-            self.gathered.append(stage.collectives_end)
-
         self.links = {(low, high): _Link() for high in range(len(schedule)) for low in (0, high - 1)}
         self.arrivals: dict[tuple[bool, int, int], float] = {}  # By (is a gradient, receiving chunk, micro-batch).
 
@@ -125,8 +118,7 @@ class _Step:
                 arrival = 0.0 if at_the_edge else self.arrivals.pop((back, chunk, micro_batch), None)
                 if arrival is None:
                     break
-                cost = self.backward[chunk] if back else self.forward[chunk]
-                self._compute(stage, action, max(arrival, self.gathered[chunk]), cost)
+                self._compute(stage, action, arrival, self.backward[chunk] if back else self.forward[chunk])
             elif op is Op.WEIGHT_GRAD:
                 self._compute(stage, action, 0.0, self.weight_grad[chunk])
             elif op is Op.REDUCE:
@@ -157,7 +149,8 @@ class _Step:
         stage.intervals.append(Interval(action, start, stage.collectives_end))
 
     def _post(self, stage: _Stage, action: Action) -> None:
-        peer = other_end(action).chunk % len(self.stages)
+        with_next = action.op is Op.SEND_ACTIVATION or action.op is Op.RECV_GRADIENT
+        peer = (action.chunk + (1 if with_next else -1)) % len(self.stages)
         link = self.links[(stage.index, peer) if stage.index < peer else (peer, stage.index)]
         if not link.waiting or link.waiting[0][0] is stage:
             link.waiting.append((stage, action, stage.clock))

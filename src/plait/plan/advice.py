@@ -30,13 +30,10 @@ _ANY_CPU = Gpu(flops=1e11, memory=0, memory_speed=1e10, link_speed=2e9, capabili
 
 def fit_to_memory(setup: Setup, notify: Notify) -> TrainConfig:
     """Lower a micro-batch size that the user left open until the layout fits, or else warn that it will not."""
-    config, layout, device = setup.config, setup.layout, setup.device
+    config = setup.config
     if setup.decoder_config is None:  # There is no knowing what another class keeps.
         return config
-    work, cluster = (
-        describe_workload(config, setup.architecture(), layout, device),
-        _this_cluster(device, layout.world_size),
-    )
+    work, cluster = _work_of(setup), _this_cluster(setup)
     if (fitting := shrunk_to_fit(config, work, cluster)) is None:
         notify(f"warning: {shortfall(work, cluster)}. {remedy(work, config.global_batch_size, cluster)}")
     elif fitting != work:
@@ -89,11 +86,7 @@ def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
 def _after_running_out(job: Setup, had: float) -> str:
     if job.decoder_config is None:
         return "Lower --micro-batch-size or --seq-len, add --recompute, or give --sharding more GPUs"
-    work, batch = (
-        describe_workload(job.config, job.architecture(), job.layout, job.device),
-        job.config.global_batch_size,
-    )
-    cluster = _this_cluster(job.device, job.layout.world_size)
+    work, cluster, batch = _work_of(job), _this_cluster(job), job.config.global_batch_size
     if (peak := fullest(work).peak) > cluster.room and had >= cluster.room:
         return remedy(work, batch, cluster)
     doubt = f"A rank should need about {gib(peak)} of {gib(cluster.room)} GiB"
@@ -114,9 +107,14 @@ def _offer(found: Estimate) -> str:
     return f"`{found.work.flags()}` (about {gib(found.memory.peak)} GiB)"
 
 
-def _this_cluster(device: str, ranks: int) -> Cluster:
+def _work_of(setup: Setup) -> Workload:
+    return describe_workload(setup.config, setup.architecture(), setup.layout, setup.device)
+
+
+def _this_cluster(setup: Setup) -> Cluster:
+    ranks = setup.layout.world_size
     here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or ranks)
-    if device == "cpu":
+    if setup.device == "cpu":
         return Cluster(_ANY_CPU, ranks, total_memory() // here, here)
     properties = torch.cuda.get_device_properties(0)  # This makes no context on the GPU.
     gpu = (find_gpu(properties.name) or GPUS["L40S"])._replace(memory=properties.total_memory)

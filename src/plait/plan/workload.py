@@ -44,7 +44,7 @@ class Workload:
 
     @cached_property
     def chunk_layers(self) -> list[range]:
-        return _assign_layers(self.model, self.layout.pp, self.layout.vpp, self.seq_len, self.pp_split)
+        return _assign_layers(self.model, Layout(pp=self.layout.pp, vpp=self.layout.vpp), self.seq_len, self.pp_split)
 
     def chunks_of(self, stage: int) -> range:
         return range(stage, self.layout.chunks, self.layout.pp)
@@ -140,6 +140,7 @@ def describe_workload(
 
 # A search meets the same few of each again and again.
 _build_schedule = lru_cache(64)(build_schedule)
+_assign_layers = lru_cache(256)(assign_layers)
 
 
 @lru_cache(1024)
@@ -147,11 +148,6 @@ def _costs(
     model: Architecture, tp: int, sep: int, rank: int, size: tuple[int, int], precision: str, device: str
 ) -> RankCosts:
     return RankCosts(model, model.sizes(Layout(tp=tp, sep=sep), rank, size, precision, device))
-
-
-@lru_cache(256)
-def _assign_layers(model: Architecture, pp: int, vpp: int, seq_len: int, counts: tuple[int, ...]) -> list[range]:
-    return assign_layers(model, Layout(pp=pp, vpp=vpp), seq_len, counts)
 
 
 @lru_cache(256)

@@ -64,10 +64,8 @@ class Mlp(Part):
     def widths(self, sizes: Sizes) -> Widths:
         tokens, width = sizes.segment, self._width(sizes)
         linears = LinearShape(tokens, 2 * width, self.hidden), LinearShape(tokens, self.hidden, width)
-        swiglus, geglus = (
-            ((tokens, width),) if self.activation is it else () for it in (kernels.swiglu, kernels.geglu)
-        )
-        return Widths(linears=linears, swiglus=swiglus, geglus=geglus)
+        glus = tuple((glu, tokens, width) for glu in kernels.GLU_BACKWARDS if glu is self.activation)
+        return Widths(linears=linears, glus=glus)
 
     def objection(self, layout: Layout) -> str | None:
         return f"tp is {layout.tp}, more than the model's MLP width" if layout.tp > self.inner else None
