@@ -4,8 +4,6 @@ Backward passes are written out, so that they save only their inputs, in the run
 All of them compute in fp32 and round once.
 """
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -65,7 +63,7 @@ def geglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
     return torch.cat((of_gate, F.gelu(gate, approximate="tanh").mul_(wide)), -1).to(gate_up.dtype)
 
 
-GLU_BACKWARDS: dict[Callable[..., Tensor], Kernel] = {swiglu: swiglu_backward, geglu: geglu_backward}
+GLU_BACKWARDS: dict[Kernel, Kernel] = {swiglu: swiglu_backward, geglu: geglu_backward}
 
 
 @with_triton("rotary")
