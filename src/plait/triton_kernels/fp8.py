@@ -27,7 +27,8 @@ def cast(values: Tensor, dtype: torch.dtype, multiple: int) -> tuple[Tensor, Ten
 def _find_maxima(values: tl.tensor, maxima: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Magnitudes are compared by their bits, which puts NaN on top. A maximum of floats would drop it."""
     largest = tl.zeros((BLOCK,), tl.int32)
-    for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), tl.num_programs(0)):
+    blocks = (count - 1) // BLOCK + 1  # tl.cdiv adds first, which overflows for a count just below 2^31.
+    for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
         at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
         bits = tl.load(values + at, at < count, 0).to(tl.float32).to(tl.int32, bitcast=True)
         largest = tl.maximum(largest, bits & 0x7FFFFFFF)
