@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from plait.config.train import ScheduleName
-from plait.pipeline.actions import Op
-from plait.pipeline.schedules import build_schedule
+from plait.pipeline.schedules import Op, build_schedule
 from plait.pipeline.simulator import Costs, Interval, simulate
 
 PP, MICRO_BATCHES, REDUCE = 4, 8, 2.0  # A stage's forward takes one unit of time, and so does each half of a backward.

@@ -2,8 +2,7 @@
 
 from collections import deque
 
-from plait.pipeline.actions import Action, Op
-from plait.pipeline.schedules import Schedule, ScheduleError
+from plait.pipeline.schedules import Action, Op, Schedule, ScheduleError
 
 REPLICAS = 2
 

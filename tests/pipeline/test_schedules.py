@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.pipeline.actions import Action, Op
-from plait.pipeline.schedules import ScheduleError, build_schedule
+from plait.pipeline.schedules import Action, Op, ScheduleError, build_schedule
 from plait.pipeline.simulator import Costs, simulate
 from tests.pipeline.proof import check
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plait.data.batch import MicroBatch
 from plait.parallel.group import Transfer
-from plait.pipeline.actions import Action, Op
+from plait.pipeline.schedules import Action, Op
 from plait.pipeline.stage import Stage
 from plait.state.reducer import GradientReducer
 

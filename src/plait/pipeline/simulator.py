@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from plait.pipeline.actions import Action, Op
-from plait.pipeline.schedules import Schedule, ScheduleError
+from plait.pipeline.schedules import Action, Op, Schedule, ScheduleError
 
 PerChunk = float | Sequence[float]
 

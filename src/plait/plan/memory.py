@@ -5,8 +5,8 @@ from typing import NamedTuple
 from plait.layout.degrees import SHARD_AXES
 from plait.layout.shard_map import ShardMap
 from plait.model.parts.part import Cost
-from plait.pipeline.actions import Op
 from plait.pipeline.executor import SENDS_IN_FLIGHT
+from plait.pipeline.schedules import Op
 from plait.plan.workload import Workload
 
 # A checkpoint goes through the host's memory in rounds of 16 MiB: one being written, one gathered and one sent.
