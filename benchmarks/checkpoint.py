@@ -21,7 +21,8 @@ import torch.distributed as dist
 from torch import Tensor
 from works import llama
 
-from plait.checkpoint.loading.resume import restore
+from plait.checkpoint.history.record import History
+from plait.checkpoint.loading.resume import open_run, restore
 from plait.checkpoint.saving.save import save_checkpoint
 from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
@@ -140,8 +141,12 @@ def measure_storage(options: dict[str, Any]) -> dict[str, list[tuple[float, int]
     for copy, state in rank.distributed_tensors(rank.saved).items():
         dcp.save(state, checkpoint_id=theirs / copy)
     states = rank.distributed_tensors(rank.loaded)
+
+    def load() -> None:
+        restore(open_run(settings, History(settings, ours, peers), peers, print), rank.loaded, target, print)
+
     loads = {
-        "Plait load": ("plait", lambda: restore(settings, ours, rank.loaded, target, peers, print)),
+        "Plait load": ("plait", load),
         "dcp.load": ("dcp", lambda: [dcp.load(state, checkpoint_id=theirs / copy) for copy, state in states.items()]),
     }
     for _ in range(options["repeats"]):

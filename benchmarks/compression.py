@@ -11,7 +11,10 @@ import numpy as np
 import torch
 from works import train_on_real_text
 
-from plait.checkpoint.checkpointer import Checkpointer
+from plait.checkpoint.format.description import read_description
+from plait.checkpoint.history.record import History
+from plait.checkpoint.loading.resume import open_run, restore
+from plait.checkpoint.saving.save import save_checkpoint
 from plait.checkpoint.tools import find_checkpoints
 from plait.config.checkpoint import SaveSettings
 from plait.hub.download import description_files
@@ -21,6 +24,8 @@ from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.monitor.metrics import read_metrics
 from plait.parallel.group import Group
 from plait.state.buffers import FlatBuffers
+from plait.state.owned import Owned
+from plait.storage.store import LocalStore
 
 LOSSY = {
     "int4, no masters": {"compress": "int4", "save_master_weights": False},
@@ -43,10 +48,11 @@ def store_again(checkpoint: Path, folder: Path, flags: dict) -> Path:
     if not (folder / checkpoint.name).exists():
         stored = find_checkpoints(str(checkpoint))[0].manifest.parameters
         specs = tuple(ParameterSpec(name, (TensorSpec(name, it.shape),)) for name, it in stored.items())
-        buffers = FlatBuffers(ShardPlan(specs, Layout()), 0, torch.bfloat16, torch.device("cpu"))
-        settings = SaveSettings(resume_from=str(checkpoint), **flags)
-        checkpointer = Checkpointer(settings, folder, buffers, Group(), description_files(checkpoint), print)
-        checkpointer.save(checkpointer.resume())
+        plan, settings, alone = ShardPlan(specs, Layout()), SaveSettings(resume_from=str(checkpoint), **flags), Group()
+        owned = Owned.of(FlatBuffers(plan, 0, torch.bfloat16, torch.device("cpu")))
+        state = restore(open_run(settings, History(settings, folder, alone), alone, print), plan, owned, print)
+        files = read_description(description_files(checkpoint))
+        save_checkpoint(LocalStore(folder), settings, plan, owned.dtype, state, files, alone, {0: owned}, print)
     return folder / checkpoint.name
 
 

@@ -11,7 +11,7 @@ from plait.checkpoint.format.source_map import SourceMap
 from plait.checkpoint.history.record import History
 from plait.checkpoint.history.search import CheckpointSearch
 from plait.checkpoint.loading.preview import preview_resume
-from plait.checkpoint.loading.resume import restore
+from plait.checkpoint.loading.resume import open_run, restore
 from plait.checkpoint.saving.save import save_checkpoint
 from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
@@ -93,8 +93,18 @@ def save(location, step, plan=None, *, dtype=torch.bfloat16, ema=False, owned=No
 def resume(location, plan=None, *, rank=0, dtype=torch.bfloat16, ema=False, peers=None, **flags):
     plan, messages = plan or small_plan(), []
     owned = blank(plan, peers.index if peers else rank, dtype, ema)
-    trainer_state = restore(SaveSettings(**flags), location, plan, owned, peers or Group(), messages.append)
-    return trainer_state, owned, messages
+    return restore_into(owned, location, plan, SaveSettings(**flags), peers, messages.append), owned, messages
+
+
+def restore_into(owned, run_folder, plan, settings, peers=None, notify=print):
+    peers = peers or Group()
+    return restore(open_run(settings, History(settings, run_folder, peers), peers, notify), plan, owned, notify)
+
+
+def save_buffers(buffers, run_folder, settings, state, model_files, peers=None):
+    store, owned = open_store(run_folder), {buffers.map.rank: Owned.of(buffers)}
+    dtype = buffers.parameters.dtype
+    save_checkpoint(store, settings, buffers.plan, dtype, state, model_files, peers or Group(), owned, print)
 
 
 def preview(settings, run_folder):

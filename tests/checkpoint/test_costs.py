@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from plait.checkpoint.catalog import Folder
-from plait.checkpoint.checkpointer import Checkpointer
 from plait.checkpoint.format.contents import plan_files
 from plait.checkpoint.format.manifest import BLOCK_BYTES
 from plait.checkpoint.hf.export import export
@@ -17,8 +16,9 @@ from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.state.buffers import FlatBuffers
+from plait.state.owned import Owned
 from plait.storage.store import LocalStore
-from tests.checkpoint.states import assert_holds, flip, items_of, resume, save, truth, world
+from tests.checkpoint.states import assert_holds, flip, items_of, restore_into, resume, save, save_buffers, truth, world
 from tests.layout.plans import make_plan
 from tests.ranks import run_on_ranks
 
@@ -68,10 +68,11 @@ def _stream(folder, numel):
     peers = world()
     buffers = FlatBuffers(one_tensor(numel, sharding=2), peers.index, torch.bfloat16, torch.device("cpu"))
     buffers.state.fill_(1.0)
-    checkpointer = Checkpointer(
-        SaveSettings(save_model_weights=False), Path(folder), buffers, peers, {}, lambda _: None
-    )
-    growths = [_growth(lambda: checkpointer.save(TrainerState(1, {}))), _growth(checkpointer.resume)]
+    settings = SaveSettings(save_model_weights=False)
+    growths = [
+        _growth(lambda: save_buffers(buffers, folder, settings, TrainerState(1, {}), {}, peers)),
+        _growth(lambda: restore_into(Owned.of(buffers), Path(folder), buffers.plan, settings, peers)),
+    ]
     if peers.index == 0:
         growths.append(_growth(lambda: export(Folder(LocalStore(Path(folder)), "checkpoint-1"), Path(folder, "out"))))
     return growths

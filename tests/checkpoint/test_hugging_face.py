@@ -8,9 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from plait.checkpoint.checkpointer import Checkpointer
 from plait.checkpoint.format import tensor_file
-from plait.checkpoint.format.description import describe_as
+from plait.checkpoint.format.description import describe_as, read_description
 from plait.checkpoint.hf.pretrained import check_model, load_model
 from plait.checkpoint.trainer_state import TrainerState
 from plait.cli.main import main
@@ -20,10 +19,20 @@ from plait.hub.download import description_files
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
-from plait.parallel.group import Group
 from plait.state.buffers import FlatBuffers
-from plait.state.owned import held
-from tests.checkpoint.states import contents, flip, names, preview, read_part, save, small_plan, truth
+from plait.state.owned import Owned, held
+from tests.checkpoint.states import (
+    contents,
+    flip,
+    names,
+    preview,
+    read_part,
+    restore_into,
+    save,
+    save_buffers,
+    small_plan,
+    truth,
+)
 from tests.layout.plans import indices
 
 CPU = torch.device("cpu")
@@ -65,10 +74,10 @@ def test_a_checkpoint_and_its_export_open_with_no_key_missing_or_extra(tmp_path,
     buffers = FlatBuffers(plan_of(weights), 0, torch.bfloat16, CPU)
     check_model(source, buffers.plan.tensors, ignore=lambda name: False)
     load_model(source, buffers)
-    checkpointer = Checkpointer(SaveSettings(), run, buffers, Group(), description_files(source), print)
-    assert checkpointer.resume() is None
+    files = read_description(description_files(source))
+    assert restore_into(Owned.of(buffers), run, buffers.plan, SaveSettings()) is None
     shutil.rmtree(source)
-    checkpointer.save(TrainerState(1, {}))
+    save_buffers(buffers, run, SaveSettings(), TrainerState(1, {}), files)
     assert_same(open_model(run / "checkpoint-1"), weights, torch.bfloat16)
     assert main(["checkpoint", "export", str(run), str(tmp_path / "half"), "--dtype", "fp16"]) == 0
     assert_same(open_model(tmp_path / "half"), weights, torch.float16)

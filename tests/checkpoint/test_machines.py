@@ -8,8 +8,8 @@ import torch
 
 from plait.checkpoint.catalog import UNFINISHED
 from plait.checkpoint.loading.resume import newest_step
-from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
+from plait.storage.store import LocalStore
 from tests.checkpoint.states import assert_holds, contents, flip, names, resume, save, small_plan, truth, world
 from tests.ranks import run_on_ranks
 
@@ -33,7 +33,7 @@ def _resume(top, machines, degrees):
         return [None, str(error).partition(" is whole")[2]]
     assert_holds(owned, truth(plan, trainer_state.step))
     torch.testing.assert_close(trainer_state.extras, EXTRAS, rtol=0, atol=0)
-    assert newest_step(SaveSettings(), folder, peers) == trainer_state.step
+    assert newest_step(LocalStore(folder), range(10), peers) == trainer_state.step
     return [trainer_state.step, " ".join(messages)]
 
 

@@ -161,12 +161,11 @@ def test_a_missing_share_is_never_saved(tmp_path):
 
 @pytest.mark.gpu
 def test_state_on_a_gpu_is_saved_and_loaded(tmp_path):
-    from plait.checkpoint.loading.resume import restore
     from plait.config.checkpoint import SaveSettings
-    from plait.parallel.group import Group
+    from tests.checkpoint.states import restore_into
 
     plan, other = small_plan(tp=2), small_plan(sharding=2)
     save(tmp_path, 1, plan, owned={rank: put(blank(plan, rank, device="cuda"), truth(plan, 1)) for rank in (0, 1)})
     owned = blank(other, 1, device="cuda")
-    restore(SaveSettings(), tmp_path, other, owned, Group(), print)
+    restore_into(owned, tmp_path, other, SaveSettings())
     assert_holds(owned, truth(plan, 1))

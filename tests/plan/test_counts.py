@@ -85,7 +85,8 @@ def one_step(described):
     groups_of_weights = [(Hyperparameters(0.1, (0.9, 0.9), 1e-8, 0), state.adamw.names)]
     optimizer_step(state, loss, groups_of_weights, 1.0, lambda outcome: {"record": {}})
     state.reducer.await_gathers()
-    return state.buffers.nbytes, [group.bytes_sent - sent for group, sent in zip(groups, before, strict=True)]
+    held = sum(it.nbytes for it in (state.buffers.parameters, state.buffers.gradients, state.buffers.state))
+    return held, [group.bytes_sent - sent for group, sent in zip(groups, before, strict=True)]
 
 
 @pytest.mark.parametrize(

@@ -366,7 +366,6 @@ def test_the_commands_list_persist_and_free_a_dead_runs_snapshot(run, capsys):
 
     run_on_ranks(crash_at, 2, [str(run)], TWO, 3)
     await_savers(run)
-    (run.parent / "config-0.json").unlink()
     assert listed() == [("dead", 3)]
     assert main(["checkpoint", "persist", str(run)]) == 0
     assert_holds(run, 3)

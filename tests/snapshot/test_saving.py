@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from plait.checkpoint.checkpointer import Checkpointer
 from plait.config.snapshot import FlashSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
@@ -21,7 +20,7 @@ from plait.snapshot import capacity, manager
 from plait.snapshot.saver import client, copier, server
 from plait.snapshot.saver.client import SaverFailed
 from plait.snapshot.shm_directory import ShmDirectory
-from tests.checkpoint.states import read_part
+from tests.checkpoint.states import read_part, save_buffers
 from tests.ranks import run_on_ranks
 from tests.snapshot import toy as toys
 from tests.snapshot.toy import Toy, assert_holds, await_savers, steps_on_disk, until
@@ -97,8 +96,7 @@ def test_a_slow_copy_never_mixes_steps(run, where, fallback):
 def test_a_background_save_equals_a_blocking_one(run, options):
     toy = Toy(run, dtype="bfloat16", save_steps=3, **options).train(3).finish()
     other = run.with_name("blocking")
-    files = {"config.json": run.parent / "config-0.json"}
-    Checkpointer(FlashSettings(**options), other, toy.buffers, toy.mesh.control, files, print).save(toy.trainer_state())
+    save_buffers(toy.buffers, other, FlashSettings(**options), toy.trainer_state(), toys.MODEL_FILES)
     names = [path.name for path in (other / "checkpoint-3").iterdir() if path.name != "manifest.json"]
     assert "config.json" in names
     for name in names:

@@ -12,12 +12,14 @@ from plait.checkpoint.trainer_state import TrainerState
 from plait.config.snapshot import FlashSettings
 from plait.layout.degrees import Layout
 from plait.parallel.mesh import Mesh
-from plait.snapshot.manager import CheckpointManager
+from plait.snapshot.manager import CheckpointManager, Saving
 from plait.snapshot.shm_directory import ShmDirectory
 from plait.state.buffers import FlatBuffers
 from plait.state.owned import held
 from tests.checkpoint.states import read_part
 from tests.layout.plans import indices, make_plan
+
+MODEL_FILES = {"config.json": b'{"model_type": "toy"}'}
 
 
 def toy_plan(layout=None, **options):
@@ -45,25 +47,13 @@ class Toy:
         self.mesh = Mesh(self.plan.layout, torch.device(device), timeout)
         self.notices, self.saved, self.step = [], [], 0
         self.folder.mkdir(exist_ok=True)
-        config = self.folder.parent / f"config-{self.mesh.rank}.json"
-        config.write_text('{"model_type": "toy"}')
-        self.manager = CheckpointManager(
-            FlashSettings(**settings),
-            self.folder,
-            self.plan,
-            getattr(torch, dtype),
-            self.mesh,
-            {"config.json": config},
-            self.notices.append,
-            self.saved.append,
-            identity,
-        )
+        saving = Saving(FlashSettings(**settings), self.folder, identity, MODEL_FILES, self.saved.append)
+        self.manager = CheckpointManager(saving, self.plan, getattr(torch, dtype), self.mesh, self.notices.append)
         try:
             self.buffers = FlatBuffers(
                 self.plan, self.mesh.rank, getattr(torch, dtype), self.mesh.device, shareable=True
             )
-            self.manager.attach(self.buffers)
-            self.resumed = self.manager.resume()
+            self.resumed = self.manager.resume(self.buffers)
             if self.resumed:
                 self.step = self.resumed.step
                 self._check_resumed()

@@ -98,19 +98,20 @@ def check_ranks_agree(
         )
 
 
-def model_files(model: nn.Module, folder: Path) -> dict[str, Path]:
+def model_files(model: nn.Module) -> dict[str, bytes]:
     """With its config beside it, the checkpoint of a Hugging Face model opens with `from_pretrained`."""
     model, modeling = getattr(model, "_orig_mod", model), sys.modules.get("transformers.modeling_utils")
-    if modeling and isinstance(model, modeling.PreTrainedModel):
-        model.config.to_json_file(folder / "config.json")
-        if generation := getattr(model, "generation_config", None):
-            generation.to_json_file(folder / "generation_config.json")
-        if not (dist.is_initialized() and dist.get_rank()):  # Only rank 0's files are saved.
-            from plait.model.hf.names import map_saved_names
+    if not (modeling and isinstance(model, modeling.PreTrainedModel)):
+        return {}
+    files = {"config.json": model.config.to_json_string().encode()}
+    if generation := getattr(model, "generation_config", None):
+        files["generation_config.json"] = generation.to_json_string().encode()
+    if not (dist.is_initialized() and dist.get_rank()):  # Only rank 0's files are saved.
+        from plait.model.hf.names import map_saved_names
 
-            if not (names := map_saved_names(model)).is_plain:
-                (folder / SOURCE_MAP).write_bytes(names.encode())
-    return {path.name: path for path in folder.iterdir()}
+        if not (names := map_saved_names(model)).is_plain:
+            files[SOURCE_MAP] = names.encode()
+    return files
 
 
 def identity(plan: ShardPlan) -> str:

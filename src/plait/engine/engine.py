@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -23,11 +22,12 @@ from plait.errors import PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.mesh import Mesh
 from plait.snapshot.emergency import await_emergency_save
+from plait.snapshot.manager import Saving
 from plait.state.module import BoundModule, parameter_specs, take_first_ranks_weights
 from plait.state.module_tensors import check_bindable, plain_parameters
 from plait.train import run_folder, step
 from plait.train.self_checks import SelfChecks
-from plait.train.state import Saving, TrainState
+from plait.train.state import TrainState
 from plait.train.step import Outcome
 
 
@@ -85,13 +85,13 @@ class Engine:
         arguments.check_ranks_agree(model, plan, dtype, settings, mesh)
         if chosen.type == "cuda":
             SelfChecks(mesh, self._notify).of_engine(max(it.numel() for it in parameters.values()), dtype)
-        with ExitStack() as held, tempfile.TemporaryDirectory() as scratch:
+        with ExitStack() as held:
             self._saving: Saving | None = None
             if output_dir is not None:
                 folder = Path(output_dir).expanduser().absolute()
                 lock = run_folder.locked(folder, self._notify)
                 all_or_fail(mesh.control, lambda: None if mesh.rank else held.enter_context(lock))
-                files = arguments.model_files(model, Path(scratch))
+                files = arguments.model_files(model)
                 self._saving = Saving(settings, folder, arguments.identity(plan), files, lambda _: None)
             self._train = train = TrainState(plan, dtype, mesh, self._saving, self._notify, overlap=overlap)
             held.callback(train.abandon)

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from plait.errors import PlaitError
-from plait.storage.store import sync_folder
+from plait.storage.store import replacing
 
 METRICS_FILE = "metrics.jsonl"
 EVENTS_FILE = "events.jsonl"
@@ -71,8 +71,8 @@ def roll_back(run_folder: Path, step: int, record: Record) -> Path | None:
             kept = next(run_folder / name for name in names if not (run_folder / name).exists())
             shutil.copyfile(path, kept)
         if earlier:
-            shutil.copyfile(earlier, draft := path.with_name(f".{path.name}.tmp"))
-            draft.replace(path)
+            with earlier.open("rb") as lines, replacing(path) as file:
+                shutil.copyfileobj(lines, file)
     return kept
 
 
@@ -118,18 +118,13 @@ def _encode(record: Record) -> bytes:
 
 def _rewind(path: Path, step: int) -> int:
     """Leave only whole lines, of steps up to `step`, each once. Returns the last step that stands."""
-    last_step, draft = 0, path.with_name(f".{path.name}.tmp")
-    with draft.open("wb") as file:
+    last_step = 0
+    with replacing(path) as file:
         for record, line in _step_lines(path):
             if record["step"] > step:
                 break
             last_step = record["step"]
             file.write(line.rstrip() + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    # Or a power cut could bring back the old file, and with it lose every line that is appended to the new one.
-    sync_folder(path.parent)
     return last_step
 
 

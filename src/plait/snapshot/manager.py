@@ -11,14 +11,16 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from plait.checkpoint.checkpointer import Checkpointer
 from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.history.health import magnitude, measured
 from plait.checkpoint.history.job import JobHistory
+from plait.checkpoint.saving.save import save_checkpoint
 from plait.checkpoint.trainer_state import TrainerState
+from plait.config.checkpoint import SaveSettings
 from plait.config.snapshot import FlashSettings
 from plait.errors import Fallback, Notify, PlaitError
 from plait.host.waiting import asked_to_stop, to_stderr
@@ -28,7 +30,7 @@ from plait.snapshot.capacity import NodeTopology, host_bytes, saver_threads
 from plait.snapshot.emergency import record_failure
 from plait.snapshot.live_server import LiveServer
 from plait.snapshot.metadata import SlotMetadata, SnapshotMetadata, read_run_id, write_run_id
-from plait.snapshot.ownership import ShmDirectories, choose_directories
+from plait.snapshot.ownership import choose_directories
 from plait.snapshot.ring import Ring
 from plait.snapshot.saver.client import SaverClient
 from plait.snapshot.saver.peers import Rendezvous, open_rendezvous
@@ -38,35 +40,35 @@ from plait.snapshot.slots import EMA_ROW, Slots
 from plait.snapshot.start import Start, resume
 from plait.state.buffers import FlatBuffers
 from plait.state.owned import Owned
+from plait.storage.store import Store
 
 # With --flash-steps, a due checkpoint is skipped once the write of the one before has taken this long.
 SLOW_WRITE_SECONDS = 10.0
 
 
+class Saving(NamedTuple):
+    """Where and how a run saves."""
+
+    settings: FlashSettings
+    folder: Path
+    identity: str  # Of the model.
+    model_files: Mapping[str, bytes]  # Its config, tokenizer and source map, which go into every checkpoint.
+    on_saved: Callable[[int], None]
+
+
 class CheckpointManager:
-    """On every rank: `attach`, `resume`, `start`; in each step `before_update` and `after_step`; then `finish`.
+    """On every rank: `resume` and `start`; in each step `before_update` and `after_step`; then `finish`.
 
     Make it before the buffers are allocated. It checks that they and the slots fit in RAM before any memory is taken,
     and on the CPU it forks the saver, which would otherwise keep a copy of every page that the trainer then changes.
     """
 
-    def __init__(
-        self,
-        settings: FlashSettings,
-        run_folder: Path,
-        plan: ShardPlan,
-        dtype: torch.dtype,
-        mesh: Mesh,
-        model_files: Mapping[str, Path],
-        notify: Notify,
-        on_saved: Callable[[int], None],
-        identity: str,
-    ) -> None:
-        self._settings, self._mesh, self._peers = settings, mesh, mesh.control
-        self._notify, self._on_saved, self._identity = notify, on_saved, identity
+    def __init__(self, saving: Saving, plan: ShardPlan, dtype: torch.dtype, mesh: Mesh, notify: Notify) -> None:
+        settings, run_folder, self._identity, self._model_files, self._on_saved = saving
+        self._settings, self._mesh, self._peers, self._notify = settings, mesh, mesh.control, notify
         self._job: str = self._peers.gather_json(secrets.token_hex(8))[0]
         self._history = JobHistory(settings, run_folder, self._peers, notify)
-        self._shm, self._model_files = ShmDirectory.named_after(run_folder), model_files
+        self._shm = ShmDirectory.named_after(run_folder)
         self._saver: SaverClient | None = None
         self._live_server: LiveServer | None = None
         self._store: torch.distributed.TCPStore | None = None
@@ -92,19 +94,15 @@ class CheckpointManager:
         """The run's folder, wherever it has been moved to."""
         return self._history.destination.folder.path
 
-    def attach(self, buffers: FlatBuffers) -> None:
-        """Borrow the train state's buffers, which must be shareable."""
-        self._buffers = buffers
-        self._checkpointer = Checkpointer(
-            self._settings, self._history.history.folder, buffers, self._peers, self._model_files, self._notify
-        )
+    def resume(self, buffers: FlatBuffers) -> TrainerState | None:
+        """Fill the owned extents from the state that the run goes on from, in RAM or on disk. None means a new run.
 
-    def resume(self) -> TrainerState | None:
-        """Fill the owned extents from the state that the run goes on from, in RAM or on disk. None means a new run."""
+        The buffers must be shareable, and stay borrowed until the job ends.
+        """
+        self._buffers, has_ema = buffers, self._settings.has_ema
         self._history.refuse_if_moved()
-        directories = ShmDirectories(self._shm, self._source)
         self._start = start = resume(
-            self._history, directories, self._checkpointer, self._identity, self._settings.has_ema
+            self._history, self._shm, self._source, buffers, self._identity, self._model_files, has_ema
         )
         if start.slot:
             self._ring.start_from(*start.slot)
@@ -214,7 +212,7 @@ class CheckpointManager:
         wanted = settings.slot_count > 0
         needed = self._ring.slots.nbytes(settings.slot_count, settings.has_ema)
         if self._mesh.rank == 0:
-            needed += sum(path.stat().st_size for path in self._model_files.values())
+            needed += sum(map(len, self._model_files.values()))
         if wanted:
             self._nodes.free_unneeded(self._notify)
         if wanted and (shortage := self._nodes.shortage(needed, buffer_bytes)):
@@ -246,7 +244,7 @@ class CheckpointManager:
     ) -> None:
         settings, rank, ring = self._settings, self._mesh.rank, self._ring
         metadata = self._metadata(read_run_id(self.folder) if ring.newest else self._job)
-        files = {} if rank else self._checkpointer.model_files
+        files = {} if rank else self._model_files
         all_or_fail(self._peers, lambda: ring.set_up(settings.slot_count, metadata, files))
         if settings.has_ema and not (ring.newest and ring.newest.has_ema):
             self._start_ema(stored_ema)
@@ -276,10 +274,9 @@ class CheckpointManager:
             )
 
     def _metadata(self, run_id: str | None) -> SnapshotMetadata:
-        settings = self._settings.model_copy(update={"checkpoint_dir": self._history.destination.checkpoint_dir})
-        return SnapshotMetadata.of(
-            self._history.history, run_id, self._identity, self._buffers, settings.for_any_process()
-        )
+        history = self._history
+        settings = self._settings.model_copy(update={"checkpoint_dir": history.destination.checkpoint_dir})
+        return SnapshotMetadata.of(history.history, run_id, self._identity, self._buffers, settings.for_any_process())
 
     def _rebuild_slots(self, saver: SaverClient, config: SaverConfig) -> None:
         """Make the slots again after /dev/shm was cleared. Not a collective: each rank notices by itself."""
@@ -359,8 +356,13 @@ class CheckpointManager:
         saver.await_write()
 
     def _save_blocking(self, trainer_state: TrainerState) -> None:
-        stamped = measured(self._history.stamp(trainer_state), [Owned.of(self._buffers)], self._peers)
-        self._history.destination.save(partial(self._checkpointer.save_in, state=stamped), self._peers, self._notify)
+        plan, share, peers, notify = self._buffers.plan, Owned.of(self._buffers), self._peers, self._notify
+        stamped, owned = measured(self._history.stamp(trainer_state), [share], peers), {self._mesh.rank: share}
+
+        def write(store: Store, settings: SaveSettings) -> None:
+            save_checkpoint(store, settings, plan, share.dtype, stamped, self._model_files, peers, owned, notify)
+
+        self._history.destination.save(write, peers, notify)
         self._saved_step = trainer_state.step
         self._on_saved(trainer_state.step)
         if self._nodes.is_leader:

@@ -6,7 +6,6 @@ do neither with those of later steps. Its job then works in another directory, a
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.history.record import History, read_record
@@ -15,11 +14,6 @@ from plait.parallel.group import Group
 from plait.snapshot.metadata import read_run_id
 from plait.snapshot.recovery import CommittedSlot, SlotFilter, committed_slots
 from plait.snapshot.shm_directory import ShmDirectory
-
-
-class ShmDirectories(NamedTuple):
-    working: ShmDirectory  # For this job's snapshots.
-    source: ShmDirectory  # To resume from. If it is not `working`, it is borrowed: read, and left as it is.
 
 
 def resumable_by(history: History) -> SlotFilter:
@@ -33,18 +27,21 @@ def resumable_by(history: History) -> SlotFilter:
     return accepts
 
 
-def choose_directories(history: History, job: str, peers: Group, notify: Notify) -> ShmDirectories:
-    """A collective. All machines take the same name, since the record in the run's folder has room for only one."""
+def choose_directories(history: History, job: str, peers: Group, notify: Notify) -> tuple[ShmDirectory, ShmDirectory]:
+    """The directory for this job's snapshots, and the one to resume from. A collective.
+
+    All machines take the same name, since the record in the run's folder has room for only one.
+    """
     noted, default = ShmDirectory.noted_by(history.folder), ShmDirectory.named_after(history.folder)
     views = all_or_fail(peers, lambda: [noted.exists(), *(_is_taken(shm, history) for shm in (noted, default))])
     has_noted, noted_is_taken, default_is_taken = map(any, zip(*views, strict=True))
     if has_noted and not noted_is_taken and not history.is_copy:
-        return ShmDirectories(noted, noted)
+        return noted, noted
     notices = all_or_fail(peers, lambda: list(_warnings_about_unused(history, {noted.path, default.path})))
     for notice in dict.fromkeys(notice for its in notices for notice in its):
         notify(notice)
     working = ShmDirectory(default.path.with_name(f"{default.path.name}-{job}")) if default_is_taken else default
-    return ShmDirectories(working, noted if has_noted else working)
+    return working, noted if has_noted else working
 
 
 def _is_taken(shm: ShmDirectory, history: History) -> bool:

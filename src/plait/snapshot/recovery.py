@@ -88,7 +88,7 @@ class Snapshot:
         model_files: Mapping[str, bytes] | None = None,
         history: History | None = None,
         *,
-        rotate: bool = True,
+        remove_old: bool = True,
     ) -> None:
         """Write it as a checkpoint. A collective. `model_files` default to those beside rank 0's slots.
 
@@ -108,7 +108,7 @@ class Snapshot:
 
         def write(store: Store, settings: SaveSettings) -> None:
             exact = settings.model_copy(update=_LOSSLESS)
-            exact = exact if rotate else exact.model_copy(update={"save_total_limit": None})
+            exact = exact if remove_old else exact.model_copy(update={"save_total_limit": None})
             with replacing_lossy(store, trainer_state, peers):
                 save_checkpoint(store, exact, plan, dtype, trainer_state, model_files, peers, owned, notify)
 

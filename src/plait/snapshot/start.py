@@ -1,12 +1,12 @@
 """Choosing between the snapshot in RAM and the checkpoints on disk, and loading the one that a job starts from."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from plait.checkpoint.checkpointer import Checkpointer
 from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.history.health import Health
 from plait.checkpoint.history.job import JobHistory
@@ -14,14 +14,16 @@ from plait.checkpoint.history.lineage import state_digest
 from plait.checkpoint.history.record import History
 from plait.checkpoint.history.search import ROLLED_BACK_BEFORE, CheckpointSearch
 from plait.checkpoint.loading.preview import ResumePreview, preview_resume
-from plait.checkpoint.loading.resume import newest_step, open_run
+from plait.checkpoint.loading.resume import newest_step, open_run, restore
 from plait.checkpoint.trainer_state import TrainerState
 from plait.errors import Notify, PlaitError
 from plait.parallel.group import Group
 from plait.snapshot.metadata import SlotMetadata
-from plait.snapshot.ownership import ShmDirectories, resumable_by
+from plait.snapshot.ownership import resumable_by
 from plait.snapshot.recovery import Snapshot, committed_slots, newest_partial_step, newest_snapshot
 from plait.snapshot.shm_directory import ShmDirectory
+from plait.state.buffers import FlatBuffers
+from plait.state.owned import Owned
 
 _BORROW_SECONDS = 1.0
 
@@ -35,16 +37,23 @@ class Start(NamedTuple):
 
 
 def resume(
-    job: JobHistory, directories: ShmDirectories, checkpointer: Checkpointer, identity: str, has_ema: bool
+    job: JobHistory,
+    working: ShmDirectory,
+    source: ShmDirectory,
+    buffers: FlatBuffers,
+    identity: str,
+    model_files: Mapping[str, bytes],
+    has_ema: bool,
 ) -> Start:
     """Load the newest state that the run can go on from. A collective.
 
-    A snapshot that the ranks cannot load as it is becomes a checkpoint first, since those load on any layout.
+    A snapshot that the ranks cannot load as it is becomes a checkpoint first, since those load on any layout. A
+    `source` other than the job's `working` directory is borrowed: read, and left as it is.
     """
-    history, peers, notify, source = job.history, checkpointer.peers, checkpointer.notify, directories.source
-    search = open_run(checkpointer.settings, history, peers, notify)
+    history, peers, notify = job.history, job.peers, job.notify
+    search = open_run(job.settings, history, peers, notify)
     # All must agree, and a machine with a run folder of its own may lack the record that names the source.
-    is_borrowed = any(peers.gather_json(source.path != directories.working.path))
+    is_borrowed = any(peers.gather_json(source.path != working.path))
     with ExitStack() as held:
         snapshot = None
         if is_readable := not is_borrowed or _borrow(source, peers, held):
@@ -54,24 +63,23 @@ def resume(
                 f"RAM holds step {snapshot.step} of another model for {history.folder}. Give that model, or use "
                 f"another --output-dir, or discard it with `plait checkpoint free {history.folder}`."
             )
-        if snapshot and not _has_newer_checkpoint(snapshot, search, peers):
-            cause = _why_not_loaded(snapshot, search, checkpointer, source if is_borrowed else None)
+        if snapshot and not _has_newer_checkpoint(snapshot, search):
+            cause = _why_not_loaded(snapshot, search, buffers, source if is_borrowed else None)
             if cause is None:
-                slot = snapshot.load(checkpointer.buffers), snapshot.slot_metadata
+                slot = snapshot.load(buffers), snapshot.slot_metadata
                 notify(f"loaded the snapshot of step {snapshot.step} from RAM")
                 if search.names_own:
                     notify(ROLLED_BACK_BEFORE)
                 return Start(search, snapshot.slot_metadata.trainer_state(), slot)
             notify(f"the snapshot of step {snapshot.step} {cause}, so it goes to disk first")
-            files, rotate = checkpointer.model_files, search.rollback is None
-            snapshot.persist(job.destination, peers, notify, files, history, rotate=rotate)
-            search = CheckpointSearch(checkpointer.settings, history, peers)
-    ema = torch.empty_like(checkpointer.buffers.master, device="cpu") if has_ema else None
-    trainer_state = checkpointer.resume(ema, search)
+            snapshot.persist(job.destination, peers, notify, model_files, history, remove_old=not search.rollback)
+            search = CheckpointSearch(job.settings, history, peers)
+    ema = torch.empty_like(buffers.master, device="cpu") if has_ema else None
+    trainer_state = restore(search, buffers.plan, Owned.of(buffers, ema), notify)
     step = trainer_state.step if trainer_state else 0
     if snapshot and trainer_state and step < snapshot.step and not search.rollback:
         # A newer checkpoint turned out to be damaged and is now set aside, so the snapshot is the newest after all.
-        return resume(job, directories, checkpointer, identity, has_ema)
+        return resume(job, working, source, buffers, identity, model_files, has_ema)
     if not is_readable and (history.reached or 0) > step and not search.rollback:
         notify(
             f"warning: the run had come as far as step {history.reached}, but another folder's job or its savers still "
@@ -86,7 +94,7 @@ def resume(
     return Start(search, trainer_state, ema=ema, saved_step=step if is_saved else None)
 
 
-def peek(search: CheckpointSearch) -> ResumePreview | None:
+def preview_start(search: CheckpointSearch) -> ResumePreview | None:
     """What `resume` would take, as far as one machine can tell before the job has ranks."""
     on_disk, history = preview_resume(search), search.history
     if search.rollback:
@@ -110,13 +118,13 @@ def _borrow(shm: ShmDirectory, peers: Group, held: ExitStack) -> bool:
     return True
 
 
-def _has_newer_checkpoint(snapshot: Snapshot, search: CheckpointSearch, peers: Group) -> bool:
+def _has_newer_checkpoint(snapshot: Snapshot, search: CheckpointSearch) -> bool:
     later = [step for step in search.usable(search.present) if step > snapshot.step]
-    return newest_step(search.settings, search.history.folder, peers, later) is not None
+    return newest_step(search.present.store, later, search.peers) is not None
 
 
 def _why_not_loaded(
-    snapshot: Snapshot, search: CheckpointSearch, checkpointer: Checkpointer, borrowed: ShmDirectory | None
+    snapshot: Snapshot, search: CheckpointSearch, buffers: FlatBuffers, borrowed: ShmDirectory | None
 ) -> str | None:
     if search.rollback:
         return "is not where the run goes on from"
@@ -124,7 +132,7 @@ def _why_not_loaded(
         return "may have diverged"  # To judge that takes the weights' magnitude, which only checkpoints record.
     if borrowed:
         return f"stays in {borrowed.path} for the folder that took it (see `plait checkpoint list`)"
-    return snapshot.misfit(checkpointer.buffers, checkpointer.peers)
+    return snapshot.misfit(buffers, search.peers)
 
 
 def _report_lost_steps(history: History, shm: ShmDirectory, resumed_step: int, peers: Group, notify: Notify) -> None:

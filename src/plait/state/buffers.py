@@ -37,10 +37,6 @@ class FlatBuffers:
         for it in self.map.param_ranges:
             part(self.parameters, it.flat).copy_(part(self.master, it.state))
 
-    @property
-    def nbytes(self) -> int:
-        return self.parameters.nbytes + self.gradients.nbytes + self.state.nbytes
-
 
 def part(buffer: Tensor, indices: range) -> Tensor:
     return buffer[..., indices.start : indices.stop]

@@ -26,8 +26,8 @@ class Owned:
         return self.frozen.dtype
 
     @classmethod
-    def of(cls, buffers: FlatBuffers) -> Self:
-        rows = dict(zip(STATE_ROWS, buffers.state, strict=True))
+    def of(cls, buffers: FlatBuffers, ema: Tensor | None = None) -> Self:
+        rows = dict(zip(STATE_ROWS, buffers.state, strict=True)) | ({} if ema is None else {"ema": ema})
         return cls(buffers.map.owned, rows, buffers.map.owned_frozen, buffers.parameters.detach())
 
 

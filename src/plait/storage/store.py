@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cache
 from io import FileIO
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 _WRITEBACK_BYTES = 8 << 20
 
@@ -219,6 +219,18 @@ class _LocalSink:
 def _advise(file: FileIO, advice: str) -> None:
     with suppress(OSError, AttributeError):  # Mere advice, which macOS does not take.
         os.posix_fadvise(file.fileno(), 0, 0, getattr(os, advice))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a small local file anew. After a crash or a power cut, it has either all its old or all its new bytes."""
+    draft = path.with_name(f".{path.name}.tmp")
+    with draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    sync_folder(path.parent)  # Or a power cut could bring back the old file, and lose what is added to the new one.
 
 
 def sync_folder(path: Path) -> None:

@@ -25,13 +25,14 @@ from plait.optim.adamw import Hyperparameters
 from plait.optim.learning_rate import rate_factor
 from plait.parallel.mesh import Mesh
 from plait.plan.advice import explaining_out_of_memory
+from plait.snapshot.manager import Saving
 from plait.train.evaluation import evaluate
 from plait.train.job import Job
 from plait.train.loader import Batch, DataLoader
 from plait.train.logger import Logger
 from plait.train.model_files import model_files
 from plait.train.self_checks import SelfChecks
-from plait.train.state import Saving, TrainState
+from plait.train.state import TrainState
 from plait.train.step import Outcome, ParameterGroups, train_step
 
 
@@ -48,11 +49,11 @@ def train(job_json: Any) -> None:
         if device.type == "cuda":
             taken = SelfChecks(mesh, logger.notice).of_run(job).taken()
             logger.event("fast_paths", paths=taken, text=" ".join(path for path in taken if taken[path]))
-        with model_files(job, mesh.control, logger.notice) as files:
-            module = train_module_for(job)(job, mesh, logger.notice)
-            plan = ShardPlan(module.specs, job.layout, job.bucket_size)
-            saving = Saving(config, config.output_dir, job.model.fingerprint, files, logger.saved)
-            state = TrainState(plan, job.dtype, mesh, saving, logger.notice, overlap=config.overlap)
+        files = model_files(job, mesh.control, logger.notice)
+        module = train_module_for(job)(job, mesh, logger.notice)
+        plan = ShardPlan(module.specs, job.layout, job.bucket_size)
+        saving = Saving(config, config.output_dir, job.model.fingerprint, files, logger.saved)
+        state = TrainState(plan, job.dtype, mesh, saving, logger.notice, overlap=config.overlap)
         try:
             resumed = state.restore(module.load_initial)
             state.bound = module.attach(state.reducer, resumed.extras if resumed else None)

@@ -3,14 +3,13 @@
 import glob
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from plait.checkpoint.coordination import all_or_fail, broadcast, elect_leader
+from plait.checkpoint.coordination import broadcast, elect_leader, joined_or_fail, own_or_fail
 from plait.checkpoint.format.blocks import FileReader, record_of_pieces
 from plait.checkpoint.format.description import read_description
 from plait.checkpoint.format.manifest import MANIFEST, Part
@@ -38,26 +37,16 @@ _NOTABLE_BYTES = 100e6  # More than a model's own files take, so perhaps the use
 _RESERVED = re.compile(rf"{MANIFEST}|{SOURCE_MAP}|source(/.*)?|({'|'.join(get_args(Part))})[^/]*\.safetensors.*")
 
 
-@contextmanager
-def model_files(job: Job, peers: Group, notify: Notify) -> Iterator[dict[str, Path]]:
+def model_files(job: Job, peers: Group, notify: Notify) -> dict[str, bytes]:
     """The small files that go into every checkpoint. A collective.
 
     Untrained tensors and large files are first stored beside the checkpoints, once for all of them.
     """
-    files, made = description_files(job.data.description), [b""]
-
-    def describe() -> None:
-        source, small_files = _map_source(job, notify)
-        made.append(source.encode())
-        files.update(small_files)
-
     with _explaining(f"cannot read the model in {job.model_folder}"):
-        all_or_fail(peers, lambda: None if peers.index else describe())
-    encoded = broadcast(peers, made[-1], 0)
-    _keep_untrained(job, SourceMap.among({SOURCE_MAP: encoded}), peers, notify)
-    with tempfile.TemporaryDirectory(prefix="plait-model-") as scratch:
-        Path(scratch, SOURCE_MAP).write_bytes(encoded)
-        yield files | {SOURCE_MAP: Path(scratch, SOURCE_MAP)}
+        source, small_files = own_or_fail(peers, lambda: (None, {}) if peers.index else _map_source(job, notify))
+    encoded = {SOURCE_MAP: broadcast(peers, source.encode() if source else b"", 0)}
+    _keep_untrained(job, SourceMap.among(encoded), peers, notify)
+    return read_description(description_files(job.data.description) | small_files) | encoded
 
 
 def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
@@ -141,8 +130,7 @@ def _keep_untrained(job: Job, source: SourceMap, peers: Group, notify: Notify) -
         return shared.keep_untrained(store, source.shared, partial(_from_source, job, source), [*_other_places(job)])
 
     with _explaining(f"cannot keep the model's untrained part in {store.location}"):
-        is_leader = elect_leader(store, peers)
-        kept = {name for names in all_or_fail(peers, lambda: keep() if is_leader else []) for name in names}
+        kept = joined_or_fail(peers, keep, only=elect_leader(store, peers))
     if lost := [name for name in source.shared if name not in kept]:
         notify(
             f"warning: no whole copy is left of {', '.join(lost)}, a part of the model that does not train; "

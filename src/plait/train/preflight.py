@@ -25,7 +25,7 @@ from plait.model.train_module import choose_module
 from plait.monitor.trackers import check_installed
 from plait.parallel.group import Group
 from plait.plan.advice import fit_to_memory
-from plait.snapshot.start import peek
+from plait.snapshot.start import preview_start
 from plait.train import run_folder
 from plait.train.job import Job, ModelIdentity
 
@@ -58,17 +58,8 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     else:
         data = prepare(config, folder, vocab_size, notify, commits)
     model = model.model_copy(update={"commits": commits})
-    return Job(
-        config=config,
-        layout=layout,
-        device=device,
-        model_folder=folder,
-        decoder_config=setup.decoder_config,
-        model=model,
-        data=data,
-        saved_files=described,
-        resumes_engine=bool(preview and not saved),
-    )
+    settled = dict(setup.model_copy(update={"config": config}))
+    return Job(**settled, model=model, data=data, saved_files=described, resumes_engine=bool(preview and not saved))
 
 
 def _choose_device(config: TrainConfig) -> Literal["cuda", "cpu"]:
@@ -119,7 +110,7 @@ def _find_state(config: TrainConfig, sees_all_machines: bool) -> ResumePreview |
     search = CheckpointSearch(config, History(config, config.output_dir, Group()), Group())
     if sees_all_machines:
         search.refuse_sharing()
-    preview = peek(search)
+    preview = preview_start(search)
     # Checkpoints that this folder has no record of are either this run's, restarted on a new machine, or another
     # run's. Only the settings tell which.
     before = preview.trainer.get("settings", {}) if preview and search.is_adopted and not search.names_present else {}

@@ -12,6 +12,7 @@ from plait.checkpoint.history.locations import LOCK_FILE
 from plait.errors import Notify, PlaitError
 from plait.host.waiting import to_stderr
 from plait.monitor.metrics import METRICS_FILE
+from plait.storage.store import replacing
 from plait.train.job import ModelIdentity
 from plait.train.lease import leased
 
@@ -62,12 +63,8 @@ def recorded_model(folder: Path) -> ModelIdentity | None:
 
 
 def record_model(folder: Path, model: ModelIdentity) -> None:
-    draft = folder / f".{_RUN_FILE}.tmp"
     try:
-        with draft.open("w") as file:
-            json.dump({"format": 1, "model": model.model_dump()}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder / _RUN_FILE)
+        with replacing(folder / _RUN_FILE) as file:
+            file.write(json.dumps({"format": 1, "model": model.model_dump()}).encode())
     except OSError as error:
         raise PlaitError(f"cannot write to {folder}: {error.strerror}; choose another --output-dir") from None

@@ -3,13 +3,11 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from plait.checkpoint.trainer_state import TrainerState
-from plait.config.snapshot import FlashSettings
 from plait.device.transfers import download
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_plan import ShardPlan
@@ -18,21 +16,11 @@ from plait.optim.adamw import AdamW
 from plait.optim.loss_scale import LossScale
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
-from plait.snapshot.manager import CheckpointManager
+from plait.snapshot.manager import CheckpointManager, Saving
 from plait.state.buffers import FlatBuffers
 from plait.state.module import BoundModule
 from plait.state.reducer import GradientReducer
 from plait.state.replicas import broadcast_owned
-
-
-class Saving(NamedTuple):
-    """Where and how a run saves."""
-
-    settings: FlashSettings
-    folder: Path
-    identity: str  # Of the model.
-    model_files: Mapping[str, Path]
-    on_saved: Callable[[int], None]
 
 
 class TrainState:
@@ -50,17 +38,10 @@ class TrainState:
     ) -> None:
         self.mesh, self.notify = mesh, notify
         self._saves_moments = not (saving and saving.settings.save_only_model)
-        self.checkpoints = None
-        if saving:
-            settings, folder, identity, model_files, on_saved = saving
-            self.checkpoints = CheckpointManager(
-                settings, folder, plan, dtype, mesh, model_files, notify, on_saved, identity
-            )
+        self.checkpoints = CheckpointManager(saving, plan, dtype, mesh, notify) if saving else None
         try:
             # After the manager has forked its saver, so that the fork shares none of this memory.
             self.buffers = FlatBuffers(plan, mesh.rank, dtype, mesh.device, shareable=saving is not None)
-            if self.checkpoints:
-                self.checkpoints.attach(self.buffers)
             self.timeline = Timeline(mesh.device)
             self.reducer = GradientReducer(self.buffers, mesh, self.timeline, enabled=overlap)
             self.adamw = AdamW(self.buffers)
@@ -75,7 +56,7 @@ class TrainState:
 
     def restore(self, load_initial: Callable[[FlatBuffers], None]) -> TrainerState | None:
         """Resume the newest whole state, or else have `load_initial` fill the owned masters and frozen weights."""
-        self.trainer_state = resumed = self.checkpoints.resume() if self.checkpoints else None
+        self.trainer_state = resumed = self.checkpoints.resume(self.buffers) if self.checkpoints else None
         if resumed is None:
             load_initial(self.buffers)
         else:

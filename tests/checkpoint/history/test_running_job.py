@@ -68,7 +68,7 @@ def test_a_folder_that_is_moved_while_its_job_starts_loses_nothing(run_in):
     run, moved, resume = kill_at(run_in("run", "--flash-steps 1"), 2), run_in("moved"), CheckpointManager.resume
     with (
         mock.patch.object(
-            CheckpointManager, "resume", lambda manager: (run.folder.rename(moved.folder), resume(manager))[1]
+            CheckpointManager, "resume", lambda *given: (run.folder.rename(moved.folder), resume(*given))[1]
         ),
         pytest.raises(PlaitError, match="moved while the job was starting"),
     ):

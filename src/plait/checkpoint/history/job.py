@@ -21,7 +21,7 @@ from plait.storage.store import LocalStore
 class JobHistory:
     def __init__(self, settings: SaveSettings, run_folder: Path, peers: Group, notify: Notify) -> None:
         """A collective."""
-        self._settings, self._peers, self._notify = settings, peers, notify
+        self._settings, self.peers, self.notify = settings, peers, notify
         with explaining_failures(folder := LocalStore(run_folder)):
             all_or_fail(peers, lambda: folder.make_folder(""))
             self._keeps_record = elect_leader(folder, peers)
@@ -60,15 +60,15 @@ class JobHistory:
         falls_short = step < (history.reached or 0) and (history.is_recorded or not resumed)
         history.begin_job(job, resumed, source=source, resume_from=search.request, kept=tuple(sorted(kept)))
         self._shm_name = shm
-        is_due = own_or_fail(self._peers, lambda: bool(rollback) or (self._is_outdated() and not falls_short))
-        all_or_fail(self._peers, self._write, only=is_due)
+        is_due = own_or_fail(self.peers, lambda: bool(rollback) or (self._is_outdated() and not falls_short))
+        all_or_fail(self.peers, self._write, only=is_due)
         with explaining_failures(store := search.present.store):
-            all_or_fail(self._peers, lambda: check_claim(store, history.lineage), only=self._peers.index == 0)
+            all_or_fail(self.peers, lambda: check_claim(store, history.lineage), only=self.peers.index == 0)
 
     def refuse_if_moved(self) -> None:
         """A collective. A starting job goes by the path, and would mistake a moved run for a new one."""
         folder = self.destination.folder
-        if any(self._peers.gather_json(folder.is_gone or folder.path != self.history.folder)):
+        if any(self.peers.gather_json(folder.is_gone or folder.path != self.history.folder)):
             raise PlaitError(
                 f"{self.history.folder} was moved while the job was starting; run the command again with its new path"
             )
@@ -99,7 +99,7 @@ class JobHistory:
             return False
         self.history.follow(self.settings, new)
         self._is_written = False
-        self._notify(f"the run's folder was moved from {old} to {new}, and the job follows it")
+        self.notify(f"the run's folder was moved from {old} to {new}, and the job follows it")
         return True
 
     def way_back(self) -> str:
@@ -135,7 +135,7 @@ class JobHistory:
         with self._writing():
             folder.make_again()
         self._is_written = False
-        self._notify(
+        self.notify(
             f"warning: {folder.path} was deleted or moved to another disk. The job makes it again and saves there, "
             "without its earlier checkpoints and metrics"
         )

@@ -32,7 +32,7 @@ from plait.checkpoint.trainer_state import TrainerState
 from plait.config.checkpoint import SaveSettings
 from plait.errors import PlaitError
 from plait.parallel.group import Group
-from plait.storage.store import sync_folder
+from plait.storage.store import replacing
 
 RECORD_FILE = "plait-lineage.json"
 _FORMAT = 1
@@ -147,13 +147,8 @@ class History:
         self.close()
         own = self.lineage.model_copy(update={"folder": FolderIdentity.of(folder)})
         rest = json.dumps({"format": _FORMAT, "area": area, "lineage": own.model_dump(mode="json")})
-        draft = folder / f".{RECORD_FILE}.tmp"
-        with draft.open("wb") as file:
+        with replacing(folder / RECORD_FILE) as file:
             file.write(_FIRST_LINE % (self.reached or 0) + rest[1:].encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder / RECORD_FILE)
-        sync_folder(folder)
         self._file = os.open(folder / RECORD_FILE, os.O_WRONLY)
 
     def advance(self, step: int) -> None:

@@ -46,13 +46,13 @@ class CheckpointSearch:
 
     def __init__(self, settings: SaveSettings, history: History, peers: Group, notify: Notify | None = None) -> None:
         """A collective."""
-        self.settings, self.history, self._peers, self._notify = settings, history, peers, notify
+        self.settings, self.history, self.peers, self._notify = settings, history, peers, notify
         named = canonical(settings.resume_from) if settings.resume_from else ""
         self._named_location: str = peers.gather_json(named)[0]
         store = self.open(settings.location(history.folder))
         with explaining_failures(store):
             self.present = CheckpointDir(
-                store, history.lineage.location, checkpoints_in(store, self.history, self._peers)
+                store, history.lineage.location, checkpoints_in(store, self.history, self.peers)
             )
         self.names_present = self._names(self.present)
         self.is_adopted = self._adopt()  # Whether an empty folder has taken up the run whose checkpoints are there.
@@ -111,7 +111,7 @@ class CheckpointSearch:
         """A collective. Stop a run that would save among another run's checkpoints."""
         place = self.present
         with explaining_failures(place.store):
-            folder = all_or_fail(self._peers, self._conflicting_run, only=self._peers.index == 0)[0]
+            folder = all_or_fail(self.peers, self._conflicting_run, only=self.peers.index == 0)[0]
         newest = place.newest
         ownership = self.ownership(place, newest) if newest else None
         in_the_way = (
@@ -229,7 +229,7 @@ class CheckpointSearch:
         if not is_same_run and not (is_empty and newest.written_for):
             return False
         in_sight = locate(other.folder, other.run) if other else not is_same_run and Path(path or "").exists()
-        if any(self._peers.gather_json(bool(in_sight))):
+        if any(self.peers.gather_json(bool(in_sight))):
             return False
         if other:
             history.adopt(other, newest.step, other.run if is_same_run else history.lineage.run)
@@ -240,7 +240,7 @@ class CheckpointSearch:
         return f"{self._named_location}/".startswith(f"{place.name}/")
 
     def _earlier_places(self) -> Iterator[CheckpointDir]:
-        peers, folder = self._peers, self.history.folder
+        peers, folder = self.peers, self.history.folder
         lists = all_or_fail(peers, lambda: [(it, canonical(it)) for it in earlier_locations(self.settings, folder)])
         # The first rank's list decides. A machine whose own list is as long uses that, since its paths may differ.
         mine = lists[peers.index] if len(lists[peers.index]) == len(lists[0]) else lists[0]
@@ -248,9 +248,7 @@ class CheckpointSearch:
             if name == self.present.name:
                 continue
             try:
-                yield CheckpointDir(
-                    store := self.open(location), name, checkpoints_in(store, self.history, self._peers)
-                )
+                yield CheckpointDir(store := self.open(location), name, checkpoints_in(store, self.history, self.peers))
             except PlaitError as error:
                 problem = f"cannot look for checkpoints in {location}, where this run saved before ({error})"
                 if not self.present.found:
@@ -266,7 +264,7 @@ class CheckpointSearch:
         name, last, newest = PurePath(location).name, mine.resume_from, self._newest()
         had_the_flag = newest is not None and newest.resume_from == location
         within = [place for place in self.places if self._names(place) and self._named_location != place.name]
-        named = checkpoint_at(lambda: self.open(location), self.history, self._peers)
+        named = checkpoint_at(lambda: self.open(location), self.history, self.peers)
         if named is None:
             self.request = last if last and last.name == name else None
             is_mistake = within and name.startswith(("checkpoint-", ABANDONED)) and not had_the_flag

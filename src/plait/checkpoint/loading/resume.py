@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from plait.checkpoint import commit
 from plait.checkpoint.catalog import ABANDONED, Catalog, Folder
@@ -22,7 +21,6 @@ from plait.errors import Damage, Notify, PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.parallel.group import Group
 from plait.state.owned import Owned
-from plait.storage.opening import open_store
 from plait.storage.store import Store
 
 _PROBE = ".plait-probe"
@@ -51,18 +49,10 @@ def open_run(settings: SaveSettings, history: History, peers: Group, notify: Not
     return CheckpointSearch(settings, history, peers) if changed else search
 
 
-def restore(
-    settings: SaveSettings,
-    run_folder: Path,
-    plan: ShardPlan,
-    owned: Owned,
-    peers: Group,
-    notify: Notify,
-    search: CheckpointSearch | None = None,
-) -> TrainerState | None:
+def restore(search: CheckpointSearch, plan: ShardPlan, owned: Owned, notify: Notify) -> TrainerState | None:
     """Fill `owned` from the rollback's checkpoint, or else the run's newest, or else --resume-from. A collective."""
+    settings, peers = search.settings, search.peers
     load = partial(load_state, plan=plan, owned=owned, peers=peers, notify=notify)
-    search = search or open_run(settings, History(settings, run_folder, peers), peers, notify)
     if search.rollback:
         try:
             return _roll_back(search, search.rollback, load, peers, notify)
@@ -84,13 +74,10 @@ def restore(
     )
 
 
-def newest_step(
-    settings: SaveSettings, run_folder: Path, peers: Group, among: Iterable[int] | None = None
-) -> int | None:
-    """The newest checkpoint whose files are all there. Their contents are not read. A collective."""
-    store = open_store(settings.location(run_folder), settings.save_timeout)
+def newest_step(store: Store, steps: Iterable[int], peers: Group) -> int | None:
+    """The newest of `steps` whose checkpoint has all its files. Their contents are not read. A collective."""
     with explaining_failures(store):
-        for step in _steps(store, peers) if among is None else among:
+        for step in sorted(steps, reverse=True):
             with suppress(Damage):
                 if gather_view(commit.find(store, step, peers), peers):
                     return step
