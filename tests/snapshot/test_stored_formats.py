@@ -6,15 +6,19 @@ of its own: see `values_at`.
 """
 
 import json
+import os
 import re
 import shutil
+import signal
 import socket
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
 from plait.cli.main import main
+from plait.errors import ProcessFailed
 from plait.layout.degrees import Layout
 from plait.layout.shard_plan import ShardPlan
 from plait.snapshot.shm_directory import ShmDirectory
@@ -132,3 +136,23 @@ def test_a_job_that_fails_right_after_resuming_saves_the_old_slot_in_the_emergen
     await_savers(run)
     assert steps_on_disk(run) == [2]
     assert_holds(run, 2)
+
+
+def die_while_migrating(folder, layout, module, name):
+    """Rank 1 is killed at its first call of that function."""
+    if torch.distributed.get_rank() == 1:
+        setattr(import_module(module), name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    Job(folder, layout)
+
+
+@pytest.mark.parametrize(
+    "place", [("plait.checkpoint.saving.save", "write_files"), ("plait.snapshot.start", "restore")], ids=str
+)
+def test_a_crash_while_it_goes_to_disk_loses_nothing(run, place):
+    layout = {"pp": 2, "sharding": 2}
+    install("format-1/pp2-sharding2", run)
+    with pytest.raises(ProcessFailed):
+        run_on_ranks(die_while_migrating, 4, str(run), layout, *place)
+    await_savers(run)
+    assert [step for step, _ in run_on_ranks(resume_and_finish, 4, str(run), layout)] == [2] * 4
+    assert_holds(run, 3)
