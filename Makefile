@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_VENVS ?= .venv-kernels/oldest .venv-kernels/newest
+# The tests start Python many times. Where this is set, as in many containers, each start compiles Plait again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-all test-kernels gpu-check demo
 
@@ -9,7 +11,7 @@ test: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-all: test
 	$(BIN)/pytest -m sweep

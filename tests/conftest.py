@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import secrets
@@ -19,11 +20,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Hundreds of ranks are forked from one server, so it imports for them what many would import for themselves.
 launcher.PRELOADED.extend(["pytest", "hypothesis", "torch._dynamo", "plait.model.hf.module", "tests.simulated_gpu"])
+# These folders hold the longest files. Started first, they leave the short ones to even out the workers at the end.
+LONGEST_FIRST = ["train", "launch", "test_examples.py", "model", "checkpoint", "snapshot", "storage", "verify", "plan"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"tests/{name}": place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get("/".join(item.nodeid.split("::")[0].split("/")[:2]), len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_token_cache(tmp_path_factory):
     os.environ["PLAIT_CACHE"] = str(tmp_path_factory.mktemp("token-cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cheap_collections():
+    """Engines and self-checks collect garbage, which would otherwise walk all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

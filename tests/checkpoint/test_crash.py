@@ -21,6 +21,7 @@ from plait.storage.store import LocalStore
 from tests.checkpoint.failing_store import FailingStore, PowerCut
 from tests.checkpoint.states import contents, flip, names, resumed_step, save, world
 from tests.ranks import run_on_ranks
+from tests.sweeps import sweep
 
 PARAMETERS = tuple(ParameterSpec(name, (TensorSpec(name, (9, 11)),)) for name in "ab")
 PLAN = ShardPlan(PARAMETERS, Layout())
@@ -181,7 +182,7 @@ def _fail_on_one_machine(top, fault):
     return outcomes
 
 
-@pytest.mark.parametrize("fault", ["error", "full"])
+@pytest.mark.parametrize("fault", ["error", sweep("full")])
 def test_all_ranks_learn_that_one_disk_failed(tmp_path, fault):
     first, second = run_on_ranks(_fail_on_one_machine, 2, str(tmp_path), fault)
     assert first == second

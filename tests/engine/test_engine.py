@@ -1,5 +1,4 @@
 import copy
-import gc
 import os
 import shutil
 import signal
@@ -21,14 +20,6 @@ from tests.train.reference import relative_error
 from tests.train.runs import make_model, read_tensors
 
 READS = ["reference", "data", "list", "keyword", "index", "state_dict", "deepcopy", "kept view", "compiled late"]
-
-
-@pytest.fixture(autouse=True)
-def cheap_collections():
-    """Closing an engine collects garbage, which would otherwise walk all that earlier tests have imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def saved(folder, step):

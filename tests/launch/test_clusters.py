@@ -17,6 +17,7 @@ import torch.distributed as dist
 from plait.cli.main import main
 from plait.launch.rendezvous import fresh_prefix_store
 from tests.ranks import run_on_ranks
+from tests.sweeps import sweep
 from tests.train.runs import Run, assert_bit_equal, make_model, random_rows, write_rows
 
 RECIPES = Path(__file__).parents[2] / "examples" / "clusters"
@@ -116,7 +117,7 @@ def await_steps(run, count, processes):
 
 
 @pytest.mark.timeout(3 * DEADLINE)
-@pytest.mark.parametrize("network", ["loopback", "namespaces"])
+@pytest.mark.parametrize("network", ["loopback", sweep("namespaces")])
 def test_torchrun_on_two_nodes_restarts_after_a_rank_is_killed(network, request, start, run, local, tmp_path):
     nodes, port = request.getfixturevalue(network), free_port()
     agents = [

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from plait.pipeline.schedules import Action, Op, ScheduleError, build_schedule
 from plait.pipeline.simulator import Costs, simulate
 from tests.pipeline.proof import check
+from tests.sweeps import sweep
 
 FAMILIES = ["interleaved", "zero-bubble"]  # "1f1b" is "interleaved" with one chunk per stage.
 SHAPES = [(1, 1)] + [(pp, vpp) for pp in range(2, 9) for vpp in range(1, 5)]
@@ -31,7 +32,7 @@ def move(actions, action, before):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("pp", range(1, 9))
+@pytest.mark.parametrize("pp", [1, 2, 3, 4, *map(sweep, range(5, 9))])
 def test_every_schedule_is_complete_and_free_of_deadlock(name, pp):
     for vpp in range(1, 5 if pp > 1 else 2):
         for micro_batches in range(1, 33):

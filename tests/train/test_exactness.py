@@ -33,7 +33,9 @@ def test_overlap_changes_nothing_however_early_or_late_collectives_act(new_run, 
         assert plain.metrics[-1]["eval_loss"] == overlapped.metrics[-1]["eval_loss"]
 
 
-@pytest.mark.parametrize("flags", ["--sharding 3 --precision bf16", "--tp 2 --pp 2", "--dp 2 --precision fp16"])
+@pytest.mark.parametrize(
+    "flags", ["--sharding 3 --precision bf16", "--tp 2 --pp 2 --micro-batch-size 3", "--dp 2 --precision fp16"]
+)
 def test_four_steps_and_four_more_are_eight(new_run, tmp_path, flags, capfd):
     model = make_model(tmp_path / "model", attention_dropout=0.1, num_hidden_layers=2)
     flags += " --max-steps 8 --shuffle --packing --lr-scheduler-type cosine --warmup-steps 2"
@@ -42,7 +44,10 @@ def test_four_steps_and_four_more_are_eight(new_run, tmp_path, flags, capfd):
     assert_bit_equal(new_run(flags, model).train(), resumed)
 
 
-@pytest.mark.parametrize("layout", ["--pp 2 --vpp 2 --sharding 3", "--tp 2 --sep 3", "--tp 4 --pp 2"])
+@pytest.mark.parametrize(
+    "layout",
+    ["--pp 2 --vpp 2 --sharding 3", "--tp 2 --sep 3 --micro-batch-size 3", "--tp 4 --pp 2 --micro-batch-size 3"],
+)
 def test_tied_weights_norms_and_shared_heads_stay_bit_equal(new_run, reference, layout):
     reference(3).assert_matches(new_run(layout).train("--max-steps 3", [hooks.check_that_copies_are_bit_equal]))
 

@@ -6,6 +6,7 @@ import torch
 from plait.hub.download import read_config
 from plait.ops import fp8
 from plait.ops.linear import ColumnLinear
+from tests.sweeps import sweep
 from tests.train.reference import relative_error
 from tests.train.runs import assert_bit_equal, make_model, read_tensors
 
@@ -117,7 +118,7 @@ def test_the_split_of_the_batch_hardly_changes_how_fp8_rounds(new_run):
     assert relative_error(*(first_gradient(run.state()) for run in runs)) < 2**-7
 
 
-@pytest.mark.parametrize("layout", [EVERY_CUT, KEEPING_CASTS])
+@pytest.mark.parametrize("layout", [KEEPING_CASTS, "--tp 2 --sep 2 --global-batch-size 2", sweep(EVERY_CUT)])
 def test_resume_overlap_and_recompute_change_no_bit_in_fp8(new_run, layout):
     flags = f"--max-steps 2 --precision fp8 {layout}"
     plain = new_run(flags).train("--no-overlap")
@@ -125,7 +126,7 @@ def test_resume_overlap_and_recompute_change_no_bit_in_fp8(new_run, layout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["--sharding 1", "--tp 2", pytest.param(EVERY_CUT, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("flags", ["--sharding 1", "--tp 2", sweep(EVERY_CUT)])
 def test_fp8_tracks_fp32_on_a_gpu(new_run, reference, flags, gpu, quick_start, no_fallback):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no fp8")

@@ -6,16 +6,13 @@ import torch
 from plait.optim.adamw import AdamW
 from plait.train.state import TrainState
 from tests.simulated_gpu.findings import forget_notes
+from tests.sweeps import sweep
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, OPTIMIZER, assert_bit_equal, make_model, random_rows, write_rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900), pytest.mark.usefixtures("quick_start", "no_fallback")]
 ROUNDING = {"bf16": 2**-8, "fp16": 2**-11}
 UNITS = {"loss": 1, "grad_norm": 5, "exp_avg": 10, "exp_avg_sq": 10, "update": 10}
-
-
-def sweep(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def test_each_axis_has_parity_in_fp32_and_resumes_the_one_before(new_run, tmp_path, rows):

@@ -7,6 +7,7 @@ import pytest
 from plait.config.data import DataSettings
 from plait.data.prepare import prepare
 from plait.layout.degrees import AXES
+from tests.sweeps import sweep
 from tests.train.reference import Reference, load, mean_loss
 from tests.train.runs import BATCH, OPTIMIZER, SEQ_LEN, VOCAB, make_model, random_rows, write_rows
 
@@ -38,21 +39,26 @@ def test_sixteen_ranks(new_run, reference):
     reference(2).assert_matches(new_run().train("--max-steps 2 --tp 2 --sep 2 --sharding 2 --pp 2 --vpp 2"))
 
 
+CONFIGS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 7},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
+    "qwen3": {"head_dim": 10},
+}
+
+
 @pytest.mark.parametrize(
-    ("family", "config"),
+    ("family", "tied"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True}),
-        ("mistral", {"sliding_window": 7}),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}),
-        ("qwen3", {"head_dim": 10}),
+        *[("llama", True), ("mistral", False), ("qwen2", True), ("qwen3", False)],
+        *[sweep("llama", False), sweep("mistral", True), sweep("qwen2", False), sweep("qwen3", True)],
     ],
 )
-@pytest.mark.parametrize("tied", [True, False])
-def test_each_family_and_its_checkpoint_reloads_with_no_odd_key(new_run, tmp_path, family, config, tied):
+def test_each_family_and_its_checkpoint_reloads_with_no_odd_key(new_run, tmp_path, family, tied):
     from transformers import AutoModelForCausalLM
 
     legs = ["--sharding 3 --micro-batch-size 2", "--tp 2 --pp 2" if tied else "--sep 2 --pp 2"]
-    run = check(new_run, tmp_path, legs, family=family, tie_word_embeddings=tied, **config)
+    run = check(new_run, tmp_path, legs, family=family, tie_word_embeddings=tied, **CONFIGS[family])
     model, info = AutoModelForCausalLM.from_pretrained(run.checkpoint, output_loading_info=True)
     assert not any(info.values())
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
@@ -69,7 +75,7 @@ def test_schedules_with_uneven_layers_and_fewer_micro_batches_than_stages(new_ru
     reference(10).assert_matches(train_in_legs(new_run(), legs, steps_each=2))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 2), (8, 1), (9, 3), (14, 2)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), (9, 3), sweep(8, 2), sweep(14, 2)])
 def test_heads_that_do_not_divide(new_run, tmp_path, heads, kv_heads):
     legs = [f"--{axis} {degree}" for axis in ("tp", "sep") for degree in (2, 3, 4)]
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "num_hidden_layers": 1}
@@ -128,7 +134,7 @@ def test_a_packed_document_gives_what_it_gives_alone(new_run, tmp_path, equal_le
 # same amount in any format. That fits within bf16's units, but not fp16's, where only the matrices' updates are held to
 # the limit. An epsilon of the gradients' size has no such flips, and allows a tight limit on every tensor.
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize(("eps", "update"), [(1e-6, 100), (1e-3, 20)])
+@pytest.mark.parametrize(("eps", "update"), [(1e-3, 20), sweep(1e-6, 100)])
 def test_half_precision_tracks_fp32_in_masters_and_moments(new_run, model, rows, monkeypatch, precision, eps, update):
     monkeypatch.setitem(OPTIMIZER, "eps", eps)
     run = train_in_legs(new_run(f"--precision {precision}"), ["--sharding 2", "--tp 2 --pp 2"], steps_each=2)

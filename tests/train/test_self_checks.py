@@ -17,6 +17,7 @@ from plait.errors import ProcessFailed
 from plait.monitor.metrics import read_events
 from plait.ops import fp8, matmuls
 from plait.train.self_checks import SelfChecks
+from tests.sweeps import sweep
 from tests.train.reference import Reference
 from tests.train.runs import BATCH, SEQ_LEN, Run, make_model, random_rows, write_rows
 
@@ -210,7 +211,7 @@ def plant_in_nccl_of_rank_1():
     [
         ("raises", "--tp 2 --sep 2"),
         ("is wrong", "--pp 2 --sharding 2"),
-        pytest.param("hangs", "--dp 2 --sharding 2 --ddp-timeout 40", marks=pytest.mark.sweep),
+        sweep("hangs", "--dp 2 --sharding 2 --ddp-timeout 40"),
     ],
 )
 def test_when_nccl_fails_on_one_rank_all_go_through_the_host(run, model, rows, monkeypatch, fault, flags):

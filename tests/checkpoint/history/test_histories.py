@@ -1,17 +1,15 @@
 """No history loses the newest good state, or takes another run's."""
 
-import gc
-
 import pytest
 
 from tests.checkpoint.history.histories import World
+from tests.sweeps import sweep
 
-SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(3, 100))]
+SEEDS = [*range(3), *map(sweep, range(3, 100))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_history(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(gc, "collect", lambda: 0)  # It would take most of the time.
+def test_a_random_history(tmp_path, seed):
     world = World(tmp_path, seed)
     try:
         world.play(30)

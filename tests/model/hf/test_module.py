@@ -236,6 +236,7 @@ def test_another_axis_is_refused_with_the_families_that_have_it(tmp_path, data, 
 
 
 @pytest.mark.hub
+@pytest.mark.sweep
 def test_distilgpt2_trains_as_in_transformers(tmp_path):
     from plait.hub.download import find_model
 
