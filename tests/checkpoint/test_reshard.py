@@ -74,7 +74,7 @@ def test_safetensors_reads_whole_tensors_under_their_names(tmp_path):
 @settings(max_examples=12)
 @given(st.lists(layouts().filter(lambda layout: layout.world_size <= 18), min_size=2, max_size=3), st.booleans())
 def test_a_chain_of_layouts_changes_no_bit(chain, tied):
-    plans = [make_plan(layout, layers=2, tied=tied, frozen=True) for layout in (*chain, chain[0])]
+    plans = [make_plan(layout, layers=2, tied=tied, frozen=True, experts=2) for layout in (*chain, chain[0])]
     values = truth(plans[0], 1)
     owned = {rank: put(blank(plans[0], rank, ema=True), values) for rank in range(chain[0].world_size)}
     with tempfile.TemporaryDirectory() as top, pytest.MonkeyPatch.context() as patch:

@@ -1,14 +1,16 @@
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from plait.layout.degrees import AXES, SHARD_AXES, Layout, overlap, split
-from plait.layout.shard_plan import ALIGNMENT, ShardPlan
+from plait.layout.degrees import AXES, REDUCE_AXES, Layout, overlap, split
+from plait.layout.shard_plan import ShardPlan
 from plait.layout.specs import ParameterSpec, TensorSpec
+from plait.layout.stage_buffer import ALIGNMENT
 from tests.layout.plans import indices, layouts, make_plan
 
 
@@ -25,6 +27,7 @@ def plans(draw):
         tied=draw(st.booleans()),
         frozen=draw(st.booleans()),
         bucket=draw(st.sampled_from([1, 700, 5000, 1 << 20])),
+        experts=draw(st.sampled_from([0, 2, 5])),
     )
 
 
@@ -63,6 +66,7 @@ def test_every_element_has_exactly_one_owner_who_holds_it_where_the_map_says(pla
             for extent in extents:
                 seen.append(buffer[extent.offset : extent.offset + extent.size])
                 assert torch.equal(seen[-1], tensors[extent.name].flatten()[indices(extent)])
+        assert all(a.offset + a.size <= b.offset for a, b in pairwise(shard_map.owned))
         assert sum(len(it.flat) for it in shard_map.owned_ranges) == sum(e.size for e in shard_map.owned)
         assert all(it.flat.start % ALIGNMENT == len(it.flat) % ALIGNMENT == 0 for it in shard_map.param_ranges)
     assert torch.equal(torch.cat(seen).sort().values, torch.cat([tensor.flatten() for tensor in tensors.values()]))
@@ -89,31 +93,59 @@ def test_replicas_pair_up_exactly_the_elements_that_two_ranks_of_a_replica_updat
 @settings(max_examples=60)
 @given(plans())
 def test_a_bucket_holds_whole_layers_or_a_part_of_one(plan):
-    unit = ALIGNMENT * plan.layout.size(*SHARD_AXES)
     for rank in range(plan.layout.world_size // plan.layout.dp):
         shard_map = plan.map(rank)
         buckets = [bucket.flat for bucket in shard_map.buckets]
         assert [0, *(it.stop for it in buckets)] == [*(it.start for it in buckets), shard_map.gradient_size]
-        assert all(len(it) % unit == 0 and 0 < len(it) <= max(unit, plan.bucket_size) for it in buckets)
+        for flat, _, group in shard_map.buckets:
+            unit = ALIGNMENT * plan.layout.size(*REDUCE_AXES[group][0])
+            assert len(flat) % unit == 0
+            assert 0 < len(flat) <= max(unit, plan.bucket_size)
         layers = [{it.spec.layer for it in shard_map.placements if overlap(it.flat, bucket)} for bucket in buckets]
         for layer in set().union(*layers) - {None}:
-            holding = [found for found in layers if layer in found]
-            assert len(holding) == 1 or all(found == {layer} for found in holding)
+            for group in REDUCE_AXES:
+                holding = [found for found, it in zip(layers, shard_map.buckets, strict=True) if it.group == group]
+                holding = [found for found in holding if layer in found]
+                assert len(holding) == 1 or all(found == {layer} for found in holding)
 
 
-def bucket_sizes(sizes, bucket_size, groups=()):
+def bucket_sizes(sizes, bucket_size):
     specs = [ParameterSpec(str(n), (TensorSpec(str(n), (size,)),), layer=n) for n, size in enumerate(sizes)]
-    specs[: len(groups)] = [replace(spec, group=group) for spec, group in zip(specs, groups, strict=False)]
-    return [(len(it.flat), it.group) for it in ShardPlan(tuple(specs), Layout(), bucket_size).map(0).buckets]
+    return [len(it.flat) for it in ShardPlan(tuple(specs), Layout(), bucket_size).map(0).buckets]
 
 
 def test_small_layers_share_a_bucket_and_a_large_one_is_cut_evenly():
-    sizes = [size for size, _ in bucket_sizes([256] * 5 + [1280, 64], 1024)]
-    assert sizes == [1024, 256, 640, 640, 64]
+    assert bucket_sizes([256] * 5 + [1280, 64], 1024) == [1024, 256, 640, 640, 64]
 
 
-def test_a_bucket_never_mixes_groups():
-    assert bucket_sizes([64] * 4, 1024, ["data", "other"]) == [(64, "data"), (64, "other"), (128, "data")]
+@settings(max_examples=40)
+@given(plans())
+def test_the_ranks_that_reduce_a_bucket_together_hold_the_same_elements_in_it(plan):
+    tensors, layout, held = numbered(plan), plan.layout, defaultdict(list)
+    for rank in range(layout.world_size):
+        shard_map = plan.map(rank)
+        flat = filled(shard_map, tensors)[0]
+        for group, (shard_axes, replica_axis) in REDUCE_AXES.items():
+            buckets = [flat[it.flat.start : it.flat.stop].tolist() for it in shard_map.buckets if it.group == group]
+            held[group, layout.group(rank, *shard_axes, replica_axis)].append(buckets)
+    assert all(buckets == first for first, *others in held.values() for buckets in others)
+
+
+def test_an_ep_rank_holds_its_share_of_the_experts_in_order():
+    plan = make_plan(Layout(dp=2, sharding=2, ep=4), layers=1, experts=3)
+    downs = [next(it for it in plan.map(rank).placements if it.spec.name == "0.down") for rank in range(4)]
+    assert [it.shape for it in downs] == [(0, 24, 7), (1, 24, 7), (1, 24, 7), (1, 24, 7)]
+    assert [piece.tensor.name for it in downs for piece in it.pieces] == [f"0.experts.{n}.down" for n in range(3)]
+
+
+@given(layouts(6), st.randoms())
+def test_the_expert_axes_arrange_a_stages_data_ranks_again(layout, random):
+    rank, axes = random.randrange(layout.world_size), ("ep", "expert_shard", "expert_dp")
+    ranks = layout.group(rank, "sep", "sharding", "dp")
+    assert layout.group(rank, *axes) == ranks
+    assert len(layout.group(rank, "ep")) == layout.ep
+    assert len({tuple(layout.index(peer, axis) for axis in axes) for peer in ranks}) == len(ranks)
+    assert all(layout.group(rank, axis)[layout.index(rank, axis)] == rank for axis in axes)
 
 
 def test_extents_pack_alike_only_with_the_same_elements_in_the_same_order():
@@ -148,7 +180,7 @@ def test_a_finer_split_refines_a_coarser_one(total, coarse, fine):
 
 
 def test_a_plan_travels_as_json():
-    plan, adapter = make_plan(Layout(pp=2, tp=2)), TypeAdapter(ShardPlan)
+    plan, adapter = make_plan(Layout(pp=2, tp=2, dp=2, ep=2), experts=3), TypeAdapter(ShardPlan)
     assert plan.map(3) == adapter.validate_json(adapter.dump_json(plan)).map(3)
 
 

@@ -20,4 +20,7 @@ def test_the_norm_of_a_large_gradient_keeps_its_digits():
 @pytest.mark.parametrize("shards", [1, 2, 8])
 def test_the_buffers_take_2_plus_4_plus_12_over_s_bytes_a_parameter(shards):
     plan = ShardPlan((ParameterSpec("w", (TensorSpec("w", (512, 512)),)),), Layout(sharding=shards))
-    assert FlatBuffers(plan, 0, torch.bfloat16, torch.device("cpu")).nbytes == 512 * 512 * (2 + 4 + 12 / shards)
+    buffers = FlatBuffers(plan, 0, torch.bfloat16, torch.device("cpu"))
+    assert buffers.parameters.nbytes + buffers.gradients.nbytes + buffers.state.nbytes == 512 * 512 * (
+        2 + 4 + 12 / shards
+    )

@@ -1,5 +1,6 @@
 """Every setting of `plait train`."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -62,6 +63,8 @@ class LayoutSettings(Settings):
     """Tensor-parallel ranks, which divide each matrix."""
     sep: PositiveInt | None = None
     """Ulysses sequence-parallel ranks, which divide each sequence and the optimizer state."""
+    ep: PositiveInt = 1
+    """Expert-parallel ranks, which divide the experts. They are taken from dp x sharding x sep, and add no ranks."""
     vpp: PositiveInt = 1
     """Chunks of layers per pipeline stage."""
     schedule: ScheduleName | None = None
@@ -78,7 +81,14 @@ class LayoutSettings(Settings):
     def layout(self, available: int) -> Layout:
         """The degrees given; with none, sharding over the `available` ranks."""
         given = {str(axis): degree for axis in AXES if (degree := getattr(self, axis))} or {"sharding": available}
-        return Layout(**given, vpp=self.vpp if given.get("pp", 1) > 1 else 1)
+        layout = Layout(**given, vpp=self.vpp if given.get("pp", 1) > 1 else 1, ep=self.ep)
+        if layout.expert_ranks % layout.ep:
+            raise PlaitError(
+                f"--ep {layout.ep} adds no ranks, so it must divide dp x sharding x sep, which is "
+                f"{layout.expert_ranks}; use --ep {math.gcd(layout.ep, layout.expert_ranks)}, or give more ranks, as "
+                f"with --sharding {layout.sharding * layout.ep // math.gcd(layout.ep, layout.expert_ranks)}"
+            )
+        return layout
 
     @property
     def schedule_name(self) -> ScheduleName:

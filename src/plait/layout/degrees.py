@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise, product
 from typing import Literal
 
@@ -10,10 +11,17 @@ Axis = Literal["tp", "sep", "sharding", "pp", "dp"]
 AXES: tuple[Axis, ...] = ("tp", "sep", "sharding", "pp", "dp")
 # The ranks that hold the same weights and divide their optimizer state.
 SHARD_AXES: tuple[Axis, ...] = ("sep", "sharding")
-# Who sums a bucket's gradients. "data": a reduce-scatter over SHARD_AXES, then an all-reduce over dp.
-ReduceGroup = Literal["data"]
 # The ranks that divide the batch.
 DATA_AXES: tuple[Axis, ...] = ("sharding", "dp")
+# Expert parallelism adds no ranks. It arranges a stage's sep x sharding x dp ranks a second time, on three other axes:
+# the ranks that divide the experts, those that divide one expert's optimizer state, and those that replicate it.
+AnyAxis = Axis | Literal["ep", "expert_shard", "expert_dp"]
+# Who sums a bucket's gradients: a reduce-scatter over the first axes, then an all-reduce over the second.
+ReduceGroup = Literal["data", "expert"]
+REDUCE_AXES: dict[ReduceGroup, tuple[tuple[AnyAxis, ...], AnyAxis]] = {
+    "data": (SHARD_AXES, "dp"),
+    "expert": (("expert_shard",), "expert_dp"),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Layout:
     tp: int = 1
     sep: int = 1
     vpp: int = 1
+    ep: int = 1  # It must divide `expert_ranks`.
 
     @property
     def world_size(self) -> int:
@@ -34,25 +43,34 @@ class Layout:
         """How many runs of layers the model is cut into. Chunk c lives on stage c % pp."""
         return self.pp * self.vpp
 
-    def size(self, *axes: Axis) -> int:
-        return math.prod(getattr(self, axis) for axis in axes)
+    @property
+    def expert_ranks(self) -> int:
+        """The ranks that ep is taken from: those of a stage that hold the same weights and see different tokens."""
+        return self.size("dp", *SHARD_AXES)
+
+    def size(self, *axes: AnyAxis) -> int:
+        return math.prod(size for _, size in self.digits(*axes))
 
     def stride(self, axis: Axis) -> int:
         """How many ranks apart neighbours along `axis` are."""
         return self.size(*AXES[: AXES.index(axis)])
 
-    def index(self, rank: int, *axes: Axis) -> int:
+    def digits(self, *axes: AnyAxis) -> tuple[tuple[int, int], ...]:
+        """A rank's number has mixed radix. These are the stride and the radix of the digits of `axes`, lowest first."""
+        return _digits(self, axes)
+
+    def index(self, rank: int, *axes: AnyAxis) -> int:
         """The place of `rank` in its group along `axes`."""
         place = 0
-        for axis in reversed(AXES):
-            if axis in axes:
-                place = place * self.size(axis) + rank // self.stride(axis) % self.size(axis)
+        for stride, size in reversed(self.digits(*axes)):
+            place = place * size + rank // stride % size
         return place
 
-    def group(self, rank: int, *axes: Axis) -> tuple[int, ...]:
+    def group(self, rank: int, *axes: AnyAxis) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `axes`, in rising order."""
-        first = self.move(rank, **{str(axis): 0 for axis in axes})
-        steps = [range(0, self.size(axis) * self.stride(axis), self.stride(axis)) for axis in axes]
+        digits = self.digits(*axes)
+        first = rank - sum(rank // stride % size * stride for stride, size in digits)
+        steps = [range(0, size * stride, stride) for stride, size in digits]
         return tuple(sorted(first + sum(offsets) for offsets in product(*steps)))
 
     def move(self, rank: int, **places: int) -> int:
@@ -62,6 +80,23 @@ class Layout:
 
     def flags(self) -> str:
         return " ".join(f"--{name} {degree}" for name, degree in vars(self).items() if degree > 1)
+
+
+@lru_cache(4096)
+def _digits(layout: Layout, axes: tuple[AnyAxis, ...]) -> tuple[tuple[int, int], ...]:
+    digits: dict[AnyAxis, list[tuple[int, int]]] = {}
+    stride = 1
+    for axis in AXES:
+        digits[axis] = [(stride, getattr(layout, axis))]
+        stride *= getattr(layout, axis)
+    # ep takes what it can from the shard ranks, which lie close together, and the rest from dp.
+    shards, dp_stride = layout.sep * layout.sharding, stride // layout.dp
+    near = math.gcd(layout.ep, shards)
+    far = layout.ep // near
+    digits["ep"] = [(layout.tp, near), (dp_stride, far)]
+    digits["expert_shard"] = [(layout.tp * near, shards // near)]
+    digits["expert_dp"] = [(dp_stride * far, layout.dp // far)]
+    return tuple(sorted(digit for axis in axes for digit in digits[axis] if digit[1] > 1))
 
 
 def split(total: int, parts: int) -> list[range]:

@@ -1,7 +1,8 @@
 """One rank's shard map: what lies where in its three flat buffers.
 
 The parameter and gradient buffers share their offsets, called *flat* here. Each bucket of them is cut evenly over the
-sep x sharding ranks, and a rank's shards lie back to back in each row of its state buffer (ZeRO stage 1).
+ranks that shard it (sep x sharding, or fewer for experts), and a rank's shards lie back to back in each row of its
+state buffer (ZeRO stage 1).
 """
 
 from collections.abc import Iterator
@@ -140,6 +141,8 @@ class ShardMap:
     parameter_size: int  # Frozen parameters lie last, past the end of the gradient buffer.
     gradient_size: int
     state_size: int
+    state_ranges: dict[ReduceGroup, range]
+    """The part of a state row that holds the shards of each group's buckets."""
     param_ranges: tuple[ParamRange, ...]
     """All that this rank updates, alignment padding included."""
     owned_ranges: tuple[ParamRange, ...]

@@ -1,9 +1,10 @@
 """A model's parameters as the shard map needs to know them."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from plait.layout.degrees import ReduceGroup
+EXPERT = "{expert}"  # Stands for an expert's number in the name of a tensor.
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class TensorSpec:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def of_expert(self, number: int) -> "TensorSpec":
+        return TensorSpec(self.name.replace(EXPERT, str(number)), self.shape, self.dim, self.windows)
+
     def local_shape(self, tp_index: int) -> tuple[int, ...]:
         if not self.windows:
             return self.shape
@@ -39,15 +43,35 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class ParameterSpec:
-    """What the model computes with: one tensor, or several stacked along dimension 0 (fused QKV, gate and up)."""
+    """What the model computes with: one tensor, or several stacked along dimension 0 (fused QKV, gate and up).
+
+    With `experts`, the `tensors` describe one expert, and have EXPERT in their names. The parameter then has a further
+    first dimension, over the experts that a rank holds.
+    """
 
     name: str
     tensors: tuple[TensorSpec, ...]
     chunks: tuple[int, ...] = (0,)  # The pipeline chunk of each use, so a tied embedding has two.
     frozen: bool = False
     layer: int | None = None  # The number of its block. None for the embedding, the final norm and the head.
-    group: ReduceGroup = "data"
+    experts: int = 0
 
-    def local_shape(self, tp_index: int) -> tuple[int, ...]:
+    @property
+    def numel(self) -> int:
+        return max(1, self.experts) * sum(tensor.numel for tensor in self.tensors)
+
+    def whole_tensors(self, experts: range | None = None) -> Iterator[TensorSpec]:
+        """Its tensors by their real names, in order: those of all its experts, or of the given ones."""
+        if not self.experts:
+            return iter(self.tensors)
+        numbers = range(self.experts) if experts is None else experts
+        return (tensor.of_expert(number) for number in numbers for tensor in self.tensors)
+
+    def local_shape(self, tp_index: int, experts: range | None = None) -> tuple[int, ...]:
         first, *others = (tensor.local_shape(tp_index) for tensor in self.tensors)
-        return (first[0] + sum(shape[0] for shape in others), *first[1:]) if others else first
+        fused = (first[0] + sum(shape[0] for shape in others), *first[1:]) if others else first
+        return (self.experts if experts is None else len(experts), *fused) if self.experts else fused
+
+
+def tensors_of(parameters: Iterable[ParameterSpec]) -> dict[str, TensorSpec]:
+    return {tensor.name: tensor for parameter in parameters for tensor in parameter.whole_tensors()}

@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+from torch import Tensor
+
 from plait.layout.alignment import token_multiple
 from plait.layout.degrees import Layout
 from plait.layout.specs import ParameterSpec
 from plait.model.config import Config
 from plait.model.parts import Attention, Layer, Norm, Rotary
-from plait.model.parts.part import Parameter, Part, Sizes, full_name
+from plait.model.parts.part import Buffer, Parameter, Part, Sizes, full_name
 from plait.model.parts.vocabulary import Embedding, Head
 from plait.ops.widths import Widths
 
@@ -69,8 +72,25 @@ class Architecture:
         return {
             full_name(tensor.name, layer): parameter.constant
             for parameter, layer, _ in self._parameters(1, [range(len(self.layers))])
-            for tensor in parameter.tensors
             if parameter.constant is not None
+            for tensor in ParameterSpec(parameter.name, parameter.tensors, experts=parameter.experts).whole_tensors()
+        }
+
+    @cached_property
+    def buffers(self) -> dict[str, Buffer]:
+        """Those of all layers, by their full names."""
+        parts = ((part, number) for number, layer in enumerate(self.layers) for part in layer.parts)
+        return {full_name(buffer.name, number): buffer for part, number in parts for buffer in part.buffers()}
+
+    @cached_property
+    def experts(self) -> int:
+        """The most that a layer has."""
+        return max(parameter.experts for part in self.parts for parameter in part.parameters(1))
+
+    def initial_buffers(self, device: torch.device) -> dict[str, Tensor]:
+        return {
+            name: torch.full(it.shape, it.initial, dtype=torch.float32, device=device)
+            for name, it in self.buffers.items()
         }
 
     def parameter_specs(self, tp: int = 1, chunk_layers: Sequence[range] = ()) -> tuple[ParameterSpec, ...]:
@@ -79,7 +99,7 @@ class Architecture:
             name = full_name(parameter.name, layer)
             tensors = tuple(replace(tensor, name=full_name(tensor.name, layer)) for tensor in parameter.tensors)
             earlier = specs[name].chunks if name in specs else ()  # A tied weight comes twice.
-            specs[name] = ParameterSpec(name, tensors, (*earlier, chunk), layer=layer)
+            specs[name] = ParameterSpec(name, tensors, (*earlier, chunk), layer=layer, experts=parameter.experts)
         return tuple(specs.values())
 
     def _parameters(self, tp: int, chunk_layers: Sequence[range]) -> Iterator[tuple[Parameter, int | None, int]]:
@@ -105,7 +125,8 @@ class Architecture:
         (seq_len, sequences), fp8 = size, precision == "fp8"
         tokens = seq_len * sequences + -(seq_len * sequences) % token_multiple(layout, device, fp8)
         place = layout.tp, layout.sep, layout.index(rank, "tp"), layout.index(rank, "sep")
-        return Sizes(*place, seq_len, tokens, self.head.hidden, 4 if precision == "fp32" else 2, device, fp8)
+        itemsize, experts = 4 if precision == "fp32" else 2, (layout.ep, layout.index(rank, "ep"))
+        return Sizes(*place, seq_len, tokens, self.head.hidden, itemsize, device, fp8, *experts)
 
     def widths(self, sizes: Sizes) -> Widths:
         return Widths.union(self.head.widths(sizes), *(part.widths(sizes) for part in self.parts))

@@ -36,6 +36,7 @@ class Decoder:
         seed: int,
         recompute: bool,
         fp8: bool = False,
+        buffers: Mapping[str, Tensor] | None = None,
     ) -> None:
         self._chunk_layers, self._tp, self._recompute, self._fp8 = chunk_layers, mesh.tp, recompute, fp8
         self.hidden_size = model.head.hidden
@@ -44,7 +45,8 @@ class Decoder:
         self._comm_stream = CommStream(mesh.device)
         self._matmuls = Matmuls(), Matmuls()  # For all layers but the model's last, and for that one.
         self._last_layer = len(model.layers) - 1
-        scope = Scope(mesh, weights, model.rotaries, seq_len, seed)
+        buffers = model.initial_buffers(mesh.device) if buffers is None else buffers
+        scope = Scope(mesh, weights, model.rotaries, seq_len, seed, buffers=buffers)
         mine = (layer for layers in chunk_layers[mesh.pp.index :: mesh.pp.size] for layer in layers)
         self._layers = {layer: model.layers[layer].build(replace(scope, layer=layer)) for layer in mine}
         if mesh.pp.index == 0:

@@ -1,6 +1,5 @@
 """Plait's own decoder as a train module."""
 
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -11,12 +10,14 @@ from torch import Tensor
 
 from plait.checkpoint.format.regions import Region
 from plait.checkpoint.format.source_map import Shapes
-from plait.checkpoint.hf.pretrained import are_different, check_model, load_model
+from plait.checkpoint.hf.pretrained import are_different, check_model, load_model, stored_tensors
 from plait.checkpoint.hf.source_tensors import Traced
+from plait.checkpoint.loading.read import read_range
 from plait.data.batch import MicroBatch, MicroBatches
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
+from plait.layout.specs import TensorSpec, tensors_of
 from plait.model import scratch, stages
 from plait.model.architecture import Architecture
 from plait.model.cuda_graph_checks import graph_check
@@ -42,7 +43,8 @@ class DecoderModule:
         self._model = model = setup.architecture()
         self._chunk_layers = stages.assign_layers(model, layout, config.seq_len, config.pp_split)
         self.specs = model.parameter_specs(layout.tp, self._chunk_layers)
-        self.no_decay = {spec.name for spec in self.specs if spec.tensors[0].name in model.constants}
+        self.no_decay = {spec.name for spec in self.specs if next(spec.whole_tensors()).name in model.constants}
+        self.buffers = model.initial_buffers(mesh.device)
         self.flops_per_token = model.training_flops(config.seq_len)
         self._schedule = cache(partial(build_schedule, config.schedule_name, layout.pp, layout.vpp))
 
@@ -52,7 +54,7 @@ class DecoderModule:
         stages.check_layout(model, setup.layout)
         specs = model.parameter_specs(1, stages.assign_layers(model, setup.layout, config.seq_len, config.pp_split))
         if has_weights:
-            tensors = {tensor.name: tensor for spec in specs for tensor in spec.tensors}
+            tensors = tensors_of(specs) | _buffer_specs(model)
             check_model(folder, tensors, partial(_is_beside_decoder, read_config(folder), len(model.layers)))
             if model.head.tied and are_different(folder, HEAD, EMBEDDING):
                 raise PlaitError(
@@ -69,11 +71,10 @@ class DecoderModule:
     @staticmethod
     def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
         model, stored = setup.architecture(), stored or {}
-        specs = model.parameter_specs()
-        own = {tensor.name: tensor for spec in specs for tensor in spec.tensors}
+        own = tensors_of(model.parameter_specs()) | _buffer_specs(model)
         taken = {HEAD: own[EMBEDDING]} | own
         regions = {key: (Region.whole(taken[key].name, taken[key].numel),) if key in taken else () for key in stored}
-        return Traced(stored, regions, {name: tensor.shape for name, tensor in own.items()})
+        return Traced(stored, regions, {name: tensor.shape for name, tensor in own.items()}, buffers=model.buffers)
 
     @staticmethod
     def self_checks(setup: Setup, rank: int, device: torch.device) -> Iterator[Iterable[Check]]:
@@ -87,10 +88,16 @@ class DecoderModule:
             scratch.initialise(self._model, buffers, seed=self._setup.config.seed)
         else:
             load_model(self._setup.model_folder, buffers)
+            if self.buffers:
+                reader, stored = stored_tensors(self._setup.model_folder)
+                for name, it in self.buffers.items():
+                    it.view(-1).copy_(read_range(reader, stored[name], 0, it.numel()))
 
     def attach(self, reducer: GradientReducer, extras: Mapping[str, Tensor] | None) -> None:
         setup, config = self._setup, self._setup.config
         self._reducer = reducer
+        for name, buffer in self.buffers.items() if extras is not None else ():
+            buffer.copy_(extras[name])
         self._decoder = Decoder(
             self._model,
             self._chunk_layers,
@@ -100,6 +107,7 @@ class DecoderModule:
             seed=config.seed,
             recompute=config.recompute,
             fp8=setup.precision == "fp8",
+            buffers=self.buffers,
         )
         has_graphs = uses_cuda_graphs(setup, self._model, self._mesh.device)
         self._graphs = cuda_graphs.GraphExecutor(self._decoder, reducer, *setup.size) if has_graphs else None
@@ -118,13 +126,16 @@ class DecoderModule:
 
 
 def uses_cuda_graphs(setup: Setup, model: Architecture, device: torch.device) -> bool:
-    specs = model.parameter_specs()
-    gradient_bytes = 4 * sum(math.prod(spec.local_shape(0)) for spec in specs)
+    gradient_bytes = 4 * sum(spec.numel for spec in model.parameter_specs())
     return (
         setup.config.cuda_graphs
         and stages.suits_cuda_graphs(model, setup.layout, *setup.size, gradient_bytes)
         and all(cuda_graphs.can_capture(device, setup.dtype, part.dim) for part in model.attentions)
     )
+
+
+def _buffer_specs(model: Architecture) -> dict[str, TensorSpec]:
+    return {name: TensorSpec(name, buffer.shape) for name, buffer in model.buffers.items()}
 
 
 def _op_checks(setup: Setup, model: Architecture, rank: int, device: torch.device) -> Iterator[Check]:

@@ -20,7 +20,7 @@ _GRADIENT_BYTES_WORTH_EXPOSING = 2 << 30
 def suits_cuda_graphs(model: Architecture, layout: Layout, seq_len: int, sequences: int, gradient_bytes: int) -> bool:
     """Whether CUDA graphs would gain, and a micro-batch needs no collective, no seeding and no loop over documents."""
     return (
-        layout.size("pp", "tp", "sep") == 1
+        layout.size("pp", "tp", "sep") * layout.ep == 1
         and all(suits_flash(part.dim) and not part.dropout for part in model.attentions)
         and 3 * model.layer_flops(seq_len) * seq_len * sequences < _FLOPS_THAT_HIDE_LAUNCHES
         and (layout.world_size == 1 or gradient_bytes <= _GRADIENT_BYTES_WORTH_EXPOSING)
@@ -66,6 +66,8 @@ def _objection(model: Architecture, layout: Layout) -> str | None:
     """Nothing has to divide. Every chunk just needs a layer, and every rank a share of each part."""
     if layout.chunks > len(model.layers):
         return f"pp x vpp is {layout.chunks} chunks, but the model has only {len(model.layers)} layers"
+    if layout.ep > 1 and not model.experts:
+        return f"ep is {layout.ep}, but the model has no experts"
     return next(filter(None, (part.objection(layout) for part in model.parts)), None)
 
 
@@ -75,9 +77,9 @@ def _nearest(model: Architecture, layout: Layout) -> list[str]:
     def divisors(degree: int) -> list[int]:
         return [part for part in range(degree, 0, -1) if degree % part == 0]
 
-    ranks = layout.world_size // layout.dp
+    ranks, ep = layout.world_size // layout.dp, layout.ep if model.experts else 1
     candidates = [
-        replace(layout, pp=pp, tp=tp, sep=sep, sharding=ranks // (pp * tp * sep), vpp=vpp if pp > 1 else 1)
+        replace(layout, pp=pp, tp=tp, sep=sep, sharding=ranks // (pp * tp * sep), vpp=vpp if pp > 1 else 1, ep=ep)
         for pp in divisors(layout.pp)
         for tp in divisors(layout.tp)
         for sep in divisors(layout.sep)

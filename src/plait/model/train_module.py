@@ -67,7 +67,7 @@ def choose_module(setup: Setup, has_weights: bool, notify: Notify) -> tuple[Setu
     That is the decoder, if it has the family and can honour the config and the files. Otherwise it is transformers'
     own class, which has only the data axes and no fp8.
     """
-    stored, refusal = read_config(setup.model_folder), None
+    stored, refusal, layout = read_config(setup.model_folder), None, setup.layout
     if stored["model_type"] in FAMILIES:
         try:
             chosen = setup.model_copy(update={"decoder_config": resolve_config(stored)})
@@ -75,10 +75,12 @@ def choose_module(setup: Setup, has_weights: bool, notify: Notify) -> tuple[Setu
         except PlaitError as error:
             if stored["model_type"] in NO_FALLBACK:
                 raise
-            if setup.layout.size("pp", "tp", "sep") > 1 or setup.precision == "fp8":
+            if layout.size("pp", "tp", "sep") * layout.ep > 1 or setup.precision == "fp8":
                 remedy = "With only --dp and --sharding, and not in fp8, transformers' own class may train it"
                 raise PlaitError(f"{error}. {remedy}") from None
             refusal = error
+    if layout.ep > 1:
+        raise PlaitError(f"--ep is for Plait's own families; a {stored['model_type']} model takes --dp and --sharding")
     vocab_size = train_module_for(setup).check(setup, has_weights, notify)
     if refusal:
         notify(f"transformers' own class trains this model, on dp and sharding alone, since {refusal}")

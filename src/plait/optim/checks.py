@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait.device.comparison import Comparison, normal
 from plait.device.self_check import Check
-from plait.layout.shard_plan import ALIGNMENT
+from plait.layout.stage_buffer import ALIGNMENT
 from plait.optim.adamw import Hyperparameters, Operands, fused_adamw
 
 _MOST_ELEMENTS = 1 << 22  # Thousands of the kernel's blocks, so more would show nothing new.

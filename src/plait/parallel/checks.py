@@ -51,10 +51,11 @@ def _trial(mesh: Mesh) -> Iterator[Comparison]:
     trials: list[tuple[Group, Callable[[Group, torch.device], Iterator[tuple[Tensor, Tensor]]]]] = [
         (mesh.world, _all_reduce),  # First: NCCL sets a group up in its first call, which must involve every member.
         (mesh.world, _exchange),
-        (mesh.dp, _all_reduce),
-        (mesh.shard, _scatter_and_gather),
+        *((dp, _all_reduce) for dp in dict.fromkeys(dp for _, dp in mesh.reducers.values())),
+        *((shard, _scatter_and_gather) for shard in dict.fromkeys(shard for shard, _ in mesh.reducers.values())),
         (mesh.tp, _scatter_and_gather),
         (mesh.sep, _all_to_all),
+        (mesh.ep, _all_to_all),
         (mesh.pp, lambda group, device: _send_along(group, device, min(mesh.layout.chunks - 1, group.size))),
     ]
     for group, trial in trials:

@@ -6,10 +6,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from plait.layout.degrees import AXES, SHARD_AXES, Axis, Layout
+from plait.layout.degrees import AXES, SHARD_AXES, AnyAxis, Layout, ReduceGroup
 from plait.parallel.group import Group, HostGroup
 
 _ABORT_SECONDS = 30.0
+_EXPERT_REDUCE_AXES: tuple[AnyAxis, ...] = ("expert_shard", "expert_dp")
 
 
 class Mesh:
@@ -48,8 +49,16 @@ class Mesh:
         self.dp = self._group(("dp",), backend, kind)
         self.shard = self._group(SHARD_AXES, backend, kind)
         self.world = self._group(AXES, backend, kind)
+        self.ep = self._group(("ep",), backend, kind)
+        # One stream runs all reductions, so the experts' may share a communicator that has just their ranks.
+        shard, dp = (
+            whole if self.layout.size(axis) == whole.size else self._group((axis,), backend, kind)
+            for whole, axis in zip((self.shard, self.dp), _EXPERT_REDUCE_AXES, strict=True)
+        )
+        # For each group that a bucket may name: the ranks that shard it, and those that replicate each shard.
+        self.reducers: dict[ReduceGroup, tuple[Group, Group]] = {"data": (self.shard, self.dp), "expert": (shard, dp)}
 
-    def _group(self, axes: tuple[Axis, ...], backend: str, kind: type[Group]) -> Group:
+    def _group(self, axes: tuple[AnyAxis, ...], backend: str, kind: type[Group]) -> Group:
         layout = self.layout
         if layout.size(*axes) == 1:
             return Group((self.rank,), self.rank)

@@ -157,5 +157,5 @@ def committed_slots(shm: ShmDirectory, accepts: SlotFilter | None = None) -> lis
 
 def _outline(plan: ShardPlan) -> object:
     """What a user chose of a plan. The rest may differ between versions of Plait."""
-    tensors = {tensor.name: (tensor.shape, spec.chunks) for spec in plan.parameters for tensor in spec.tensors}
+    tensors = {it.name: (it.shape, spec.chunks) for spec in plan.parameters for it in spec.whole_tensors()}
     return plan.layout, plan.bucket_size, plan.frozen, tensors

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from plait.device.transfers import download
 from plait.errors import PlaitError
 from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.parallel.mesh import Mesh
@@ -123,8 +122,8 @@ class BoundModule:
             self.reducer.await_gathers()
 
     def extras(self) -> dict[str, Tensor]:
-        """Start to copy the module's persistent buffers to the host, for saving."""
-        return {name: download(it) for name, it in saved_buffers(self.module).items()}
+        """The module's persistent buffers, which are saved with the weights."""
+        return saved_buffers(self.module)
 
     def unhook(self) -> None:
         """Give the gradients back to autograd."""

@@ -10,7 +10,6 @@ from plait.errors import PlaitError
 from plait.layout.degrees import ReduceGroup
 from plait.layout.shard_map import Bucket, Placement
 from plait.parallel.comm_stream import CommStream, Wait
-from plait.parallel.group import Group
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
 from plait.state.buffers import FlatBuffers, part
@@ -23,12 +22,13 @@ class GradientReducer:
         self.buffers, self.mesh, self.timeline, self.enabled = buffers, mesh, timeline, enabled
         self.comm_stream = CommStream(mesh.device)
         self._buckets = buffers.map.buckets
-        # For each group that a bucket may name: the ranks that shard it, and those that replicate each shard.
-        self._groups: dict[ReduceGroup, tuple[Group, Group]] = {"data": (mesh.shard, mesh.dp)}
+        self._groups = mesh.reducers
         self._sharded = [(number, it) for number, it in enumerate(self._buckets) if self._groups[it.group][0].size > 1]
         self.weights = {place.spec.name: Weight(self, place) for place in buffers.map.placements}
         self._missing = [0] * len(self._buckets)  # For each bucket, how many gradients are not ready yet.
-        self._unstarted: dict[int, list[int]] | None = None  # Each chunk's buckets to reduce. None before `expect`.
+        # The buckets to reduce, by chunk and group. None before `expect`. Experts have queues of their own, so that
+        # the other buckets start at the same moments on a rank that holds experts and on one that holds none.
+        self._unstarted: dict[tuple[int, ReduceGroup], list[int]] | None = None
         self._reductions: list[Wait] = []
         self._gathers: deque[tuple[int, Wait]] = deque()
 
@@ -40,13 +40,13 @@ class GradientReducer:
                 self._missing[number] += weight.uses * backward_passes
         self._unstarted = {}
         for number, bucket in enumerate(self._buckets):
-            self._unstarted.setdefault(bucket.chunk, []).append(number)
+            self._unstarted.setdefault((bucket.chunk, bucket.group), []).append(number)
 
     def gradient_ready(self, weight: "Weight") -> None:
         if self._unstarted is None:
             return
         for number in weight.buckets:
-            waiting = self._unstarted[self._buckets[number].chunk]
+            waiting = self._unstarted[self._buckets[number].chunk, self._buckets[number].group]
             if not waiting or waiting[-1] < number:
                 raise PlaitError(f"a gradient for {weight.name} came after the step's last backward pass had sent it")
             self._missing[number] -= 1
@@ -85,9 +85,10 @@ class GradientReducer:
             self._gathers.popleft()[1]()
 
     def _start_rest(self, chunk: int) -> None:
-        waiting = (self._unstarted or {}).get(chunk, [])
-        while waiting:
-            self._start_reduction(waiting.pop())
+        for group in self._groups:
+            waiting = (self._unstarted or {}).get((chunk, group), [])
+            while waiting:
+                self._start_reduction(waiting.pop())
 
     def _start_reduction(self, number: int) -> None:
         bucket = self._buckets[number]
@@ -117,6 +118,7 @@ class Weight:
         self.buckets = range(0)
         if not place.spec.frozen:
             self.gradient = part(buffers.gradients, flat).view(place.shape)
+        if flat and not place.spec.frozen:
             first = bisect_right(buffers.map.buckets, flat.start, key=lambda bucket: bucket.flat.stop)
             self.buckets = range(
                 first, bisect_left(buffers.map.buckets, flat.stop, key=lambda bucket: bucket.flat.start)

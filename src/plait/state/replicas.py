@@ -23,8 +23,10 @@ def broadcast_owned(buffers: FlatBuffers, mesh: Mesh) -> None:
     """
     replicas = buffers.map.replicas
     for row in buffers.state.view(torch.int32):
-        for piece in row.split(_ELEMENTS_AT_ONCE):
-            mesh.dp.all_reduce(piece)
+        for group, (_, dp) in mesh.reducers.items():
+            if state := buffers.map.state_ranges[group]:
+                for piece in part(row, state).split(_ELEMENTS_AT_ONCE):
+                    dp.all_reduce(piece)
         _sum_replicas({peer: [part(row, it.state) for it in replicas[peer]] for peer in replicas}, mesh.world)
     if buffers.plan.frozen:
         for piece in buffers.parameters[buffers.map.gradient_size :].view(torch.int32).split(_ELEMENTS_AT_ONCE):

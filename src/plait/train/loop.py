@@ -18,6 +18,7 @@ from plait.host.waiting import asked_to_stop
 from plait.launch.launcher import stop_signals
 from plait.launch.rendezvous import claim_device
 from plait.layout.shard_plan import ShardPlan
+from plait.model.decoder_module import DecoderModule
 from plait.model.train_module import TrainModule, train_module_for
 from plait.monitor.metrics import Record
 from plait.monitor.trace import COLLECTIVES, Trace, seconds_by_phase
@@ -57,6 +58,7 @@ def train(job_json: Any) -> None:
         try:
             resumed = state.restore(module.load_initial)
             state.bound = module.attach(state.reducer, resumed.extras if resumed else None)
+            state.model_buffers = module.buffers if isinstance(module, DecoderModule) else {}
             Loop(job, module, state, logger, resumed).run()
         except BaseException:
             state.abandon()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from plait.checkpoint.trainer_state import TrainerState
 from plait.device.transfers import download
@@ -52,6 +53,7 @@ class TrainState:
         self.step = 0  # The steps made so far, those before a resume and skipped ones included.
         self.trainer_state: TrainerState | None = None  # As last resumed, or offered for saving.
         self.bound: BoundModule | None = None  # The nn.Module whose parameters are views of the buffers, if any.
+        self.model_buffers: Mapping[str, Tensor] = {}  # The decoder's, such as the routers' biases.
         self.stop_requested = False
 
     def restore(self, load_initial: Callable[[FlatBuffers], None]) -> TrainerState | None:
@@ -76,7 +78,8 @@ class TrainState:
     def start_downloads(self) -> None:
         """Of the small tensors that `offer_for_saving` reads. They arrive within the next wait for the device."""
         self._update_counts = download(self.adamw.updates)
-        self._extras = self.bound.extras() if self.bound and self.checkpoints else {}
+        extras = self.bound.extras() if self.bound else self.model_buffers
+        self._extras = {name: download(it) for name, it in extras.items()} if self.checkpoints else {}
 
     def advance(self, *, skipped: bool) -> None:
         """Count the step that was just made, unless the run has diverged."""

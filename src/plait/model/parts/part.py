@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -25,11 +25,20 @@ class Parameter(NamedTuple):
     name: str
     tensors: tuple[TensorSpec, ...]
     constant: float | None = None  # What a norm or a bias starts from. Matrices are drawn at random, and decay.
+    experts: int = 0  # If so many experts each have the `tensors`, whose names then hold "{expert}". ep divides them.
 
     @classmethod
     def vector(cls, name: str, size: int, constant: float, cuts: Cuts = ()) -> "Parameter":
         """With no `cuts` every tp rank holds it whole. Gradients of what several ranks hold are summed for it."""
         return cls(name, (TensorSpec(name, (size,), 0, cuts),), constant)
+
+
+class Buffer(NamedTuple):
+    """A small fp32 tensor that has no gradient, but is loaded and saved with the weights. Every rank holds it whole."""
+
+    name: str
+    shape: tuple[int, ...]
+    initial: float = 0.0  # From scratch.
 
 
 @dataclass(frozen=True)
@@ -43,9 +52,13 @@ class Scope:
     seed: int
     layer: int | None = None
     ends_layer: bool = False  # Then recomputation does not need the part's output.
+    buffers: Mapping[str, Tensor] = field(default_factory=dict)
 
     def weight(self, name: str) -> Weight:
         return self.weights[full_name(name, self.layer)]
+
+    def buffer(self, name: str) -> Tensor:
+        return self.buffers[full_name(name, self.layer)]
 
 
 class Sizes(NamedTuple):
@@ -61,6 +74,8 @@ class Sizes(NamedTuple):
     itemsize: int
     device: str  # On "cuda" the Triton kernels run. Their PyTorch forms make fp32 copies.
     fp8: bool
+    ep: int = 1
+    ep_index: int = 0
 
     @property
     def segment(self) -> int:
@@ -105,6 +120,9 @@ class Cost(NamedTuple):
     sep_calls: int = 0
     sep_forward: int = 0
     sep_backward: int = 0
+    ep_calls: int = 0  # These three, and all sizes of experts, are for an even load.
+    ep_forward: int = 0
+    ep_backward: int = 0
     # If the part ends its layer, recomputation skips a matmul with so many weights, and sends so much less.
     skipped_weights: int = 0
     skipped_tp: int = 0
@@ -127,6 +145,9 @@ class Part(ABC):
     @abstractmethod
     def cost(self, sizes: Sizes) -> Cost:
         """The tests hold `saved` and the bytes sent against real ranks."""
+
+    def buffers(self) -> Iterator[Buffer]:
+        return iter(())
 
     def flops(self, seq_len: int) -> float:
         """Of the whole part's forward pass, per token of a full sequence. Only matmuls and attention count."""
