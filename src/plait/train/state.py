@@ -54,6 +54,7 @@ class TrainState:
         self.trainer_state: TrainerState | None = None  # As last resumed, or offered for saving.
         self.bound: BoundModule | None = None  # The nn.Module whose parameters are views of the buffers, if any.
         self.model_buffers: Mapping[str, Tensor] = {}  # The decoder's, such as the routers' biases.
+        self.balance: Any = None  # Counts the load of the experts, if the model has any.
         self.stop_requested = False
 
     def restore(self, load_initial: Callable[[FlatBuffers], None]) -> TrainerState | None:
