@@ -27,7 +27,7 @@ def interpret(kernel, grid, arguments):
     """
     memory = _Memory([value for value in arguments.values() if isinstance(value, torch.Tensor)])
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_tensor, dot = interpreter._patch_lang_tensor, InterpreterBuilder.create_dot
 
     def patch_tensor_and_its_index(tensor, scope):  # Triton 3.6 calls int() on an array, which NumPy now refuses.
         patch_tensor(tensor, scope)
@@ -41,7 +41,12 @@ def interpret(kernel, grid, arguments):
         memory.store(pointers, mask)
         return store(builder, pointers, values, mask, *hints)
 
+    def widened_dot(builder, left, right, *rest):  # NumPy has no bf16, and would multiply its bits as integers.
+        wide = (_convert(x.data, x.dtype, tl.float32, None).view(np.float32) for x in (left, right))
+        return dot(builder, *(TensorHandle(x, tl.float32) for x in wide), *rest)
+
     replacements = [
+        (InterpreterBuilder, "create_dot", widened_dot),
         (InterpreterBuilder, "create_masked_load", counted_load),
         (InterpreterBuilder, "create_masked_store", counted_store),
         (interpreter, "_patch_lang_tensor", patch_tensor_and_its_index),

@@ -10,7 +10,7 @@ from plait.device.comparison import Comparison
 from plait.device.self_check import judge
 from plait.ops import fp8, kernels
 from plait.ops.kernel_calls import copy_of, kernel_calls
-from plait.ops.widths import HeadShape, LinearShape, NormShape, Widths
+from plait.ops.widths import HeadShape, LinearShape, LogitShape, NormShape, RotaryShape, Widths
 from plait.optim.adamw import Hyperparameters, Operands, fused_adamw
 from plait.optim.checks import adamw_check
 from plait.triton_kernels import norm
@@ -20,16 +20,16 @@ from tests.ops.steps import CPU, every_bf16_up_to, logits_with_minus_infinity
 MOST_BYTES = 1.1  # Times the least possible.
 
 
-def widths(hidden, heads, head_dim, inner, vocabulary, qk_norm=False, offset=0):
+def widths(hidden, heads, head_dim, inner, vocabulary, qk_norm=False, offset=0, rotary=None, logits=()):
     # The interpreter is slow, so there are few rows. The code is the same for any number. None fills its last block.
     shape = HeadShape(15, *heads, head_dim)
     return Widths(
         linears=(LinearShape(5, 2 * inner, hidden), LinearShape(5, hidden, inner)),
-        logits=(LinearShape(2, vocabulary, hidden),),
+        logits=(LogitShape(LinearShape(2, vocabulary, hidden), *logits),),
         norms=(NormShape(63, hidden, 1e-5, offset),),
         head_norms=((shape, 1e-5, offset),) * qk_norm,
         glus=((kernels.swiglu, 5, inner), (kernels.geglu, 5, inner)),
-        rotations=(shape,),
+        rotations=(RotaryShape(shape, *rotary or (head_dim,)),),
     )
 
 
@@ -39,6 +39,9 @@ RUNS = {  # The widths, the precision, and whether the matmuls are in fp8.
     "qwen3-8b-tp2": (widths(4096, (16, 4), 128, 6144, 75904, qk_norm=True), torch.bfloat16, False),
     "gemma3-1b": (widths(1152, (4, 1), 256, 6912, 262144, qk_norm=True, offset=1), torch.bfloat16, False),
     "llama-70b-tp8": (widths(8192, (8, 1), 128, 3584, 16032), torch.float16, False),
+    "glm4-9b-tp8": (widths(4096, (4, 1), 128, 1712, 18944, rotary=(64, True), logits=(1 / 16,)), torch.bfloat16, False),
+    "phi4-mini-tp8": (widths(3072, (3, 1), 128, 1024, 25008, rotary=(96,), logits=(1, 3.0)), torch.bfloat16, False),
+    "odd-borrowed": (widths(72, (3, 0), 10, 24, 101, True, rotary=(6, True), logits=(0.3, 2.0)), torch.float32, False),
     "odd": (widths(1001, (7, 1), 10, 1003, 50257, qk_norm=True), torch.float32, False),
     "odd-fp8": (widths(1001, (4, 1), 16, 1003, 101), torch.bfloat16, True),
 }
@@ -64,7 +67,7 @@ def assert_close(got, expected):
         if theirs.element_size() == 1 or not theirs.is_floating_point():
             assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
         else:  # Both compute in fp32, in different orders, so they may round to neighbours.
-            largest = theirs.nan_to_num(0, 0, 0).abs().max().item()
+            largest = theirs.nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
             torch.testing.assert_close(ours, theirs, rtol=max(torch.finfo(theirs.dtype).eps, 1e-5), atol=1e-6 * largest)
 
 

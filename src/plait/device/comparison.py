@@ -25,6 +25,8 @@ class Comparison(NamedTuple):
         """Relative, and the worse of two: by the norm, which shows a drift, and by the largest element, a stray one."""
         if self.got.shape != self.expected.shape:
             return math.inf
+        if not self.got.numel():
+            return 0.0
         pieces = [tensor.flatten().split(_COMPARED_AT_ONCE) for tensor in (self.got, self.expected)]
         sizes = torch.stack([_sizes(got.float(), expected.float()) for got, expected in zip(*pieces, strict=True)])
         norms, largest = sizes[:, :2].square().sum(0).sqrt(), sizes[:, 2:].amax(0)

@@ -11,7 +11,8 @@ from plait.layout.alignment import token_multiple
 from plait.layout.degrees import Layout
 from plait.layout.specs import ParameterSpec
 from plait.model.config import Config
-from plait.model.parts import Attention, Layer, Norm, Rotary
+from plait.model.parts import Layer, Norm, Rotary
+from plait.model.parts.attention_core import AttentionCore
 from plait.model.parts.part import Buffer, Parameter, Part, Sizes, full_name
 from plait.model.parts.vocabulary import Embedding, Head
 from plait.ops.widths import Widths
@@ -28,7 +29,14 @@ class Architecture:
 
     @classmethod
     def of(
-        cls, config: Config, layer: Callable[[int], Layer], final_norm: Norm, *, embedding_scale: float = 1
+        cls,
+        config: Config,
+        layer: Callable[[int], Layer],
+        final_norm: Norm,
+        *,
+        embedding_scale: float = 1,
+        logit_scale: float = 1,
+        logit_softcap: float | None = None,
     ) -> "Architecture":
         """`layer` gives the layer of each number."""
         table = config.vocab_size, config.hidden_size
@@ -36,7 +44,7 @@ class Architecture:
             Embedding(*table, config.pad_token_id, embedding_scale),
             tuple(map(layer, range(config.num_hidden_layers))),
             final_norm,
-            Head(*table, config.tie_word_embeddings),
+            Head(*table, config.tie_word_embeddings, logit_scale, logit_softcap),
             config.max_position_embeddings,
             config.initializer_range,
         )
@@ -59,8 +67,8 @@ class Architecture:
         return [*dict.fromkeys(part for layer in self.kinds for part in layer.parts), self.final_norm, self.embedding]
 
     @cached_property
-    def attentions(self) -> list[Attention]:
-        return [part for part in self.parts if isinstance(part, Attention)]
+    def attentions(self) -> list[AttentionCore]:
+        return [part for part in self.parts if isinstance(part, AttentionCore)]
 
     @cached_property
     def rotaries(self) -> list[Rotary]:

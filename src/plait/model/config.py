@@ -18,7 +18,6 @@ from plait.errors import PlaitError
 # Keys that would change any family's computation, with the values for which they do not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
-    "partial_rotary_factor": (1,),
     "quantization_config": (),
     "per_layer_config": ({},),
     "dual_chunk_attention_config": (),

@@ -41,7 +41,7 @@ class Decoder:
         self._chunk_layers, self._tp, self._recompute, self._fp8 = chunk_layers, mesh.tp, recompute, fp8
         self.hidden_size = model.head.hidden
         self.multiple = token_multiple(mesh.layout, mesh.device.type, fp8)
-        self._rotary_tables = [rotary.table(max(seq_len, self.multiple)).to(mesh.device) for rotary in model.rotaries]
+        self._rotary_tables = {it: it.table(max(seq_len, self.multiple)).to(mesh.device) for it in model.rotaries}
         self._comm_stream = CommStream(mesh.device)
         self._matmuls = Matmuls(), Matmuls()  # For all layers but the model's last, and for that one.
         self._last_layer = len(model.layers) - 1
@@ -70,7 +70,8 @@ class Decoder:
         self, chunk: int, hidden: Tensor | None, batch: MicroBatch, deferred: list[Callable[[], None]] | None = None
     ) -> Tensor:
         """[this rank's tokens, hidden] in and out. The first chunk takes no input; the last ends before the head."""
-        angles, training = [table[batch.positions] for table in self._rotary_tables], torch.is_grad_enabled()
+        angles = [table[rotary.rows(batch)] for rotary, table in self._rotary_tables.items()]
+        training = torch.is_grad_enabled()
         runs = [Pass(batch, angles, self._tp, self._comm_stream, it, deferred, training) for it in self._matmuls]
         stream: Stream = (self._embedding(batch.input_ids[batch.segment], runs[0]) if hidden is None else hidden), None
         for layer in self._chunk_layers[chunk]:

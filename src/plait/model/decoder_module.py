@@ -25,7 +25,7 @@ from plait.model.decoder import Decoder
 from plait.model.parts.vocabulary import EMBEDDING, HEAD
 from plait.model.setup import Setup
 from plait.ops import attention
-from plait.ops.attention_checks import AttentionShape, attention_checks
+from plait.ops.attention_checks import AttentionShape, attention_checks, blockwise_checks
 from plait.ops.checks import kernel_checks, matmul_checks
 from plait.optim.checks import adamw_check
 from plait.parallel.mesh import Mesh
@@ -149,6 +149,7 @@ def _op_checks(setup: Setup, model: Architecture, rank: int, device: torch.devic
         paths = [attention.CUDNN] * (attention.suits_cudnn(device, dtype, heads.dim) and None in windows)
         paths += [attention.VARLEN] * attention.has_flash(device, dtype, heads.dim)
         yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
+    yield from blockwise_checks(widths.blockwise, dtype, device)
     yield adamw_check(max(linear.outputs * linear.inputs for linear in widths.linears), dtype, device)
 
 

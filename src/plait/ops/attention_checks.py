@@ -1,4 +1,4 @@
-"""The self-checks of the attention back ends, against fp64 arithmetic on a sample of the rows."""
+"""The self-checks of the attention back ends, against fp64 arithmetic on a sample of the rows, and of our kernels."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -12,12 +12,16 @@ from torch.nn.attention import sdpa_kernel
 
 from plait import compat
 from plait.device.comparison import Comparison, normal, spread
+from plait.device.kernel import Kernel
 from plait.device.self_check import Check
 from plait.ops import attention
 from plait.ops.attention import CUDNN, EFFICIENT, FLASH, VARLEN
+from plait.ops.blockwise_attention import blockwise_attention, blockwise_attention_backward, first_seen
+from plait.ops.widths import BlockwiseShape
 
 _SCORES_AT_ONCE = 1 << 22  # Of one head in the reference. That settles how many rows are compared.
 _LONGEST_MASKED = 8192  # A mask grows with the square of the length.
+_LONGEST_BLOCKWISE = 2048  # The kernels are the same for any number of tokens, and their plain form is slow.
 _COSTS = {
     CUDNN: "whole sequences take the flash kernel, which is slower on Hopper",
     VARLEN: "packed documents take a call each, and CUDA graphs are not used",
@@ -51,6 +55,32 @@ def attention_checks(
     for path in paths:
         trial = trials.varlen if path == VARLEN else partial(trials.back_end, path)
         yield Check(path, f"{shape} {dtype} {torch.are_deterministic_algorithms_enabled()}", _COSTS[path], trial)
+
+
+def blockwise_checks(shapes: Sequence[BlockwiseShape], dtype: torch.dtype, device: torch.device) -> Iterator[Check]:
+    """The Triton kernels against their PyTorch forms, which work in fp32."""
+    cost = "attention with a softcap, sinks or heads wider than 256 runs as plain PyTorch, many times more slowly"
+    for kernel in (blockwise_attention, blockwise_attention_backward) if shapes else ():
+        yield Check(kernel.name, f"{shapes} {dtype}", cost, partial(_blockwise_trial, kernel, shapes, dtype, device))
+
+
+def _blockwise_trial(
+    kernel: Kernel, shapes: Sequence[BlockwiseShape], dtype: torch.dtype, device: torch.device
+) -> Iterator[Comparison]:
+    for heads, reach, softcap in shapes:
+        longest = min(heads.tokens, _LONGEST_BLOCKWISE)
+        positions = torch.cat([torch.arange(length, device=device) for length in (longest // 3 | 1, 1, longest + 1)])
+        gradient, *qkv = (
+            normal(seed, (len(positions), count, heads.dim), dtype, device)
+            for seed, count in enumerate((heads.queries, heads.queries, heads.keys, heads.keys))
+        )
+        qkv[0] = qkv[0] * 4  # Scores large enough for a softcap to bend them.
+        sinks, reach = normal(4, (heads.queries,), torch.float32, device) + 4, min(reach, longest)
+        arguments = *qkv, sinks, first_seen(positions, reach), reach, softcap
+        if kernel is blockwise_attention_backward:
+            arguments = gradient, *qkv, *blockwise_attention.plain(*arguments), *arguments[-3:]
+        for got, expected in zip(kernel.fast(*arguments), kernel.plain(*arguments), strict=True):
+            yield Comparison(got, expected, _LIMITS[got.dtype])
 
 
 class _Trials:

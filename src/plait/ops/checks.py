@@ -48,7 +48,7 @@ def _kernel_trial(kernel: Kernel, calls: Calls) -> Iterator[Comparison]:
 
 
 def _addmm_trial(widths: Widths, dtype: torch.dtype, device: torch.device) -> Iterator[Comparison]:
-    for tokens, outputs, inputs in (*widths.linears, *widths.logits):
+    for tokens, outputs, inputs in (*widths.linears, *(it.head for it in widths.logits)):
         gradient, x = _operands(tokens, outputs, inputs, dtype, device)
         total = normal(2, (outputs, inputs), torch.float32, device).mul_(tokens**0.5)  # As large as the product.
         rows = spread(outputs, _ROWS_COMPARED, device)

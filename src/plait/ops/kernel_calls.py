@@ -69,26 +69,26 @@ class _Samples:
                 yield self._normal(1, len(gate_up), width), gate_up
 
     def split_and_rotate(self) -> Calls:
-        for shape in self._widths.rotations:
+        for shape, turned, interleaved in self._widths.rotations:
             qkv = self._qkv(0, shape)
-            angles = self._normal(1, len(qkv), shape.dim // 2).float()
-            yield qkv, torch.stack((angles.cos(), angles.sin()), 1), shape.queries, shape.keys
+            angles = self._normal(1, len(qkv), turned // 2).float()
+            yield qkv, torch.stack((angles.cos(), angles.sin()), 1), shape.queries, shape.keys, interleaved
 
     def split_and_rotate_backward(self) -> Calls:
-        for qkv, table, queries, keys in self.split_and_rotate():
-            yield *(gradient.contiguous() for gradient in qkv.split([queries, keys, keys], 1)), table
+        for qkv, table, queries, keys, interleaved in self.split_and_rotate():
+            yield *(gradient.contiguous() for gradient in qkv.split([queries, keys, keys], 1)), table, interleaved
 
     def logit_statistics(self) -> Calls:
-        for tokens, columns, _ in self._widths.logits:
+        for (tokens, columns, _), scale, softcap in self._widths.logits:
             # Widely spread, so that a few probabilities in each row are large enough for an error in them to show.
-            logits = self._rows(0, tokens, columns).mul_(4)
-            yield logits, torch.arange(len(logits), device=self._device) * _TARGET_STEP % columns
+            logits = self._rows(0, tokens, columns).mul_(4 / scale)
+            yield logits, torch.arange(len(logits), device=self._device) * _TARGET_STEP % columns, scale, softcap
 
     def logits_to_gradient(self) -> Calls:
-        for logits, columns in self.logit_statistics():
-            log_total = kernels.logit_statistics.plain(logits, columns)[0]
+        for logits, columns, *form in self.logit_statistics():
+            log_total = kernels.logit_statistics.plain(logits, columns, *form)[0]
             columns[::3] -= logits.shape[1]  # These targets belong to another rank.
-            yield logits, log_total, columns, self._normal(1, len(logits)).float()
+            yield logits, log_total, columns, self._normal(1, len(logits)).float(), *form
 
     def cast(self) -> Calls:
         # A width that needs padding takes other code.
@@ -105,8 +105,8 @@ class _Samples:
             for update in (None, second):
                 yield first, update, self._gain(width, offset), eps
         for shape, eps, offset in self._widths.head_norms:
-            query, key, _ = self._qkv(seed, shape).split([shape.queries, shape.keys, shape.keys], 1)
-            for x in (query,) if key.shape == query.shape else (query, key):
+            query, key = self._qkv(seed, shape)[:, : shape.queries + shape.keys].split([shape.queries, shape.keys], 1)
+            for x in (query,) if shape.keys in (0, shape.queries) else (query, key):
                 yield x, None, self._gain(shape.dim, offset), eps
 
     def _gain(self, width: int, offset: float) -> Tensor:
@@ -115,7 +115,7 @@ class _Samples:
         return weight.float() if offset else weight
 
     def _qkv(self, seed: int, shape: HeadShape) -> Tensor:
-        return self._rows(seed, shape.tokens, shape.queries + 2 * shape.keys, shape.dim)
+        return self._rows(seed, shape.tokens, shape.queries + shape.kv_copies * shape.keys, shape.dim)
 
     def _rows(self, seed: int, rows: int, *shape: int) -> Tensor:
         """An odd number of them, so that a kernel's last block is only partly full."""

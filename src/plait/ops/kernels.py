@@ -67,41 +67,59 @@ GLU_BACKWARDS: dict[Kernel, Kernel] = {swiglu: swiglu_backward, geglu: geglu_bac
 
 
 @with_triton("rotary")
-def split_and_rotate(qkv: Tensor, table: Tensor, queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
-    """From [tokens, fused heads, dim] and each token's row of the rotary table."""
+def split_and_rotate(
+    qkv: Tensor, table: Tensor, queries: int, keys: int, interleaved: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From [tokens, fused heads, dim] and each token's row of the rotary table, as wide as the pairs that turn."""
     query, key, value = qkv.split([queries, keys, keys], 1)
-    cos, sin = table[:, :1], table[:, 1:]
-    return _rotate(query, cos, sin), _rotate(key, cos, sin), value.clone(memory_format=torch.contiguous_format)
+    query, key = (_rotate(x, table[:, :1], table[:, 1:], interleaved) for x in (query, key))
+    return query, key, value.clone(memory_format=torch.contiguous_format)
 
 
 @with_triton("rotary")
-def split_and_rotate_backward(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> Tensor:
+def split_and_rotate_backward(
+    query: Tensor, key: Tensor, value: Tensor, table: Tensor, interleaved: bool = False
+) -> Tensor:
     cos, sin = table[:, :1], -table[:, 1:]
-    return torch.cat((_rotate(query, cos, sin), _rotate(key, cos, sin), value), 1)
+    return torch.cat((_rotate(query, cos, sin, interleaved), _rotate(key, cos, sin, interleaved), value), 1)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.float().chunk(2, -1)
-    halves = (first * cos).addcmul_(second, -sin), (second * cos).addcmul_(first, sin)
-    return torch.cat([half.to(x.dtype) for half in halves], -1)
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    turned, rest = x.tensor_split([2 * cos.shape[2]], 2)
+    first, second = turned.float().unflatten(2, (-1, 2)).unbind(3) if interleaved else turned.float().chunk(2, 2)
+    halves = [it.to(x.dtype) for it in ((first * cos).addcmul_(second, -sin), (second * cos).addcmul_(first, sin))]
+    return torch.cat([torch.stack(halves, 3).flatten(2), rest] if interleaved else [*halves, rest], 2)
 
 
 @with_triton("cross_entropy")
-def logit_statistics(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, and its logit in the given column."""
-    width = logits.shape[1]
-    blocks = logits.float().unflatten(1, (-1, width if width % _LOGIT_BLOCK else _LOGIT_BLOCK))
+def logit_statistics(
+    logits: Tensor, columns: Tensor, scale: float = 1, softcap: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp, and its logit in the given column. Logits are first scaled, then capped."""
+    width, wide = logits.shape[1], _scaled_and_capped(logits, scale, softcap)
+    blocks = wide.unflatten(1, (-1, width if width % _LOGIT_BLOCK else _LOGIT_BLOCK))
     largest = blocks.amax(-1, keepdim=True)
     totals = (blocks - largest).exp_().sum(-1, keepdim=True)
     # A block that is all -inf has a total of NaN, and must count for nothing.
     log_totals = torch.where(largest == -torch.inf, largest, totals.log() + largest)
-    return log_totals[..., 0].logsumexp(-1), logits.gather(1, columns[:, None])[:, 0].float()
+    return log_totals[..., 0].logsumexp(-1), wide.gather(1, columns[:, None])[:, 0]
 
 
 @with_triton("cross_entropy")
-def logits_to_gradient(logits: Tensor, log_total: Tensor, columns: Tensor, weights: Tensor) -> None:
+def logits_to_gradient(
+    logits: Tensor, log_total: Tensor, columns: Tensor, weights: Tensor, scale: float = 1, softcap: float | None = None
+) -> None:
     """Overwrite logits with the gradient of their weighted cross entropy. A column outside them marks no target."""
     finite_total = log_total.clamp_min(torch.finfo(log_total.dtype).min)  # Or a row that is all -inf would give NaN.
-    wide = (logits.float() - finite_total[:, None]).exp_()
+    wide = (_scaled_and_capped(logits, scale, softcap) - finite_total[:, None]).exp_()
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
-    logits.copy_(wide.sub_(is_target.float()).mul_(weights[:, None]))
+    wide.sub_(is_target.float()).mul_(weights[:, None] * scale)
+    if softcap:
+        wide.addcmul_(wide, _scaled_and_capped(logits, scale, softcap).square_(), value=-(softcap**-2))
+    logits.copy_(wide)
+
+
+def _scaled_and_capped(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    if softcap:
+        return (logits.float() * (scale / softcap)).tanh_().mul_(softcap)
+    return logits.float() if scale == 1 else logits.float() * scale

@@ -101,6 +101,19 @@ class SkippedRowLinear(RowLinear):
         return x.new_zeros(()).expand(len(x) // run.tp.size, len(weight.value))
 
 
+class GatherTokens(torch.autograd.Function):
+    """From this rank's tokens to all tp ranks', for what no column linear gathers."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tp: Group) -> Tensor:
+        ctx.tp = tp
+        return tp.concatenate(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        return ctx.tp.reduce_scatter(gradient.clone(memory_format=torch.contiguous_format)), None
+
+
 def _kept(ctx: Any) -> Kept:
     values, unit = ctx.saved_tensors
     return Kept(values.detach(), unit)

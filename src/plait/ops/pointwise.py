@@ -106,10 +106,10 @@ class _Glu(torch.autograd.Function):
 
 class SplitAndRotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, table: Tensor, queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.table = table
-        return kernels.split_and_rotate(qkv, table, queries, keys)
+    def forward(ctx: Any, qkv: Tensor, table: Tensor, queries: int, keys: int, interleaved: bool) -> tuple[Tensor, ...]:
+        ctx.table, ctx.interleaved = table, interleaved
+        return kernels.split_and_rotate(qkv, table, queries, keys, interleaved)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Gradients:
-        return kernels.split_and_rotate_backward(*gradients, ctx.table), None, None, None
+        return kernels.split_and_rotate_backward(*gradients, ctx.table, ctx.interleaved), None, None, None, None

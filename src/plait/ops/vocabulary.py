@@ -57,9 +57,12 @@ class _LookUp(torch.autograd.Function):
 class HeadAndLoss:
     """The output matrix and the cross entropy in one, a slice of rows at a time, so the full logits never exist."""
 
-    def __init__(self, weight: Weight, tp: Group, vocab_size: int) -> None:
+    def __init__(
+        self, weight: Weight, tp: Group, vocab_size: int, logit_scale: float = 1, softcap: float | None = None
+    ) -> None:
         self.weight = weight
         self.tp = tp
+        self._form = logit_scale, softcap
         self.columns = aligned_split(vocab_size, tp.size)[tp.index]
         self._at_once = logit_rows(vocab_size, tp.size, weight.value.device.type)
 
@@ -90,11 +93,12 @@ class HeadAndLoss:
     ) -> Tensor:
         logits = matmul(inputs, matrix.T)
         columns, here = _within(targets, self.columns)
-        log_total, target_logit = kernels.logit_statistics(logits, columns)
+        log_total, target_logit = kernels.logit_statistics(logits, columns, *self._form)
         if self.tp.size > 1:
             log_total = self.tp.concatenate(log_total[None]).logsumexp(0)
         if scale is not None:
-            kernels.logits_to_gradient(logits, log_total, targets - self.columns.start, (targets != IGNORED) * scale)
+            weights = (targets != IGNORED) * scale
+            kernels.logits_to_gradient(logits, log_total, targets - self.columns.start, weights, *self._form)
             input_gradient.copy_(matmul(logits, matrix))
             add_matmul(self.weight.gradient, logits.T, inputs)
         return torch.where(here, log_total - target_logit, 0).sum(dtype=torch.float64)

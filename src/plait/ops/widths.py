@@ -12,6 +12,12 @@ class LinearShape(NamedTuple):
     inputs: int
 
 
+class LogitShape(NamedTuple):
+    head: LinearShape  # With as many tokens as have their logits at once.
+    scale: float = 1
+    softcap: float | None = None
+
+
 class NormShape(NamedTuple):
     tokens: int
     width: int
@@ -26,16 +32,30 @@ class HeadShape(NamedTuple):
     queries: int
     keys: int
     dim: int
+    kv_copies: int = 2  # The keys and the values, or one tensor for both.
+
+
+class RotaryShape(NamedTuple):
+    heads: HeadShape
+    turned: int  # Of each head's features.
+    interleaved: bool = False
+
+
+class BlockwiseShape(NamedTuple):
+    heads: HeadShape
+    reach: int  # The most tokens that a token sees.
+    softcap: float | None
 
 
 class Widths(NamedTuple):
     linears: tuple[LinearShape, ...] = ()
-    logits: tuple[LinearShape, ...] = ()  # The head, with as many tokens as have their logits at once.
+    logits: tuple[LogitShape, ...] = ()
     norms: tuple[NormShape, ...] = ()
     head_norms: tuple[tuple[HeadShape, float, float], ...] = ()  # With eps and the offset.
     glus: tuple[tuple[Kernel, int, int], ...] = ()  # With the tokens, and the width of the result.
-    rotations: tuple[HeadShape, ...] = ()
+    rotations: tuple[RotaryShape, ...] = ()
     attentions: tuple[tuple[HeadShape, int | None], ...] = ()  # With the window, if it is shorter than a sequence.
+    blockwise: tuple[BlockwiseShape, ...] = ()
 
     @classmethod
     def union(cls, *widths: "Widths") -> "Widths":

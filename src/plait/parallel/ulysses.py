@@ -10,29 +10,35 @@ from plait.parallel.group import Group
 
 
 class HeadExchange:
-    """`held` are the heads of this tensor-parallel rank, and `shares` those that each of its sep ranks attends with."""
+    """`held` are the heads of this tensor-parallel rank, and `shares` those that each of its sep ranks attends with.
 
-    def __init__(self, group: Group, held: Heads, shares: list[Heads], device: torch.device) -> None:
+    Fused heads are the query heads, then `kv_copies` runs of the KV heads: as a rule, the keys and the values.
+    """
+
+    def __init__(
+        self, group: Group, held: Heads, shares: list[Heads], device: torch.device, kv_copies: int = 2
+    ) -> None:
         self._group = group
-        self._fused = [share.fused for share in shares]
+        self._fused = [len(share.query) + kv_copies * len(share.kv) for share in shares]
         self._queries = [len(share.query) for share in shares]
         # A KV head that two ranks need stands here twice, and autograd sums its two gradients.
-        self._order = torch.tensor([place for share in shares for place in share.places_in(held)], device=device)
+        places = (share.places_in(held)[:count] for share, count in zip(shares, self._fused, strict=True))
+        self._order = torch.tensor([place for its in places for place in its], device=device)
 
     def to_heads(self, qkv: Tensor) -> Tensor:
         """[my tokens, all fused heads, dim] to [all tokens, my fused heads, dim], in one all-to-all."""
         if self._group.size == 1:
             return qkv
-        return _AllToAll.apply(qkv.index_select(1, self._order), self._group, self._fused, True)
+        return AllToAll.apply(qkv.index_select(1, self._order), self._group, self._fused, True)
 
     def to_tokens(self, attended: Tensor) -> Tensor:
         """[all tokens, my query heads, dim] to [my tokens, all query heads, dim]."""
         if self._group.size == 1:
             return attended
-        return _AllToAll.apply(attended, self._group, self._queries, False)
+        return AllToAll.apply(attended, self._group, self._queries, False)
 
 
-class _AllToAll(torch.autograd.Function):
+class AllToAll(torch.autograd.Function):
     """The gradient of the exchange in one direction is the exchange in the other."""
 
     @staticmethod

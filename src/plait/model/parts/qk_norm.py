@@ -1,13 +1,14 @@
 """RMS norms of attention's queries and keys, before they are rotated."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plait.layout.heads import Heads
-from plait.model.parts.part import Cuts, Parameter, Scope
+from plait.model.parts.part import Cost, Cuts, Parameter, Scope, Sizes
 from plait.ops.pointwise import AddAndNorm, SumOverRanks, pointwise
 
 _NAMES = "self_attn.q_norm.weight", "self_attn.k_norm.weight"
@@ -24,21 +25,38 @@ class QkNorm:
     eps: float
     offset: float = 0  # It scales by `offset + weight`.
     all_heads: bool = False
+    values: bool = False  # Each value head is normalised too, with no weight.
 
-    def parameters(self, query: Cuts, kv: Cuts, dim: int) -> Iterator[Parameter]:
-        for name, cuts in zip(_NAMES, (query, kv), strict=True):
+    def parameters(self, shares: Sequence[Cuts], dim: int) -> Iterator[Parameter]:
+        """`shares` are the tp ranks' of the queries, and of the keys if the layer makes any."""
+        for name, cuts in zip(_NAMES, shares, strict=False):
             size, held = (cuts[-1][1], cuts) if self.all_heads else (dim, ())
             yield Parameter.vector(name, size, 1.0 - self.offset, held)
 
-    def build_per_head(self, scope: Scope, heads: Heads) -> Normalise:
-        of_query, of_key = map(scope.weight, _NAMES)
-        counts = [len(heads.query), len(heads.kv), len(heads.kv)]
+    def cost(self, sizes: Sizes, projected: Heads, heads: Heads, dim: int, kv_copies: int) -> Cost:
+        """It saves its input, and the reciprocal of each root mean square."""
+        if self.all_heads:
+            means = 16 * sizes.segment * (sizes.tp - 1) // sizes.tp  # The tp ranks add up two in fp32 for each token.
+            saved = sizes.segment * (projected.fused * dim * sizes.itemsize + 8)
+            return Cost(saved=saved, tp_forward=means, tp_backward=means)
+        fused, normed = (len(heads.query) + copies * len(heads.kv) for copies in (kv_copies, min(kv_copies, 1)))
+        return Cost(saved=sizes.tokens * (fused * dim * sizes.itemsize + 4 * normed))
+
+    def build_per_head(self, scope: Scope, heads: Heads, kv_copies: int) -> Normalise:
+        """The queries come with keys and values, or with one tensor that it makes into both, or alone."""
+        counts = [len(heads.query), *[len(heads.kv)] * kv_copies]
+        weights = [scope.weight(name) for name in _NAMES[: len(counts)]]
+
+        def weightless(value: Tensor) -> Tensor:
+            return F.rms_norm(value, value.shape[2:], eps=self.eps)
 
         def normalise(qkv: Tensor) -> Tensor:
-            query, key, value = qkv.split(counts, 1)
-            query = AddAndNorm.apply(query, None, of_query, self.eps, self.offset)[1]
-            key = AddAndNorm.apply(key, None, of_key, self.eps, self.offset)[1]
-            return torch.cat((query, key, value), 1)
+            parts = qkv.split(counts, 1)
+            weighted = zip(parts, weights, strict=False)
+            normed = [AddAndNorm.apply(x, None, weight, self.eps, self.offset)[1] for x, weight in weighted]
+            if not kv_copies:
+                return normed[0]
+            return torch.cat((*normed, pointwise(weightless, parts[-1]) if self.values else parts[-1]), 1)
 
         return normalise
 

@@ -7,9 +7,10 @@ import torch
 
 from plait.layout.degrees import Layout, aligned_split
 from plait.layout.specs import TensorSpec
+from plait.model.config import Unsupported
 from plait.model.parts.part import Cost, Forward, Parameter, Part, Scope, Sizes, cuts_of, narrowed
 from plait.ops.vocabulary import HeadAndLoss, LookUp, logit_rows
-from plait.ops.widths import LinearShape, Widths
+from plait.ops.widths import LinearShape, LogitShape, Widths
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SHRUNK_VOCABULARY = 211
@@ -54,12 +55,19 @@ class Head:
     vocabulary: int
     hidden: int
     tied: bool
+    scale: float = 1
+    softcap: float | None = None  # The scaled logits become `softcap * tanh(logit / softcap)`.
+
+    def __post_init__(self) -> None:
+        if self.softcap is not None and self.softcap <= 0:
+            raise Unsupported(f"final_logit_softcapping = {self.softcap}")
 
     def parameters(self, tp: int) -> Iterator[Parameter]:
         yield _table(EMBEDDING if self.tied else HEAD, self.vocabulary, self.hidden, tp)
 
     def build(self, scope: Scope) -> HeadAndLoss:
-        return HeadAndLoss(scope.weight(EMBEDDING if self.tied else HEAD), scope.mesh.tp, self.vocabulary)
+        weight = scope.weight(EMBEDDING if self.tied else HEAD)
+        return HeadAndLoss(weight, scope.mesh.tp, self.vocabulary, self.scale, self.softcap)
 
     def flops(self) -> float:
         return 2 * self.hidden * self.vocabulary
@@ -67,7 +75,7 @@ class Head:
     def cost(self, sizes: Sizes) -> Cost:
         columns = self._columns(sizes)
         logits = columns * min(sizes.segment, logit_rows(columns, 1, sizes.device))
-        size = logits * (sizes.itemsize + (0 if sizes.device == "cuda" else 9))
+        size = logits * (sizes.itemsize + (0 if sizes.device == "cuda" else 13 if self.softcap else 9))
         if sizes.copies_to_fp32:
             size = max(size, 4 * columns * self.hidden + 6 * logits)
         return Cost(
@@ -78,7 +86,8 @@ class Head:
 
     def widths(self, sizes: Sizes) -> Widths:
         rows = min(sizes.segment, logit_rows(self.vocabulary, sizes.tp, sizes.device))
-        return Widths(logits=(LinearShape(rows, self._columns(sizes), self.hidden),))
+        shape = LinearShape(rows, self._columns(sizes), self.hidden)
+        return Widths(logits=(LogitShape(shape, self.scale, self.softcap),))
 
     def _columns(self, sizes: Sizes) -> int:
         return len(aligned_split(self.vocabulary, sizes.tp)[sizes.tp_index])
