@@ -8,6 +8,7 @@ import torch
 import torch.cuda.nccl
 
 from plait.device.kernel import Kernel
+from plait.ops.grouped import add_grouped_products, grouped_matmul
 from tests.simulated_gpu import memory
 from tests.simulated_gpu.findings import note, require
 from tests.simulated_gpu.streams import lock, resolve, thread
@@ -98,7 +99,31 @@ def _reset_peak(device=None):
 
 def _run_plainly(kernel, *args):
     """Triton kernels run as their PyTorch form. `make test-kernels` checks the kernels themselves."""
-    return kernel.plain(*args)
+    return _ONE_LAUNCH.get(kernel, kernel.plain)(*args)
+
+
+def _as_one_launch(kernel, schema):
+    """For a kernel whose PyTorch form reads its arguments on the host, which the kernel itself does not."""
+
+    def run(*args):
+        copies = [arg.clone() if torch.is_tensor(arg) else arg for arg in args]  # These lie on no device.
+        result = kernel.plain(*copies)
+        if result is None:
+            args[-1].copy_(copies[-1])
+        return result
+
+    _library.define(kernel.name + schema)
+    _library.impl(kernel.name, run, "CPU")
+    return kernel, getattr(torch.ops.simulated, kernel.name)
+
+
+_library = torch.library.Library("simulated", "DEF")
+_ONE_LAUNCH = dict(
+    [
+        _as_one_launch(grouped_matmul, "(Tensor rows, Tensor matrices, Tensor offsets, Tensor? biases) -> Tensor"),
+        _as_one_launch(add_grouped_products, "(Tensor left, Tensor right, Tensor offsets, Tensor(a!) totals) -> ()"),
+    ]
+)
 
 
 def _nothing(*args, **options):

@@ -40,7 +40,7 @@ def load(folder, dtype=torch.float32):
     from transformers import AutoConfig
 
     kind = text_class(AutoConfig.from_pretrained(folder))
-    model = kind.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    model = kind.from_pretrained(folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
     with torch.device("meta"):
         as_designed = type(model)(model.config)
     for name, parameter in as_designed.named_parameters():  # Loading thaws even a table of sines.

@@ -50,6 +50,15 @@ class OptimizerSettings(Settings):
     """Clip the whole model's gradient to this norm; 0 turns clipping off."""
 
 
+class ExpertSettings(Settings):
+    """Balancing experts."""
+
+    router_aux_loss_coef: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """Weight of the balancing term (default: the config's, with --from-scratch or its output_router_logits; else 0)."""
+    router_bias_update_rate: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """How far a step moves DeepSeek's balancing bias (default: 0.001 with --from-scratch, else 0)."""
+
+
 class LayoutSettings(Settings):
     """Parallelism."""
 
@@ -108,7 +117,7 @@ class MonitorSettings(Settings):
     """The first and last step to trace (default: the eight after the first)."""
 
 
-class TrainConfig(DataSettings, OptimizerSettings, LayoutSettings, FlashSettings, MonitorSettings):
+class TrainConfig(DataSettings, OptimizerSettings, ExpertSettings, LayoutSettings, FlashSettings, MonitorSettings):
     """The run."""
 
     model: str | None = None

@@ -13,6 +13,7 @@ from plait.device.transfers import upload
 from plait.layout.alignment import token_alignment
 
 _FEWEST_FIXED_TOKENS = 1024
+_PADDING = -1  # In place of a sample's number.
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class MicroBatch:
     input_ids: Tensor
     targets: Tensor  # The next token within the document, or IGNORED. Shifted here, before anything slices the row.
     positions: Tensor  # From 0 in each document.
+    samples: Tensor  # Each token's, counted from 1 in the micro-batch. Padding has 0.
+    sample_count: int  # An upper bound.
     boundaries: Tensor  # Where each document starts, and the last one ends.
     longest: int  # An upper bound on the documents' lengths.
     even: bool  # Every document has exactly that length.
@@ -42,11 +45,12 @@ class MicroBatch:
         targets = [shifted_labels(sample) for sample in samples.values()]
         if padding := (-sum(lengths) % multiple if lengths else multiple):
             lengths.append(padding)
-            origins.append((-1, 0))
+            origins.append((_PADDING, 0))
             ids.append(np.zeros(padding, np.int64))
             targets.append(np.full(padding, IGNORED))
         boundaries = np.cumsum([0, *lengths])
         positions = np.arange(boundaries[-1]) - np.repeat(boundaries[:-1], lengths)
+        numbers = {number: place for place, number in enumerate(samples, 1)} | {_PADDING: 0}
         size = len(positions) // segment[1]
         mine = slice(segment[0] * size, (segment[0] + 1) * size)
         all_targets = np.concatenate(targets)
@@ -55,6 +59,8 @@ class MicroBatch:
             input_ids=_upload(np.concatenate(ids), device),
             targets=_upload(all_targets, device),
             positions=_upload(positions, device),
+            samples=_upload(np.repeat([numbers[number] for number, _ in origins], lengths), device),
+            sample_count=len(samples),
             boundaries=_upload(boundaries.astype(np.int32), device),
             longest=max(lengths),
             even=min(lengths) == max(lengths),
@@ -74,17 +80,16 @@ class MicroBatch:
         whole, rest = divmod(size + -size % token_alignment(device.type) - tokens, seq_len)
         lengths = (seq_len,) * whole + (rest,) * (rest > 0)
         padding = Sample(np.zeros(sum(lengths), np.int64), np.full(sum(lengths), IGNORED), lengths)
-        batch = cls.pack({**samples, -1: padding} if lengths else samples, device)
+        batch = cls.pack({**samples, _PADDING: padding} if lengths else samples, device)
         boundaries, count, even = batch.boundaries, len(batch.lengths), batch.even and batch.longest == seq_len
         if not even:  # Empty documents pad the boundaries to a power of two.
             boundaries = torch.cat((boundaries, boundaries[-1:].expand(_power_of_two(count, 16) - count)))
         # A graph would keep these host values from its capture, so they are emptied to make any use of them fail.
-        return replace(
-            batch, boundaries=boundaries, longest=seq_len, even=even, lengths=(), origins=(), target_rows=None
-        )
+        batch = replace(batch, lengths=(), origins=(), target_rows=None)
+        return replace(batch, boundaries=boundaries, longest=seq_len, even=even, sample_count=sequences)
 
     def copy_from(self, other: "MicroBatch") -> None:
-        for name in ("input_ids", "targets", "positions", "boundaries"):
+        for name in ("input_ids", "targets", "positions", "samples", "boundaries"):
             getattr(self, name).copy_(getattr(other, name))
 
 

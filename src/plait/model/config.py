@@ -116,12 +116,14 @@ def _as_transformers_has_it(stored: Mapping[str, Any]) -> dict[str, Any]:
         # A null size is for the class to work out from the others. Any other null that it forbids takes the default.
         stays_null = is_null and (NoneType in get_args(field.type) or field.type is int)
         value = others.pop(field.name, None if stays_null else field.default)
-        vars(config)[field.name] = _typed(field.name, value, field.type) if field.name in given else value
+        value = _typed(field.name, value, field.type) if field.name in given else value
+        vars(config)[kind.attribute_map.get(field.name, field.name)] = value
     logging.disable(logging.ERROR)  # transformers' remarks are about its own classes.
     try:
         config.__post_init__(**others)
         config.standardize_rope_params()  # Again, as its models do: only now does it see keys beside the rope's own.
-        return dict(json.loads(config.to_json_string(use_diff=False)))
+        resolved = dict(json.loads(config.to_json_string(use_diff=False)))
+        return resolved | {alias: resolved[key] for alias, key in kind.attribute_map.items() if key in resolved}
     except Exception as error:  # Each class raises whatever it likes.
         raise ValueError(" ".join(str(error).split())) from None
     finally:

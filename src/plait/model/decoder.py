@@ -13,6 +13,7 @@ from plait.layout.alignment import token_multiple
 from plait.model.architecture import Architecture
 from plait.model.parts.layer import Stream, settled
 from plait.model.parts.part import Scope
+from plait.ops.balance import Balance
 from plait.ops.fp8 import Fp8Gradients, Fp8Matmuls
 from plait.ops.linear import Pass, Recomputed
 from plait.ops.matmuls import Matmuls
@@ -37,6 +38,7 @@ class Decoder:
         recompute: bool,
         fp8: bool = False,
         buffers: Mapping[str, Tensor] | None = None,
+        balance: Balance | None = None,
     ) -> None:
         self._chunk_layers, self._tp, self._recompute, self._fp8 = chunk_layers, mesh.tp, recompute, fp8
         self.hidden_size = model.head.hidden
@@ -46,7 +48,7 @@ class Decoder:
         self._matmuls = Matmuls(), Matmuls()  # For all layers but the model's last, and for that one.
         self._last_layer = len(model.layers) - 1
         buffers = model.initial_buffers(mesh.device) if buffers is None else buffers
-        scope = Scope(mesh, weights, model.rotaries, seq_len, seed, buffers=buffers)
+        scope = Scope(mesh, weights, model.rotaries, seq_len, seed, buffers=buffers, balance=balance)
         mine = (layer for layers in chunk_layers[mesh.pp.index :: mesh.pp.size] for layer in layers)
         self._layers = {layer: model.layers[layer].build(replace(scope, layer=layer)) for layer in mine}
         if mesh.pp.index == 0:

@@ -14,17 +14,19 @@ from plait.checkpoint.hf.pretrained import are_different, check_model, load_mode
 from plait.checkpoint.hf.source_tensors import Traced
 from plait.checkpoint.loading.read import read_range
 from plait.data.batch import MicroBatch, MicroBatches
+from plait.device import fast_paths
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
 from plait.layout.specs import TensorSpec, tensors_of
 from plait.model import scratch, stages
 from plait.model.architecture import Architecture
+from plait.model.balancing import check_experts, make_balance
 from plait.model.cuda_graph_checks import graph_check
 from plait.model.decoder import Decoder
 from plait.model.parts.vocabulary import EMBEDDING, HEAD
 from plait.model.setup import Setup
-from plait.ops import attention
+from plait.ops import attention, expert_checks
 from plait.ops.attention_checks import AttentionShape, attention_checks, blockwise_checks
 from plait.ops.checks import kernel_checks, matmul_checks
 from plait.optim.checks import adamw_check
@@ -45,6 +47,7 @@ class DecoderModule:
         self.specs = model.parameter_specs(layout.tp, self._chunk_layers)
         self.no_decay = {spec.name for spec in self.specs if next(spec.whole_tensors()).name in model.constants}
         self.buffers = model.initial_buffers(mesh.device)
+        self.balance = make_balance(setup, model, self.buffers, mesh)
         self.flops_per_token = model.training_flops(config.seq_len)
         self._schedule = cache(partial(build_schedule, config.schedule_name, layout.pp, layout.vpp))
 
@@ -66,6 +69,7 @@ class DecoderModule:
             if any(rotary.rope_type == "dynamic" for rotary in model.rotaries):
                 raise PlaitError(f"{excess}, where dynamic rotary scaling would depend on the batch; use another kind")
             notify(f"warning: {excess}")
+        check_experts(setup, model, notify)
         return model.head.vocabulary
 
     @staticmethod
@@ -108,11 +112,14 @@ class DecoderModule:
             recompute=config.recompute,
             fp8=setup.precision == "fp8",
             buffers=self.buffers,
+            balance=self.balance,
         )
         has_graphs = uses_cuda_graphs(setup, self._model, self._mesh.device)
         self._graphs = cuda_graphs.GraphExecutor(self._decoder, reducer, *setup.size) if has_graphs else None
 
     def forward_backward(self, micro_batches: MicroBatches, scale: float | None) -> Tensor:
+        if self.balance and scale is not None:
+            self.balance.begin_step(scale)
         if self._graphs and scale is not None:
             return self._graphs.run(micro_batches, scale)
         mesh, reducer = self._mesh, self._reducer
@@ -131,6 +138,8 @@ def uses_cuda_graphs(setup: Setup, model: Architecture, device: torch.device) ->
         setup.config.cuda_graphs
         and stages.suits_cuda_graphs(model, setup.layout, *setup.size, gradient_bytes)
         and all(cuda_graphs.can_capture(device, setup.dtype, part.dim) for part in model.attentions)
+        # Their plain forms read each expert's rows on the host.
+        and (not model.experts or all(fast_paths.is_on(kernel.name) for kernel in expert_checks.MATMULS))
     )
 
 
@@ -143,6 +152,7 @@ def _op_checks(setup: Setup, model: Architecture, rank: int, device: torch.devic
     widths = model.widths(model.sizes(setup.layout, rank, setup.size, setup.precision, device.type))
     yield from kernel_checks(widths, dtype, fp8, device)
     yield from matmul_checks(widths, dtype, fp8, device)
+    yield from expert_checks.expert_checks(widths.experts, dtype, device)
     for heads in dict.fromkeys(heads for heads, _ in widths.attentions):
         windows = tuple(window for its, window in widths.attentions if its == heads)
         shape = AttentionShape.of(*setup.size, heads.queries, heads.keys, heads.dim, windows)

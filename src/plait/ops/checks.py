@@ -26,7 +26,7 @@ def kernel_checks(widths: Widths, dtype: torch.dtype, in_fp8: bool, device: torc
         "(compiling needs Triton and gcc)"
     )
     for kernel, calls in kernel_calls(widths, dtype, in_fp8, device).items():
-        yield Check(kernel.name, f"{widths} {dtype}", cost, partial(_kernel_trial, kernel, calls))
+        yield Check(kernel.name, f"{widths} {dtype}", cost, partial(kernel_trial, kernel, calls))
 
 
 def matmul_checks(widths: Widths, dtype: torch.dtype, in_fp8: bool, device: torch.device) -> Iterator[Check]:
@@ -40,7 +40,7 @@ def matmul_checks(widths: Widths, dtype: torch.dtype, in_fp8: bool, device: torc
 
 
 @torch.no_grad()
-def _kernel_trial(kernel: Kernel, calls: Calls) -> Iterator[Comparison]:
+def kernel_trial(kernel: Kernel, calls: Calls) -> Iterator[Comparison]:
     for arguments in calls:
         ours, plain = copy_of(arguments), copy_of(arguments)
         results = tree_leaves((kernel.fast(*ours), ours)), tree_leaves((kernel.plain(*plain), plain))

@@ -4,9 +4,9 @@ Under tensor parallelism the residual stream is cut along the tokens. A column l
 rank's features of all; a row linear sums the ranks' partial results and leaves each its own tokens again.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from plait.parallel.group import Group
 from plait.state.reducer import Weight
 
 Gradients = tuple[Tensor | None, ...]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ class Pass:
     deferred: list[Callable[[], None]] | None  # Collects the weight-gradient matmuls if the schedule runs them later.
     training: bool
     recomputing: bool = False  # The forward pass runs again only for what the backward pass needs.
+    results: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """Recomputation is given the result of the first forward pass."""
+        if key not in self.results:
+            self.results[key] = compute()
+        return self.results[key]
 
     def weight_gradient(self, weight: Weight, output_gradient: Any, inputs: Kept) -> None:
         def accumulate() -> None:

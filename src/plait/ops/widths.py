@@ -4,6 +4,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from plait.device.kernel import Kernel
+from plait.ops.grouped import Glu
 
 
 class LinearShape(NamedTuple):
@@ -47,6 +48,17 @@ class BlockwiseShape(NamedTuple):
     softcap: float | None
 
 
+class ExpertShape(NamedTuple):
+    tokens: int  # That reach this rank's experts. Under ep each is one row, and so has one choice.
+    choices: int
+    top_k: int
+    experts: int
+    hidden: int
+    inner: int
+    bias: bool
+    glu: Glu
+
+
 class Widths(NamedTuple):
     linears: tuple[LinearShape, ...] = ()
     logits: tuple[LogitShape, ...] = ()
@@ -56,6 +68,7 @@ class Widths(NamedTuple):
     rotations: tuple[RotaryShape, ...] = ()
     attentions: tuple[tuple[HeadShape, int | None], ...] = ()  # With the window, if it is shorter than a sequence.
     blockwise: tuple[BlockwiseShape, ...] = ()
+    experts: tuple[ExpertShape, ...] = ()
 
     @classmethod
     def union(cls, *widths: "Widths") -> "Widths":

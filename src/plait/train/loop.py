@@ -20,6 +20,7 @@ from plait.launch.rendezvous import claim_device
 from plait.layout.shard_plan import ShardPlan
 from plait.model.decoder_module import DecoderModule
 from plait.model.train_module import TrainModule, train_module_for
+from plait.monitor.load import STEPS_BETWEEN_COUNTS, load_metrics
 from plait.monitor.metrics import Record
 from plait.monitor.trace import COLLECTIVES, Trace, seconds_by_phase
 from plait.optim.adamw import Hyperparameters
@@ -58,7 +59,8 @@ def train(job_json: Any) -> None:
         try:
             resumed = state.restore(module.load_initial)
             state.bound = module.attach(state.reducer, resumed.extras if resumed else None)
-            state.model_buffers = module.buffers if isinstance(module, DecoderModule) else {}
+            if isinstance(module, DecoderModule):
+                state.model_buffers, state.balance = module.buffers, module.balance
             Loop(job, module, state, logger, resumed).run()
         except BaseException:
             state.abandon()
@@ -158,6 +160,9 @@ class Loop:
             seconds["eval"] = time.perf_counter() - began
         if state.loss_scale.dynamic:
             optional["loss_scale"] = outcome.loss_scale
+        if outcome.load:
+            is_last = outcome.stop or state.step in (self.total_steps, self.config.stop_at_step)
+            optional |= load_metrics(*outcome.load, with_counts=is_last or state.step % STEPS_BETWEEN_COUNTS == 1)
         began, self._clock = self._clock, time.perf_counter()
         step_time, peak = self._clock - began, _peak_flops(state.mesh)
         return {

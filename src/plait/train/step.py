@@ -12,6 +12,7 @@ from torch import Tensor
 
 from plait.device.transfers import upload
 from plait.model.train_module import TrainModule
+from plait.ops.balance import Load
 from plait.optim.adamw import Hyperparameters
 from plait.state.replicas import sum_replica_gradients
 from plait.train.loader import Batch
@@ -29,6 +30,7 @@ class Outcome(NamedTuple):
     skipped: bool  # The loss or its gradient was not finite, so no weight changed.
     stop: bool  # Some rank was asked to stop.
     peak_memory: int  # In bytes, on the fullest rank.
+    load: Load | None = None  # Of the experts.
 
 
 def train_step(
@@ -68,14 +70,17 @@ def optimizer_step(
             state.checkpoints.before_update()
     with timeline.span("update"):
         summed = _all_reduce_totals(state, loss)
-        totals = Totals.of(summed)
+        totals = Totals.of(summed, state)
         norm = totals.squared_norm.sqrt() / scale
         clip = ((norm + 1e-6) / max_grad_norm).clamp(min=1) if max_grad_norm else torch.ones_like(norm)
-        state.adamw.step(groups, clip * scale, ~(norm + totals.loss).isfinite(), unused)
+        skip = ~(norm + totals.loss).isfinite()
+        state.adamw.step(groups, clip * scale, skip, unused)
+        if state.balance:
+            state.balance.update_biases(totals.balance, skip)
         timeline.step += 1  # The all-gathers run under the next step's forward pass, and are timed as part of it.
         state.reducer.start_gathers()
     state.start_downloads()
-    outcome = _read_outcome(summed, scale)  # The step is all queued. This is the host's one wait for the device.
+    outcome = _read_outcome(summed, state)  # The step is all queued. This is the host's one wait for the device.
     state.advance(skipped=outcome.skipped)
     logged = log(outcome)
     with timeline.span("save_wait"):
@@ -90,10 +95,11 @@ class Totals(NamedTuple):
     loss: Tensor
     stop_requests: Tensor
     peak_memory: Tensor  # An element for each rank, which the others leave at zero.
+    balance: Tensor  # The experts' load, if there are any.
 
     @classmethod
-    def of(cls, summed: Tensor) -> "Totals":
-        return cls(summed[0], summed[1], summed[2], summed[3:])
+    def of(cls, summed: Tensor, state: TrainState) -> "Totals":
+        return cls(summed[0], summed[1], summed[2], *summed[3:].tensor_split([state.mesh.world.size]))
 
 
 def _all_reduce_totals(state: TrainState, loss: Tensor) -> Tensor:
@@ -101,14 +107,16 @@ def _all_reduce_totals(state: TrainState, loss: Tensor) -> Tensor:
     memory = [peak_memory(device) if rank == world.index else 0 for rank in range(world.size)]
     from_host = upload(torch.tensor([state.stop_requested, *memory], dtype=torch.float64), device)
     from_device = torch.stack((state.adamw.owned_square_sum(), loss.detach().double()))
-    return world.all_reduce(torch.cat((from_device, from_host)))
+    of_experts = [state.balance.totals] if state.balance else []
+    return world.all_reduce(torch.cat((from_device, from_host, *of_experts)))
 
 
-def _read_outcome(summed: Tensor, loss_scale: float) -> Outcome:
-    totals = Totals.of(summed.cpu())
+def _read_outcome(summed: Tensor, state: TrainState) -> Outcome:
+    totals, loss_scale = Totals.of(summed.cpu(), state), state.loss_scale.value
     loss, norm = totals.loss.item(), math.sqrt(totals.squared_norm.item()) / loss_scale
     skipped = not math.isfinite(norm + loss)
-    return Outcome(loss, norm, loss_scale, skipped, bool(totals.stop_requests), int(totals.peak_memory.max()))
+    load = state.balance.read(totals.balance, loss_scale) if state.balance else None
+    return Outcome(loss, norm, loss_scale, skipped, bool(totals.stop_requests), int(totals.peak_memory.max()), load)
 
 
 def _unused_on_all_ranks(state: TrainState, used: Collection[str] | None) -> set[str]:

@@ -38,9 +38,16 @@ def _block(rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[t
 
 
 @triton.jit
-def _sigmoid(gate: tl.tensor, IS_GELU: tl.constexpr) -> tl.tensor:
+def gate_sigmoid(gate: tl.tensor, IS_GELU: tl.constexpr) -> tl.tensor:
     """The activation is the gate times this."""
     return tl.sigmoid(gate * (_LINEAR + _CUBIC * gate * gate) if IS_GELU else gate)
+
+
+@triton.jit
+def gate_slope(gate: tl.tensor, sigmoid: tl.tensor, IS_GELU: tl.constexpr) -> tl.tensor:
+    """The activation's derivative is the sigmoid times one plus this."""
+    slope = gate - gate * sigmoid
+    return slope * (_LINEAR + 3 * _CUBIC * gate * gate) if IS_GELU else slope
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -55,7 +62,7 @@ def _glu(
     at, at_gate, inside = _block(rows, WIDTH, BLOCK)
     gate = tl.load(gate_up + at_gate, inside).to(tl.float32)
     up = tl.load(gate_up + at_gate + WIDTH, inside).to(tl.float32)
-    tl.store(inner + at, gate * _sigmoid(gate, IS_GELU) * up, inside)
+    tl.store(inner + at, gate * gate_sigmoid(gate, IS_GELU) * up, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -71,10 +78,7 @@ def _glu_backward(
     at, at_gate, inside = _block(rows, WIDTH, BLOCK)
     gate = tl.load(gate_up + at_gate, inside).to(tl.float32)
     up = tl.load(gate_up + at_gate + WIDTH, inside).to(tl.float32)
-    sigmoid = _sigmoid(gate, IS_GELU)
+    sigmoid = gate_sigmoid(gate, IS_GELU)
     shared = sigmoid * tl.load(gradient + at, inside).to(tl.float32)
-    slope = gate - gate * sigmoid
-    if IS_GELU:
-        slope *= _LINEAR + 3 * _CUBIC * gate * gate
-    tl.store(through + at_gate, (up + up * slope) * shared, inside)
+    tl.store(through + at_gate, (up + up * gate_slope(gate, sigmoid, IS_GELU)) * shared, inside)
     tl.store(through + at_gate + WIDTH, gate * shared, inside)

@@ -22,6 +22,7 @@ class Mlp(Part):
     inner: int
     bias: bool
     activation: Callable[[Tensor], Tensor] = field(repr=False)  # A plain function of [tokens, gate then up].
+    name: str = "mlp"
 
     @classmethod
     def of(cls, config: Config, activation: Callable[[Tensor], Tensor] | None = None, *, bias: bool = False) -> "Mlp":
@@ -32,13 +33,13 @@ class Mlp(Part):
 
     def parameters(self, tp: int) -> Iterator[Parameter]:
         cuts = cuts_of(aligned_split(self.inner, tp))
-        outputs = {"mlp.gate_proj": cuts, "mlp.up_proj": cuts}
-        yield from linear.column_parameters("gate_up", self.hidden, outputs, self.bias)
-        yield from linear.row_parameters("mlp.down_proj", cuts, self.hidden, self.bias)
+        outputs = {f"{self.name}.gate_proj": cuts, f"{self.name}.up_proj": cuts}
+        yield from linear.column_parameters(self._gate_up, self.hidden, outputs, self.bias)
+        yield from linear.row_parameters(f"{self.name}.down_proj", cuts, self.hidden, self.bias)
 
     def build(self, scope: Scope) -> Forward:
-        gate_up, activation = linear.column_linear(scope, "gate_up", self.bias), differentiable(self.activation)
-        down = linear.row_linear(scope, "mlp.down_proj", self.bias, skippable=scope.ends_layer)
+        gate_up, activation = linear.column_linear(scope, self._gate_up, self.bias), differentiable(self.activation)
+        down = linear.row_linear(scope, f"{self.name}.down_proj", self.bias, skippable=scope.ends_layer)
         return lambda x, run: down(activation(gate_up(x, run)), run)
 
     def flops(self, seq_len: int) -> float:
@@ -72,6 +73,11 @@ class Mlp(Part):
 
     def shrunk(self, tp: int) -> dict[str, int]:
         return {"intermediate_size": narrowed(self.inner, _SHRUNK_WIDTH, tp)}
+
+    @property
+    def _gate_up(self) -> str:
+        """Stored snapshots know the usual MLP's by the short name."""
+        return f"{self.name}.gate_up".removeprefix("mlp.")
 
     def _width(self, sizes: Sizes) -> int:
         return len(aligned_split(self.inner, sizes.tp)[sizes.tp_index])

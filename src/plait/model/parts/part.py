@@ -10,6 +10,7 @@ from torch import Tensor
 from plait.layout.degrees import Layout
 from plait.layout.specs import TensorSpec
 from plait.model.parts.rotary import Rotary
+from plait.ops.balance import Balance
 from plait.ops.linear import Pass
 from plait.ops.widths import Widths
 from plait.parallel.mesh import Mesh
@@ -53,6 +54,7 @@ class Scope:
     layer: int | None = None
     ends_layer: bool = False  # Then recomputation does not need the part's output.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
+    balance: Balance | None = None  # Routers report to it.
 
     def weight(self, name: str) -> Weight:
         return self.weights[full_name(name, self.layer)]

@@ -1,0 +1,179 @@
+"""A mixture of experts that drops no token. ep deals out the experts, and tp cuts each as it cuts an MLP."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from plait.layout.degrees import Layout, aligned_split, split
+from plait.model.config import Config
+from plait.model.parts import linear
+from plait.model.parts.part import Buffer, Cost, Forward, Parameter, Part, Scope, Sizes, cuts_of, narrowed
+from plait.model.parts.router import Router
+from plait.ops.dispatch import Exchange, moved
+from plait.ops.experts import HeldExperts
+from plait.ops.grouped import SWIGLU, Glu
+from plait.ops.linear import Pass
+from plait.ops.widths import ExpertShape, Widths
+
+_SHRUNK_WIDTH = 21
+_GATE_UP = "experts.gate_up"
+
+
+@dataclass(frozen=True)
+class Experts(Part):
+    router: Router
+    inner: int
+    glu: Glu
+    name: str = "mlp.experts"
+    bias: bool = False
+    shared: Part | None = None  # Every token goes through it too, while the others are on their way to their experts.
+    input_norm: Part | None = None  # These two are around the routed experts alone.
+    output_norm: Part | None = None
+    width_key: str = "moe_intermediate_size"  # The config's name for `inner`.
+
+    @classmethod
+    def of(cls, config: Config, router: Router, inner: int, glu: Glu | None = None, **options: Any) -> "Experts":
+        """`options` are the fields from `name` on. With no `glu` it is SwiGLU, and `hidden_act` has to agree."""
+        if glu is None:
+            config.require(hidden_act=("silu", "swish"))
+        return cls(router, inner, glu or SWIGLU, **options)
+
+    def parameters(self, tp: int) -> Iterator[Parameter]:
+        yield from self.router.parameters(tp)
+        for part in filter(None, (self.input_norm, self.shared)):
+            yield from part.parameters(tp)
+        cuts, hidden = cuts_of(aligned_split(self.inner, tp)), self.router.hidden
+        outputs = {self._tensor("gate_proj"): cuts, self._tensor("up_proj"): cuts}
+        for parameter in (
+            *linear.column_parameters(_GATE_UP, hidden, outputs, self.bias),
+            *linear.row_parameters(self._tensor("down_proj"), cuts, hidden, self.bias),
+        ):
+            yield parameter._replace(experts=self.router.experts)
+        if self.output_norm:
+            yield from self.output_norm.parameters(tp)
+
+    def buffers(self) -> Iterator[Buffer]:
+        return self.router.buffers()
+
+    def build(self, scope: Scope) -> Forward:
+        inside = replace(scope, ends_layer=False)
+        route, input_norm = self.router.build(inside), _build(self.input_norm, inside)
+        dispatch = self._build_routed(inside if self.output_norm else scope)
+        shared, output_norm = self.shared.build(scope) if self.shared else None, _build(self.output_norm, inside)
+
+        def forward(x: Tensor, run: Pass) -> Tensor:
+            chosen, weights = route(x, run)
+            finish = dispatch(input_norm(x, run), chosen, weights, run)
+            if shared is None:
+                return output_norm(finish(), run)
+            return shared(x, run) + output_norm(finish(), run)
+
+        return forward
+
+    def _build_routed(self, scope: Scope) -> Callable[[Tensor, Tensor, Tensor, Pass], Callable[[], Tensor]]:
+        """It starts the tokens on their way, and gives what finishes their pass through the experts."""
+        tp, ep, names = scope.mesh.tp, scope.mesh.ep, (_GATE_UP, self._tensor("down_proj"))
+        gate_up, down = (scope.weight(f"{name}.weight") for name in names)
+        gate_up_bias, down_bias = (scope.weight(f"{name}.bias") if self.bias else None for name in names)
+        held = HeldExperts(gate_up, down, gate_up_bias, down_bias, self.glu, is_first_term=tp.index == 0)
+
+        def start(x: Tensor, chosen: Tensor, weights: Tensor, run: Pass) -> Callable[[], Tensor]:
+            skip, own = scope.ends_layer and run.recomputing, x.shape
+
+            def unless_skipped(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+                return (lambda output: output.new_zeros(()).expand(own)) if skip else move
+
+            # Every tp rank has a part of each expert, and so needs the tokens of all.
+            x, weights = (moved(it, tp.concatenate, tp.reduce_scatter) for it in (x, weights))
+            if ep.size == 1:
+                output = held(x, tp.concatenate(chosen), weights, run, skip=skip)
+                return lambda: moved(output, unless_skipped(tp.reduce_scatter), tp.concatenate)
+            exchange = run.once(
+                (scope.layer, "exchange"),
+                lambda: Exchange(ep, run.comm_stream, tp.concatenate(chosen), self.router.experts),
+            )
+            arrival = exchange.start(x, weights)
+
+            def finish() -> Tensor:
+                rows, their_weights = arrival()
+                return moved(
+                    held(rows, exchange.chosen, their_weights, run, skip=skip),
+                    unless_skipped(lambda output: tp.reduce_scatter(exchange.collect(output))),
+                    lambda gradient: exchange.spread(tp.concatenate(gradient)),
+                )
+
+            return finish
+
+        return start
+
+    def flops(self, seq_len: int) -> float:
+        router = self.router
+        own = 2 * router.hidden * (router.experts + 3 * router.chosen * self.inner)
+        return own + sum(part.flops(seq_len) for part in self._parts)
+
+    def cost(self, sizes: Sizes) -> Cost:
+        """With an even load."""
+        shape, choices = self._shape(sizes), sizes.segment * self.router.chosen
+        rows, row = shape.tokens * shape.choices, self.router.hidden * sizes.itemsize
+        inner, tokens = rows * shape.inner * sizes.itemsize, shape.tokens * row
+        # The router saves the layer's input, and so may another part. It counts once.
+        same_input = (sizes.tp * sizes.ep == 1 and not self.input_norm) + bool(self.shared and not self.router.norm)
+        own = Cost(
+            saved=tokens + 3 * inner + 4 * rows - same_input * sizes.residual * (not self.router.norm),
+            deferred=tokens + 3 * inner + rows * row,
+            # Rows of the hidden width, twice; and the activation's backward pass, in fp32 if it is not fused.
+            temporary=2 * rows * row + (2 * inner if sizes.device == "cuda" else 24 * rows * shape.inner),
+            tp_calls=4,
+            tp_forward=2 * sizes.collective + 12 * (choices - choices // sizes.tp),
+            tp_backward=2 * sizes.collective + 4 * (choices - choices // sizes.tp),
+        )
+        if sizes.ep > 1:
+            leaving, arriving = choices - rows // sizes.ep, rows - rows // sizes.ep
+            own = own._replace(
+                ep_calls=4,
+                ep_forward=leaving * (row + 4) + arriving * row,
+                ep_backward=leaving * row + arriving * (row + 4),
+            )
+        costs = [own, self.router.cost(sizes), *(part.cost(sizes) for part in self._parts)]
+        total = Cost().plus(*costs)._replace(temporary=max(cost.temporary for cost in costs))
+        if self.output_norm:
+            return total._replace(skipped_weights=0, skipped_tp=0)
+        last_matmul = rows * shape.inner * shape.hidden // sizes.segment
+        return total.plus(Cost(skipped_weights=last_matmul, skipped_tp=sizes.collective))
+
+    def widths(self, sizes: Sizes) -> Widths:
+        parts = filter(None, (self.router.norm, *self._parts))
+        return Widths.union(Widths(experts=(self._shape(sizes),)), *(part.widths(sizes) for part in parts))
+
+    def objection(self, layout: Layout) -> str | None:
+        if layout.ep > self.router.experts:
+            return f"ep is {layout.ep}, but the model has only {self.router.experts} experts"
+        if layout.tp > self.inner:
+            return f"tp is {layout.tp}, more than the width of the model's experts"
+        return next(filter(None, (part.objection(layout) for part in self._parts)), None)
+
+    def shrunk(self, tp: int) -> dict[str, int]:
+        """The number of experts stays, since it decides how they are dealt."""
+        keys = {key: size for part in self._parts for key, size in part.shrunk(tp).items()}
+        return keys | {self.width_key: narrowed(self.inner, _SHRUNK_WIDTH, tp)}
+
+    @property
+    def _parts(self) -> list[Part]:
+        return [part for part in (self.input_norm, self.shared, self.output_norm) if part]
+
+    def _tensor(self, projection: str) -> str:
+        return f"{self.name}.{{expert}}.{projection}"
+
+    def _shape(self, sizes: Sizes) -> ExpertShape:
+        """What this rank's experts are given, with an even load."""
+        router, width = self.router, len(aligned_split(self.inner, sizes.tp)[sizes.tp_index])
+        held = len(split(router.experts, sizes.ep)[sizes.ep_index])
+        arriving = sizes.segment * router.chosen * sizes.ep * held // router.experts
+        tokens = (sizes.segment, router.chosen) if sizes.ep == 1 else (arriving, 1)
+        return ExpertShape(*tokens, router.chosen, held, router.hidden, width, self.bias, self.glu)
+
+
+def _build(part: Part | None, scope: Scope) -> Forward:
+    return part.build(scope) if part else lambda x, run: x

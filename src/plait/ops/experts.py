@@ -1,0 +1,120 @@
+"""The experts that one rank holds, and the router's matmul. They are linear layers with other kinds of product."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait.ops import grouped
+from plait.ops.dispatch import Sorting
+from plait.ops.linear import ColumnLinear, Gradients, Pass, RowLinear
+from plait.ops.matmuls import Kept, Matmuls, add_matmul
+from plait.ops.pointwise import pointwise
+from plait.parallel.group import Group
+from plait.state.reducer import Weight
+
+
+def fp32_logits(x: Tensor, weight: Weight, run: Pass) -> Tensor:
+    """A linear layer that every tp rank holds whole. Rounding its result to 16 bits would make experts tie."""
+    return ColumnLinear.apply(x, weight, _on_this_rank(run, _WideMatmuls(x.dtype)))
+
+
+class HeldExperts(NamedTuple):
+    """Each weight has a first dimension of experts. Under tp, the result is this rank's term of a sum."""
+
+    gate_up: Weight
+    down: Weight
+    gate_up_bias: Weight | None
+    down_bias: Weight | None
+    glu: grouped.Glu
+    is_first_term: bool  # The output's bias must be added once.
+
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, run: Pass, *, skip: bool) -> Tensor:
+        """For each token, the weighted sum over its `chosen` experts. If `skip`, nothing will read the result.
+
+        The weights are applied before the last matmul, so that their gradient does not need its wide output saved.
+        """
+        sorting = Sorting.of(chosen, len(self.down.value))
+        gate_up = ColumnLinear.apply(x, self.gate_up, _on_this_rank(run, _ToRows(sorting, self.gate_up_bias)))
+        inner = _WeightedGlu.apply(gate_up, sorting.sorted(weights), self.glu)
+        output = RowLinear.apply(inner, self.down, _on_this_rank(run, _ToTokens(sorting, skip)))
+        if self.down_bias:
+            output = output + pointwise(self._weighted_biases, weights, chosen, self.down_bias, dtype=x.dtype)
+        return output
+
+    def _weighted_biases(self, weights: Tensor, chosen: Tensor, biases: Tensor) -> Tensor:
+        return weights.new_zeros(len(weights), len(biases)).scatter(1, chosen, weights * self.is_first_term) @ biases
+
+
+def _on_this_rank(run: Pass, matmuls: Matmuls) -> Pass:
+    return replace(run, tp=Group(), matmuls=matmuls)
+
+
+class _WideMatmuls(Matmuls):
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Kept]:
+        product = x.new_zeros((len(x), len(weight)), dtype=torch.float32)
+        add_matmul(product, x, weight.T)
+        return product, Kept(x)
+
+    def prepare(self, gradient: Tensor) -> Tensor:
+        return gradient.to(self._dtype)
+
+
+class _ToRows(Matmuls):
+    """From tokens to their rows. It keeps the tokens, and copies them to the rows again for the weight's gradient."""
+
+    def __init__(self, sorting: Sorting, bias: Weight | None) -> None:
+        self._sorting, self._bias = sorting, bias
+
+    def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Kept]:
+        sorting, bias = self._sorting, self._bias.value if self._bias else None
+        return grouped.grouped_matmul(sorting.spread(x), weight.mT, sorting.offsets, bias), Kept(x)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        return self._sorting.collect(grouped.grouped_matmul(gradient, weight, self._sorting.offsets, None))
+
+    def add_weight_gradient(self, total: Tensor, gradient: Tensor, x: Kept) -> None:
+        offsets = self._sorting.offsets
+        grouped.add_grouped_products(gradient, self._sorting.spread(x.values), offsets, total)
+        if bias := self._bias:  # It is the weight of an input that is always one.
+            ones = gradient.new_ones(len(gradient), 1)
+            grouped.add_grouped_products(gradient, ones, offsets, bias.gradient[..., None])
+            bias.gradient_ready()
+
+
+class _ToTokens(Matmuls):
+    """From rows to each token's sum of them."""
+
+    def __init__(self, sorting: Sorting, skip: bool) -> None:
+        self._sorting, self._skip = sorting, skip
+
+    def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Kept]:
+        sorting = self._sorting
+        if self._skip:
+            return x.new_zeros(()).expand(len(sorting.places), weight.shape[1]), Kept(x)
+        return sorting.collect(grouped.grouped_matmul(x, weight.mT, sorting.offsets, None)), Kept(x)
+
+    def prepare(self, gradient: Tensor) -> Tensor:
+        return self._sorting.spread(gradient)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        return grouped.grouped_matmul(gradient, weight, self._sorting.offsets, None)
+
+    def add_weight_gradient(self, total: Tensor, gradient: Tensor, x: Kept) -> None:
+        grouped.add_grouped_products(gradient, x.values, self._sorting.offsets, total)
+
+
+class _WeightedGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, weights: Tensor, glu: grouped.Glu) -> Tensor:
+        ctx.glu = glu
+        ctx.save_for_backward(gate_up, weights)
+        return grouped.weighted_glu(gate_up, weights, glu)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        return *grouped.weighted_glu_backward(gradient, *ctx.saved_tensors, ctx.glu), None
