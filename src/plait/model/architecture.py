@@ -15,6 +15,7 @@ from plait.model.parts import Layer, Norm, Rotary
 from plait.model.parts.attention_core import AttentionCore
 from plait.model.parts.part import Buffer, Parameter, Part, Sizes, full_name
 from plait.model.parts.vocabulary import Embedding, Head
+from plait.model.stored import Stored
 from plait.ops.widths import Widths
 
 
@@ -26,6 +27,7 @@ class Architecture:
     head: Head
     max_position_embeddings: int
     initializer_range: float
+    stored: tuple[Stored, ...] = ()  # Where `save_pretrained` does not store the tensors as the parts name them.
 
     @classmethod
     def of(
@@ -37,6 +39,7 @@ class Architecture:
         embedding_scale: float = 1,
         logit_scale: float = 1,
         logit_softcap: float | None = None,
+        stored: Sequence[Stored] = (),
     ) -> "Architecture":
         """`layer` gives the layer of each number."""
         table = config.vocab_size, config.hidden_size
@@ -47,6 +50,7 @@ class Architecture:
             Head(*table, config.tie_word_embeddings, logit_scale, logit_softcap),
             config.max_position_embeddings,
             config.initializer_range,
+            stored=tuple(stored),
         )
 
     def __hash__(self) -> int:

@@ -1,30 +1,23 @@
 """Plait's own decoder as a train module."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from plait.checkpoint.format.regions import Region
 from plait.checkpoint.format.source_map import Shapes
-from plait.checkpoint.hf.pretrained import are_different, check_model, load_model, stored_tensors
 from plait.checkpoint.hf.source_tensors import Traced
-from plait.checkpoint.loading.read import read_range
 from plait.data.batch import MicroBatch, MicroBatches
 from plait.device import fast_paths
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
-from plait.hub.download import read_config
-from plait.layout.specs import TensorSpec, tensors_of
 from plait.model import scratch, stages
 from plait.model.architecture import Architecture
 from plait.model.balancing import check_experts, make_balance
 from plait.model.cuda_graph_checks import graph_check
 from plait.model.decoder import Decoder
-from plait.model.parts.vocabulary import EMBEDDING, HEAD
+from plait.model.decoder_source import DecoderSource
 from plait.model.setup import Setup
 from plait.ops import attention, expert_checks
 from plait.ops.attention_checks import AttentionShape, attention_checks, blockwise_checks
@@ -53,17 +46,11 @@ class DecoderModule:
 
     @staticmethod
     def check(setup: Setup, has_weights: bool, notify: Notify) -> int:
-        model, config, folder = setup.architecture(), setup.config, setup.model_folder
+        model, config = setup.architecture(), setup.config
         stages.check_layout(model, setup.layout)
-        specs = model.parameter_specs(1, stages.assign_layers(model, setup.layout, config.seq_len, config.pp_split))
+        stages.assign_layers(model, setup.layout, config.seq_len, config.pp_split)
         if has_weights:
-            tensors = tensors_of(specs) | _buffer_specs(model)
-            check_model(folder, tensors, partial(_is_beside_decoder, read_config(folder), len(model.layers)))
-            if model.head.tied and are_different(folder, HEAD, EMBEDDING):
-                raise PlaitError(
-                    "the model's config ties its embedding to its head, but its files hold two different matrices; "
-                    "set tie_word_embeddings to false in its config.json"
-                )
+            DecoderSource.of_folder(setup).check()
         if config.seq_len > model.max_position_embeddings:
             excess = f"--seq-len {config.seq_len} is above the model's {model.max_position_embeddings} positions"
             if any(rotary.rope_type == "dynamic" for rotary in model.rotaries):
@@ -74,11 +61,7 @@ class DecoderModule:
 
     @staticmethod
     def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
-        model, stored = setup.architecture(), stored or {}
-        own = tensors_of(model.parameter_specs()) | _buffer_specs(model)
-        taken = {HEAD: own[EMBEDDING]} | own
-        regions = {key: (Region.whole(taken[key].name, taken[key].numel),) if key in taken else () for key in stored}
-        return Traced(stored, regions, {name: tensor.shape for name, tensor in own.items()}, buffers=model.buffers)
+        return DecoderSource(setup, stored).traced()
 
     @staticmethod
     def self_checks(setup: Setup, rank: int, device: torch.device) -> Iterator[Iterable[Check]]:
@@ -91,11 +74,7 @@ class DecoderModule:
         if self._setup.config.from_scratch:
             scratch.initialise(self._model, buffers, seed=self._setup.config.seed)
         else:
-            load_model(self._setup.model_folder, buffers)
-            if self.buffers:
-                reader, stored = stored_tensors(self._setup.model_folder)
-                for name, it in self.buffers.items():
-                    it.view(-1).copy_(read_range(reader, stored[name], 0, it.numel()))
+            DecoderSource.of_folder(self._setup).load(buffers, self.buffers)
 
     def attach(self, reducer: GradientReducer, extras: Mapping[str, Tensor] | None) -> None:
         setup, config = self._setup, self._setup.config
@@ -143,10 +122,6 @@ def uses_cuda_graphs(setup: Setup, model: Architecture, device: torch.device) ->
     )
 
 
-def _buffer_specs(model: Architecture) -> dict[str, TensorSpec]:
-    return {name: TensorSpec(name, buffer.shape) for name, buffer in model.buffers.items()}
-
-
 def _op_checks(setup: Setup, model: Architecture, rank: int, device: torch.device) -> Iterator[Check]:
     dtype, fp8 = setup.dtype, setup.precision == "fp8"
     widths = model.widths(model.sizes(setup.layout, rank, setup.size, setup.precision, device.type))
@@ -161,12 +136,3 @@ def _op_checks(setup: Setup, model: Architecture, rank: int, device: torch.devic
         yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
     yield from blockwise_checks(widths.blockwise, dtype, device)
     yield adamw_check(max(linear.outputs * linear.inputs for linear in widths.linears), dtype, device)
-
-
-def _is_beside_decoder(config: Mapping[str, Any], layers: int, name: str) -> bool:
-    """Whether a tensor that the decoder lacks is a part of its own, and not a sign of a config that does not fit."""
-    if name == HEAD or name.endswith("rotary_emb.inv_freq"):
-        return True
-    if layer := re.match(r"model\.layers\.(\d+)\.", name):  # Some store multi-token prediction as further layers.
-        return layers <= int(layer[1]) < layers + (config.get("num_nextn_predict_layers") or 0)
-    return not name.startswith(("lm_head.", "model.embed_tokens.", "model.norm."))

@@ -87,6 +87,18 @@ class Region(NamedTuple):
         return Region(self.name, (*self.shape[:dim], len(rows), *self.shape[dim + 1 :]), *moved)
 
 
+class Form(NamedTuple):
+    """A tensor as a file may hold it, with the regions of the model's tensors that it consists of."""
+
+    key: str
+    shape: tuple[int, ...]
+    regions: tuple[Region, ...]
+
+    @classmethod
+    def plain(cls, name: str, shape: tuple[int, ...]) -> "Form":
+        return cls(name, shape, (Region.whole(name, math.prod(shape)),))
+
+
 def joint_bounds(regions: list[Region], side: Side) -> range:
     each = [region.bounds(side) for region in regions]
     return range(min(it.start for it in each), max(it.stop for it in each))

@@ -1,21 +1,30 @@
 """The weights of a Hugging Face model's folder, which may also be one of our checkpoints."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format.blocks import FileReader
 from plait.checkpoint.format.manifest import DTYPES, MANIFEST, MARK_PATTERN, StoredTensor, is_inside
+from plait.checkpoint.format.regions import Form
 from plait.checkpoint.format.tensor_file import index_name, read_header
+from plait.checkpoint.hf.quantized import DequantizingReader, quantization
+from plait.checkpoint.hf.shares import Share, fill_shares
 from plait.checkpoint.loading.load import tensor_differences
-from plait.checkpoint.loading.read import ReadRequest, fill, read_slices
+from plait.checkpoint.loading.read import fill, read_slices
 from plait.errors import Damage, PlaitError
+from plait.hub.download import read_config
 from plait.layout.specs import TensorSpec
+from plait.parallel.group import Group
 from plait.state.buffers import FlatBuffers
+from plait.state.owned import whole
 from plait.storage.store import LocalStore
 
 _SINGLE_FILE = "model.safetensors"
@@ -32,6 +41,11 @@ def stored_tensors(folder: Path) -> tuple[FileReader, dict[str, StoredTensor]]:
     """The tensors as `from_pretrained` finds them: no masters, and all in each shard, even what the index omits."""
     with _reading(folder):
         return _open(folder, as_served=True)
+
+
+def weight_files(folder: Path) -> set[str]:
+    with _reading(folder):
+        return set(_weight_files(folder))
 
 
 def repeats_weights(shapes: Mapping[str, tuple[int, ...]], path: Path) -> bool:
@@ -66,16 +80,31 @@ def as_checkpoint(path: Path) -> Folder | None:
     return folder if (path / MANIFEST).is_file() and MARK_PATTERN.search(folder.store.get(MANIFEST, 256)) else None
 
 
-def load_model(folder: Path, buffers: FlatBuffers) -> None:
-    """Fill the masters and the frozen weights that this rank owns."""
+def load_model(
+    folder: Path,
+    buffers: FlatBuffers,
+    forms: Mapping[str, Form] | None = None,
+    extras: Mapping[str, Tensor] | None = None,
+) -> None:
+    """Fill the masters and the frozen weights that this rank owns, and all of the model's buffers, its `extras`.
+
+    `forms` are the stored tensors to take them from. By default those are the model's own.
+    """
+    forms = forms or {name: Form.plain(name, it.shape) for name, it in buffers.plan.tensors.items()}
+    targets = [(extent, buffers.master) for extent in buffers.map.owned]
+    targets += [(extent, buffers.parameters.detach()) for extent in buffers.map.owned_frozen]
+    targets += [(whole(name, it.numel()), it.view(-1)) for name, it in (extras or {}).items()]
     with _reading(folder):
         reader, stored = _open(folder)
-        _check_fit(folder, stored, buffers.plan.tensors, ignore=lambda name: True)
-        requests = [ReadRequest(stored[extent.name], extent, buffers.master) for extent in buffers.map.owned]
-        requests += [
-            ReadRequest(stored[extent.name], extent, buffers.parameters.detach()) for extent in buffers.map.owned_frozen
-        ]
-        fill(reader, requests)
+        _check_fit(
+            folder, stored, {key: TensorSpec(key, it.shape) for key, it in forms.items()}, ignore=lambda name: True
+        )
+        places = defaultdict(list)
+        for key, form in forms.items():
+            for region in form.regions:
+                places[region.name].append((stored[key], region))
+        shares = [Share(extent, buffer, places[extent.name]) for extent, buffer in targets]
+        fill_shares(shares, partial(fill, reader), Group())
 
 
 @contextmanager
@@ -94,7 +123,7 @@ def _check_fit(
     if differences := tensor_differences(stored, specs, ignore):
         raise PlaitError(f"the weights in {folder} do not fit its config.json: {differences}")
     for name in specs:
-        if not DTYPES[stored[name].dtype].is_floating_point:
+        if not (dtype := DTYPES[stored[name].dtype]).is_floating_point or dtype.itemsize == 1:
             raise PlaitError(f"{name} in {folder} is quantized ({stored[name].dtype}); give the unquantized model")
 
 
@@ -109,6 +138,8 @@ def _open(path: Path, as_served: bool = False) -> tuple[FileReader, dict[str, St
         found = read_header(reader, file, (path / file).stat().st_size)
         tensors = found | tensors if as_served else tensors
         tensors |= {name: tensor for name, tensor in found.items() if wanted is None or name in wanted}
+    if (path / "config.json").is_file() and isinstance(settings := quantization(read_config(path)), dict):
+        return (decoding := DequantizingReader(path, tensors, settings)), decoding.tensors
     return reader, tensors
 
 
@@ -125,7 +156,7 @@ def _open_checkpoint(folder: Folder, masters: bool) -> tuple[FileReader, dict[st
     return reader, tensors
 
 
-def _weight_files(folder: Path) -> dict[str, set[str] | None]:
+def _weight_files(folder: Path) -> Mapping[str, set[str] | None]:
     """The files that `from_pretrained` would open, each with the tensors that the index places in it."""
     index = folder / index_name("model")
     if (folder / _SINGLE_FILE).is_file():
@@ -143,4 +174,7 @@ def _weight_files(folder: Path) -> dict[str, set[str] | None]:
             raise ValueError(f"the path {outside[0]} leaves the folder")
     except (ValueError, RecursionError, TypeError, KeyError, AttributeError) as error:
         raise Damage(f"{index} is not a usable index ({error})") from None
-    return {file: {name for name in places if places[name] == file} for file in sorted(set(places.values()))}
+    files: dict[str, set[str]] = {file: set() for file in sorted(set(places.values()))}
+    for name, file in places.items():
+        files[file].add(name)
+    return files

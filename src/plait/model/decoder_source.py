@@ -1,0 +1,104 @@
+"""Matching the decoder's tensors with those of a source's files, whatever their names and forms there."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from plait.checkpoint.format.regions import Form
+from plait.checkpoint.format.source_map import Shapes
+from plait.checkpoint.hf.pretrained import are_different, check_model, load_model, stored_tensors
+from plait.checkpoint.hf.source_tensors import Traced
+from plait.errors import PlaitError
+from plait.layout.specs import ParameterSpec, TensorSpec, tensors_of
+from plait.model.parts import Layer
+from plait.model.parts.vocabulary import EMBEDDING, HEAD
+from plait.model.setup import Setup
+from plait.model.stored import stacked_experts
+from plait.model.wrappers import PREFIXES, saved_prefixes
+from plait.state.buffers import FlatBuffers
+
+
+class DecoderSource:
+    """For files whose tensors have the `stored` shapes. With none, for the files that `save_pretrained` would write."""
+
+    def __init__(self, setup: Setup, stored: Shapes | None) -> None:
+        self._model = model = setup.architecture()
+        self._folder, self._config, self._stored = setup.model_folder, setup.decoder_config or {}, stored or {}
+        body, head = saved_prefixes(self._config)
+        self._body = next((it for it in PREFIXES if f"{it}embed_tokens.weight" in self._stored), body)
+        self._head = next((it for it in (HEAD, f"language_model.{HEAD}") if it in self._stored), head + HEAD)
+        specs = model.parameter_specs()
+        self._shapes = {name: it.shape for name, it in (tensors_of(specs) | model.buffers).items()}
+        self._expected: dict[str, Form] = {}  # By their names in the files.
+        for name, tensor in tensors_of(spec for spec in specs if spec.layer is None).items():
+            key = self._head if name == HEAD else self._body + name.removeprefix("model.")
+            self._expected[key] = Form.plain(name, tensor.shape)
+        for layer, numbers in model.kinds.items():
+            forms = self._forms(layer)
+            for number in numbers:
+                self._expect(number, forms)
+
+    @classmethod
+    def of_folder(cls, setup: Setup) -> "DecoderSource":
+        return cls(setup, {key: it.shape for key, it in stored_tensors(setup.model_folder)[1].items()})
+
+    def check(self) -> None:
+        check_model(
+            self._folder, {key: TensorSpec(key, it.shape) for key, it in self._expected.items()}, self._is_beside
+        )
+        if self._model.head.tied and are_different(self._folder, self._head, self._body + "embed_tokens.weight"):
+            raise PlaitError(
+                "the model's config ties its embedding to its head, but its files hold two different matrices; "
+                "set tie_word_embeddings to false in its config.json"
+            )
+
+    def load(self, buffers: FlatBuffers, extras: Mapping[str, Tensor]) -> None:
+        load_model(self._folder, buffers, self._expected, extras)
+
+    def traced(self) -> Traced:
+        """A stored tensor that contradicts the config is left out."""
+        stored, forms = self._stored or {key: it.shape for key, it in self._expected.items()}, self._expected
+        if self._model.head.tied:
+            forms = forms | {self._head: Form.plain(EMBEDDING, self._shapes[EMBEDDING])}
+        regions = {
+            key: forms[key].regions for key, shape in stored.items() if key in forms and forms[key].shape == shape
+        }
+        regions |= {key: () for key in stored if key not in forms and self._is_beside(key)}
+        return Traced(stored, regions, self._shapes, buffers=self._model.buffers.keys())
+
+    def _forms(self, layer: Layer) -> list[Form]:
+        """All the forms that a layer's tensors may have. That of `save_pretrained` comes first for each."""
+        specs = (ParameterSpec(it.name, it.tensors, experts=it.experts) for it in layer.parameters(1))
+        shapes = {name: tensor.shape for name, tensor in tensors_of(specs).items()}
+        shapes |= {buffer.name: buffer.shape for part in layer.parts for buffer in part.buffers()}
+        declared = [form for rule in self._model.stored for form in rule.forms(shapes)]
+        experts = [name.removesuffix(".0.up_proj.weight") for name in shapes if name.endswith(".0.up_proj.weight")]
+        stacked = [form for name in experts for rule in stacked_experts(name) for form in rule.forms(shapes)]
+        # A name that the family declares means only that: gpt-oss's stacked experts are transposed.
+        keys = {form.key for form in declared}
+        others = [Form.plain(name, shape) for name, shape in shapes.items()] + stacked
+        return declared + [form for form in others if form.key not in keys]
+
+    def _expect(self, layer: int, forms: Iterable[Form]) -> None:
+        """Give each tensor the first form that the files have. One that they lack is expected in its first form."""
+        own, prefix, taken = f"model.layers.{layer}.", f"{self._body}layers.{layer}.", set[str]()
+        for form in sorted(forms, key=lambda form: prefix + form.key not in self._stored):
+            if taken.isdisjoint(names := [region.name for region in form.regions]):
+                taken.update(names)
+                regions = tuple(region._replace(name=own + region.name) for region in form.regions)
+                self._expected[prefix + form.key] = form._replace(regions=regions)
+
+    def _is_beside(self, key: str) -> bool:
+        """Whether a tensor that the decoder lacks is a part of its own, and no sign of a config that does not fit."""
+        if key == self._head or key.endswith("rotary_emb.inv_freq"):
+            return True
+        if layer := re.match(rf"{re.escape(self._body)}layers\.(\d+)\.(.*)", key):
+            ignored = (rule.name for rule in self._model.stored if not rule.tensors)
+            extra = int(layer[1]) - len(self._model.layers)
+            if extra < 0:
+                return any(f"{layer[2]}.".startswith(f"{name}.") for name in ignored)
+            return extra < (self._config.get("num_nextn_predict_layers") or 0)  # Multi-token prediction.
+        return not key.startswith(
+            (self._head.removesuffix("weight"), f"{self._body}embed_tokens.", f"{self._body}norm.")
+        )
