@@ -77,8 +77,13 @@ def one_step(described):
     """Returns this rank's buffer bytes, and the bytes that each of its groups sent in a step."""
     work, state, decoder, batch = build(described)
     layout, mesh = work.layout, state.mesh
-    groups = mesh.tp, mesh.sep, mesh.pp, mesh.shard, mesh.dp, mesh.world
-    before = [group.bytes_sent for group in groups]
+    shards, dps = map(set, zip(*mesh.reducers.values(), strict=True))
+    groups = [mesh.tp], [mesh.sep], [mesh.ep], [mesh.pp], shards, dps, [mesh.world]
+
+    def sent():
+        return [sum(group.bytes_sent for group in of_axis) for of_axis in groups]
+
+    before = sent()
     state.reducer.expect(work.micro_batches)
     actions = build_schedule(work.schedule, layout.pp, layout.vpp, work.micro_batches)[mesh.pp.index]
     loss = executor.Executor(decoder, state.reducer, [batch] * work.micro_batches, 1.0).run(actions)
@@ -86,7 +91,7 @@ def one_step(described):
     optimizer_step(state, loss, groups_of_weights, 1.0, lambda outcome: {"record": {}})
     state.reducer.await_gathers()
     held = sum(it.nbytes for it in (state.buffers.parameters, state.buffers.gradients, state.buffers.state))
-    return held, [group.bytes_sent - sent for group, sent in zip(groups, before, strict=True)]
+    return held, [now - then for now, then in zip(sent(), before, strict=True)]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from plait.config.train import TrainConfig
 from plait.device.datasheets import check_fp8
 from plait.errors import PlaitError
 from plait.hub.download import find_config, read_config
-from plait.layout.degrees import AXES, Layout
+from plait.layout.degrees import AXES
 from plait.plan.cluster import MOST_GPUS
 from plait.plan.settings import PlanSettings
 
@@ -29,7 +29,9 @@ def run(args: argparse.Namespace) -> int:
     from plait.plan.workload import describe_workload
 
     settings = read_settings(args, PlanSettings, ignore=TrainConfig.model_fields)
-    given = settings.layout(1) if any(getattr(settings, axis) for axis in AXES) else None
+    # ep has to divide degrees that may still be open, so it waits until the GPUs are counted.
+    has_degrees = any(getattr(settings, axis) for axis in AXES)
+    given = settings.model_copy(update={"ep": 1}).layout(1) if has_degrees else None
     if not (gpus := settings.gpus or (given and given.world_size)):
         raise PlaitError("give --gpus to rank the layouts, or degrees such as --sharding 8 to check one")
     if gpus > MOST_GPUS:
@@ -45,9 +47,10 @@ def run(args: argparse.Namespace) -> int:
             f"use --sharding {gpus}, whose buffers take {6 + 12 / gpus:.3g} bytes per parameter in bf16"
         )
     model = read_architecture(stored)
-    if given:
-        check_layout(model, given)
-    work, batch = describe_workload(settings, model, given or Layout()), settings.global_batch_size
+    sharding = (settings.sharding or 1) * gpus // (given.world_size if given else 1)
+    filled = settings.model_copy(update={"sharding": sharding}).layout(gpus)
+    check_layout(model, filled)
+    work, batch = describe_workload(settings, model, filled), settings.global_batch_size
     checking = given is not None and given.world_size == gpus
     if checking:
         work = shrunk_to_fit(settings, work, cluster) or work

@@ -48,6 +48,11 @@ class Layout:
         """The ranks that ep is taken from: those of a stage that hold the same weights and see different tokens."""
         return self.size("dp", *SHARD_AXES)
 
+    @property
+    def shards(self) -> dict[ReduceGroup, int]:
+        """How many ranks divide the optimizer state of each group's buckets."""
+        return {group: self.size(*axes) for group, (axes, _) in REDUCE_AXES.items()}
+
     def size(self, *axes: AnyAxis) -> int:
         return math.prod(size for _, size in self.digits(*axes))
 

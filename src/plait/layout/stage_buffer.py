@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from plait.layout.degrees import REDUCE_AXES, Layout, ReduceGroup, shifted, split
+from plait.layout.degrees import Layout, ReduceGroup, shifted, split
 from plait.layout.shard_map import Bucket, ParamRange, Piece, Placement
 from plait.layout.specs import ParameterSpec
 
@@ -35,7 +35,7 @@ class StageBuffer:
         self.buckets: list[Bucket] = []
         self.parameter_size = 0
         self._tp_index, self._ep, self._ep_index = tp_index, layout.ep, ep_index
-        self._shards = {group: layout.size(*axes) for group, (axes, _) in REDUCE_AXES.items()}
+        self._shards = layout.shards
         uses = {spec.name: [c for c in spec.chunks if c % layout.pp == stage] for spec in parameters}
         self._uses = uses  # The chunks of this stage that use each parameter.
         held = [spec for spec in parameters if uses[spec.name]]
@@ -78,7 +78,7 @@ class StageBuffer:
 
         A layer that is too large for one bucket is cut into equal ones, which it has to itself.
         """
-        totals = {group: sum(self._size(it) for it in specs if self.group_of(it) == group) for group in REDUCE_AXES}
+        totals = {group: sum(self._size(it) for it in specs if self.group_of(it) == group) for group in self._shards}
         for group, of_group in groupby(specs, self.group_of):
             start, unit = self.parameter_size, self._unit(group)
             limit = unit * max(1, bucket_size // unit, math.ceil(totals[group] / (unit * _MAX_BUCKETS)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 
 from plait.errors import PlaitError
 from plait.layout.alignment import suits_flash
@@ -40,8 +40,9 @@ def assign_layers(model: Architecture, layout: Layout, seq_len: int, counts: Seq
 
 
 def _balance(model: Architecture, layout: Layout, seq_len: int) -> list[int]:
-    counts, costs = [1] * layout.chunks, [1.0] * layout.chunks
-    head = model.head.flops() / model.layer_flops(seq_len)
+    """Deal the layers out as if each were the mean one, and then correct for those that are not."""
+    counts, costs, mean = [1] * layout.chunks, [1.0] * layout.chunks, model.layer_flops(seq_len)
+    head = model.head.flops() / mean
     costs[0] += _EMBEDDING_SHARE_OF_HEAD * head
     costs[-1] += head
     for _ in range(len(model.layers) - layout.chunks):
@@ -50,7 +51,31 @@ def _balance(model: Architecture, layout: Layout, seq_len: int) -> list[int]:
         chunk = min(range(stage, layout.chunks, layout.pp), key=costs.__getitem__)
         counts[chunk] += 1
         costs[chunk] += 1
-    return counts
+    flops = {kind: sum(part.flops(seq_len) for part in kind.parts) for kind in model.kinds}
+    if len(set(flops.values())) == 1:
+        return counts
+    layers = [flops[layer] / mean for layer in model.layers]
+    layers[0] += _EMBEDDING_SHARE_OF_HEAD * head
+    layers[-1] += head
+    return _even_out(counts, layers, layout.pp)
+
+
+def _even_out(counts: list[int], layer_costs: list[float], pp: int) -> list[int]:
+    """Take a layer from the costliest stage and give one to any other chunk, for as long as that helps."""
+    before = list(accumulate(layer_costs, initial=0.0))
+
+    def stage_costs(counts: list[int]) -> list[float]:
+        chunks = [before[stop] - before[start] for start, stop in pairwise(accumulate(counts, initial=0))]
+        return [round(sum(chunks[stage::pp]), 6) for stage in range(pp)]  # So that equal stages tie.
+
+    while True:
+        costs, choices = stage_costs(counts), [counts]
+        for source, target in product(range(costs.index(max(costs)), len(counts), pp), reversed(range(len(counts)))):
+            if counts[source] > 1:
+                choices.append([count - (chunk == source) + (chunk == target) for chunk, count in enumerate(counts)])
+        if (best := min(choices, key=lambda it: sorted(stage_costs(it), reverse=True))) == counts:
+            return counts
+        counts = best
 
 
 def fits(model: Architecture, layout: Layout) -> bool:
@@ -77,7 +102,8 @@ def _nearest(model: Architecture, layout: Layout) -> list[str]:
     def divisors(degree: int) -> list[int]:
         return [part for part in range(degree, 0, -1) if degree % part == 0]
 
-    ranks, ep = layout.world_size // layout.dp, layout.ep if model.experts else 1
+    ranks = layout.world_size // layout.dp
+    ep = next(degree for degree in divisors(layout.ep) if degree <= max(1, model.experts))
     candidates = [
         replace(layout, pp=pp, tp=tp, sep=sep, sharding=ranks // (pp * tp * sep), vpp=vpp if pp > 1 else 1, ep=ep)
         for pp in divisors(layout.pp)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from plait.device.datasheets import GIB, Gpu
-from plait.layout.degrees import Axis, Layout
+from plait.layout.degrees import AnyAxis, Layout
 
 MOST_GPUS = 1 << 16
 # Assumed, not measured.
@@ -28,11 +28,11 @@ class Cluster:
     per_machine: int = 8
     network_speed: float = 25e9  # Bytes per second, one way, for each GPU.
 
-    def crosses(self, layout: Layout, *axes: Axis) -> bool:
-        """Whether some group along these neighbouring axes spans machines."""
+    def crosses(self, layout: Layout, *axes: AnyAxis) -> bool:
+        """Whether some group along these axes spans machines."""
         return self._group(layout, axes).crosses
 
-    def ring(self, layout: Layout, *axes: Axis) -> "Link":
+    def ring(self, layout: Layout, *axes: AnyAxis) -> "Link":
         """A ring leaves each machine once, so its members there pool their network cards."""
         size, together, crosses = self._group(layout, axes)
         if not crosses:
@@ -40,12 +40,12 @@ class Cluster:
         hops = (size - 1) * (_HOP_BETWEEN + (together - 1) * _HOP_INSIDE) / together
         return Link(min(self.gpu.link_speed, together * self.network_speed), hops)
 
-    def tree(self, layout: Layout, axis: Axis) -> "Link":
+    def tree(self, layout: Layout, axis: AnyAxis) -> "Link":
         """An all-reduce has a ring's speed, but may climb a tree and come back."""
         size, _, crosses = self._group(layout, (axis,))
         return Link(self.ring(layout, axis).speed, 2 * math.log2(size) * (_HOP_BETWEEN if crosses else _HOP_INSIDE))
 
-    def all_to_all(self, layout: Layout, axis: Axis) -> "Link":
+    def all_to_all(self, layout: Layout, axis: AnyAxis) -> "Link":
         size, together, crosses = self._group(layout, (axis,))
         if not crosses:
             return Link(self.gpu.link_speed, _HOP_INSIDE * (size > 1))
@@ -57,10 +57,13 @@ class Cluster:
             return Link(self.gpu.link_speed, _HOP_INSIDE)
         return Link(min(self.gpu.link_speed, self.network_speed), _HOP_BETWEEN)
 
-    def _group(self, layout: Layout, axes: tuple[Axis, ...]) -> "_Group":
-        stride, size = layout.stride(axes[0]), layout.size(*axes)
-        crosses = size > 1 and self.gpus > self.per_machine and self.per_machine % (stride * size) > 0
-        return _Group(size, math.gcd(size, max(1, self.per_machine // stride)), crosses)
+    def _group(self, layout: Layout, axes: tuple[AnyAxis, ...]) -> "_Group":
+        size, together, crosses = 1, 1, False
+        for stride, radix in layout.digits(*axes):
+            size *= radix
+            together *= math.gcd(radix, max(1, self.per_machine // stride))
+            crosses |= self.per_machine % (stride * radix) > 0
+        return _Group(size, together, crosses and self.gpus > self.per_machine)
 
 
 class _Group(NamedTuple):

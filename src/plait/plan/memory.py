@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from plait.layout.degrees import SHARD_AXES
 from plait.layout.shard_map import ShardMap
 from plait.model.parts.part import Cost
 from plait.pipeline.executor import SENDS_IN_FLIGHT
@@ -33,10 +32,10 @@ class Memory(NamedTuple):
 
 
 def memory(work: Workload, rank: int) -> Memory:
-    shard_map, shards = work.shard_map(rank), work.layout.size(*SHARD_AXES)
+    shard_map, shards = work.shard_map(rank), work.layout.shards
     held, peak = Activations(work, rank).play(work.layout.index(rank, "pp"))
     if work.device == "cpu":  # A reduction receives the other ranks' cuts beside the bucket; NCCL's is in place.
-        peak += 4 * max(len(bucket.flat) for bucket in shard_map.buckets) * (shards - 1) // shards
+        peak += 4 * max(len(it.flat) - len(it.flat) // shards[it.group] for it in shard_map.buckets)
     # After the last backward pass, ranks that hold the same weights sum their gradients: one fp32 copy out, one in.
     summing = 8 * replicated(shard_map)
     saving = min(_STREAMING, 16 * shard_map.parameter_size) if work.device == "cpu" else 0
@@ -64,8 +63,9 @@ def fullest_rank(work: Workload) -> int:
 
 
 def rough_buffers(work: Workload, stage: int) -> float:
-    per_parameter = work.costs(work.busiest).sizes.itemsize + 4 + 12 / work.layout.size(*SHARD_AXES)
-    return per_parameter * sum(work.chunk_parameters[stage :: work.layout.pp])
+    itemsize, pp = work.busiest_costs.sizes.itemsize, work.layout.pp
+    held = ((sum(work.chunk_parameters[group][stage::pp]), shards) for group, shards in work.layout.shards.items())
+    return sum(count * (itemsize + 4 + 12 / shards) for count, shards in held)
 
 
 def rough_peak(work: Workload, stage: int) -> float:
@@ -77,7 +77,7 @@ class Activations:
     """The bytes that micro-batches cost a rank, from what the model's parts say of themselves."""
 
     def __init__(self, work: Workload, rank: int) -> None:
-        self._work, self._costs = work, work.costs(rank)
+        self._work, self._costs = work, work.busiest_costs if rank == work.busiest else work.costs(rank)
         sizes = self._costs.sizes
         self._residual = sizes.residual
         angles = 4 * sum(rotary.dim for rotary in work.model.rotaries)  # For each position.
@@ -127,11 +127,11 @@ class Activations:
         return self._costs.of_layers(layers).deferred - self._in_fp8(layers).deferred_less_in_fp8
 
     def weight_casts(self, stage: int) -> int:
-        """fp8 holds each of the layers' matrices in 8 bits, both ways round, until the step's last backward pass."""
+        """fp8 holds the layers' matrices in 8 bits, both ways round, until the step's end. Experts stay in bf16."""
         if self._work.precision != "fp8":
             return 0
-        chunks = self._work.chunk_layers[stage :: self._work.layout.pp]
-        return 2 * sum(self._costs.of_layers(layers).weights for layers in chunks)
+        chunks = map(self._costs.of_layers, self._work.chunk_layers[stage :: self._work.layout.pp])
+        return 2 * sum(chunk.weights - chunk.expert_weights for chunk in chunks)
 
     def _in_fp8(self, layers: range) -> Cost:
         """Of those layers that run forward in fp8, which the model's last never does."""

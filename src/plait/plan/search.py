@@ -21,8 +21,8 @@ _MOST_TOKENS = 1 << 15  # In one rank's matmuls. More would gain nothing.
 # Simulating is slow, so each choice of tp, sep and pp gets this many points. Simulating a candidate costs two, or one
 # if it nearly fills the GPU, so that a candidate that needs less memory is simulated too.
 _TRIES = 4
-# Times are only estimates, so a layout's is raised by this share for a full GPU, and for each of tp, sep and pp that it
-# uses; and by a third of it for interleaving, and for zero-bubble. So near-ties go to the simpler layout.
+# Times are only estimates, so a layout's is raised by this share for a full GPU, and for each of tp, sep, pp and ep
+# that it uses; and by a third of it for interleaving, and for zero-bubble. So near-ties go to the simpler layout.
 _HANDICAP = 0.03
 # Peaks are estimates too, so filling the last tenth of the GPU raises the time by up to this share more.
 _CROWDED, _CROWDING_HANDICAP = 0.9, 0.05
@@ -115,6 +115,7 @@ def _model_degrees(work: Workload) -> _Degrees:
 def _complexity(work: Workload) -> float:
     return (
         sum(degree > 1 for degree in _model_degrees(work))
+        + (work.layout.ep > 1)
         + ((work.layout.vpp > 1) + (work.schedule == "zero-bubble")) / 3
     )
 
@@ -122,6 +123,9 @@ def _complexity(work: Workload) -> float:
 def _workloads(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any]) -> Iterator[Workload]:
     """All that might fit. Recomputing only costs time where keeping everything surely fits, so it is left out there."""
     for layout in _layouts(base, cluster, fixed):
+        unfilled = replace(base, layout=layout)
+        if any(rough_buffers(unfilled, stage) > cluster.room for stage in range(layout.pp)):
+            continue
         sizes = [n for n in _MICRO_BATCH_SIZES if n == 1 or n * base.seq_len <= _MOST_TOKENS * layout.sep]
         dealt = {deal(batch, layout.size(*DATA_AXES), size) for size in _choices(fixed, "micro_batch_size", sizes)}
         usual = "interleaved" if layout.vpp > 1 else "1f1b"
@@ -147,14 +151,21 @@ def _layouts(base: Workload, cluster: Cluster, fixed: Mapping[str, Any]) -> Iter
                 # Replicas cost memory, and pay only by keeping the rings of the sharding ranks short.
                 rings = data * sep, 4 * cluster.per_machine, cluster.per_machine
                 shardings = {max(degrees("sharding", data, up_to=ring // sep), default=1) for ring in rings}
-                for sharding, vpp in product(
+                for sharding, vpp, ep in product(
                     [data // fixed["dp"]] if "dp" in fixed else sorted(shardings, reverse=True),
                     _choices(fixed, "vpp", _VPP) if pp > 1 else [1],
+                    _expert_degrees(degrees("ep", data * sep, up_to=max(1, base.model.experts)), tp, cluster),
                 ):
-                    layout = Layout(data // max(1, sharding), sharding, pp, tp, sep, vpp)
+                    layout = Layout(data // max(1, sharding), sharding, pp, tp, sep, vpp, ep)
                     agrees = all(getattr(layout, axis) == fixed[axis] for axis in AXES if axis in fixed)
                     if agrees and layout.world_size == cluster.gpus and fits(base.model, layout):
                         yield layout
+
+
+def _expert_degrees(possible: list[int], tp: int, cluster: Cluster) -> list[int]:
+    """Inside a machine more ep ranks cost little and save memory. So: the fewest, a full machine, and all above."""
+    inside = [ep for ep in possible if ep * tp <= cluster.per_machine]
+    return [ep for ep in possible if ep not in inside[1:-1]]
 
 
 def _choices(fixed: Mapping[str, Any], name: str, otherwise: Any) -> Any:

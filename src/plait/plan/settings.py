@@ -56,7 +56,7 @@ class PlanSettings(ClusterSettings, LayoutSettings):
 
     def chosen(self) -> dict[str, Any]:
         """What the user has fixed, of all that a search varies."""
-        varied = {*AXES, "vpp", "schedule", "micro_batch_size", "recompute"} & self.model_fields_set
+        varied = {*AXES, "ep", "vpp", "schedule", "micro_batch_size", "recompute"} & self.model_fields_set
         given = {name: value for name in varied if (value := getattr(self, name)) is not None}
         # A split of the layers holds for one number of chunks only.
         return {"pp": max(1, len(self.pp_split) // self.vpp), "vpp": self.vpp} | given if self.pp_split else given

@@ -7,15 +7,16 @@ from dataclasses import asdict
 from typing import Any
 
 from plait.device.datasheets import GIB
-from plait.layout.degrees import SHARD_AXES, Axis
+from plait.layout.degrees import SHARD_AXES, AnyAxis
 from plait.plan.cluster import Cluster
 from plait.plan.search import Estimate
 from plait.plan.settings import PlanSettings
 from plait.plan.workload import Workload
 
-_GROUPS: dict[str, tuple[Axis, ...]] = {
+_GROUPS: dict[str, tuple[AnyAxis, ...]] = {
     "tp": ("tp",),
     "sep": ("sep",),
+    "ep": ("ep",),
     "sharding": SHARD_AXES,
     "pp": ("pp",),
     "dp": ("dp",),
@@ -42,11 +43,11 @@ def as_json(estimates: Sequence[Estimate], cluster: Cluster) -> str:
 
 
 def _heading(settings: PlanSettings, work: Workload, cluster: Cluster) -> str:
-    parameters = sum(tensor.numel for spec in work.model.parameter_specs() for tensor in spec.tensors)
-    size = f"{parameters / 1e9:.3g}B" if parameters >= 999.5e6 else f"{parameters / 1e6:.3g}M"
+    parameters = sum(spec.numel for spec in work.model.parameter_specs())
+    scale, unit = (1e12, "T") if parameters >= 999.5e9 else (1e9, "B") if parameters >= 999.5e6 else (1e6, "M")
     machines = f", {cluster.per_machine} to a machine, {settings.network_gbps:g} Gb/s each between machines"
     return (
-        f"{settings.model}: {size} parameters in {work.precision}, "
+        f"{settings.model}: {parameters / scale:.3g}{unit} parameters in {work.precision}, "
         f"{settings.global_batch_size:,} sequences of {work.seq_len:,} tokens a step\n"
         f"{cluster.gpus:,} x {settings.gpu}{machines if cluster.gpus > cluster.per_machine else ''}; "
         f"tensors may take {gib(cluster.room)} of each GPU's {gib(cluster.gpu.memory)} GiB"

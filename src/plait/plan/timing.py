@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from plait.layout.degrees import SHARD_AXES
+from plait.layout.degrees import REDUCE_AXES, ReduceGroup
+from plait.model.parts.part import Cost
 from plait.model.stages import suits_cuda_graphs
 from plait.pipeline.simulator import Costs, simulate
 from plait.plan.cluster import Cluster, Link
@@ -25,23 +26,29 @@ class Prices:
     """Seconds, by chunk."""
 
     def __init__(self, work: Workload, cluster: Cluster) -> None:
-        self.work, self.cluster, layout = work, cluster, work.layout
-        self._costs = work.costs(work.busiest)
+        self.work, self.cluster = work, cluster
+        self._costs = work.busiest_costs
         self._sizes = self._costs.sizes
-        self.parameters = work.chunk_parameters
+        self.parameters = [sum(counts) for counts in zip(*work.chunk_parameters.values(), strict=True)]
         self.flops = cluster.gpu.flops * _MATMUL_EFFICIENCY * (_FP32_SPEED if work.precision == "fp32" else 1)
-        layer = self._layer()
+        self._launch = 0 if self._uses_cuda_graphs() else _LAUNCH
+        layers = [(0.0, 0.0, 0.0)] * len(work.model.layers)
+        for cost, numbers in self._costs.kinds:
+            seconds = self._layer(cost)
+            for number in numbers:
+                layers[number] = seconds
         self.forward, self.backward, self.weight_grad = (
-            [len(layers) * seconds for layers in work.chunk_layers] for seconds in layer
+            [sum(row[chunk.start : chunk.stop]) for chunk in work.chunk_layers] for row in zip(*layers, strict=True)
         )
         # The head makes its gradients in its forward pass.
         head = self._costs.head.weights
         self.forward[-1] += self._matmul(6 * head, 12 * head)
-        shards, ring, tree = layout.size(*SHARD_AXES), cluster.ring(layout, *SHARD_AXES), cluster.tree(layout, "dp")
-        cut, buckets = 1 / shards, 1 / work.bucket_size
-        reduce = ring.seconds(4 * (1 - cut), buckets) + tree.seconds(8 * cut * (1 - 1 / layout.dp), buckets)
-        gather = ring.seconds(self._sizes.itemsize * (1 - cut), buckets)
-        self.reduce, self.gather = ([count * each for count in self.parameters] for each in (reduce, gather))
+        self.reduce, self.gather = [0.0] * work.layout.chunks, [0.0] * work.layout.chunks
+        for group, counts in work.chunk_parameters.items():
+            if any(counts):
+                reduce, gather = self._per_parameter(group)
+                self.reduce = [seconds + count * reduce for seconds, count in zip(self.reduce, counts, strict=True)]
+                self.gather = [seconds + count * gather for seconds, count in zip(self.gather, counts, strict=True)]
         self.busy = self._by_stage(self.forward, self.backward, self.weight_grad)
 
     def rough(self) -> float:
@@ -69,14 +76,35 @@ class Prices:
         bubble = 1 - work.micro_batches * sum(self.busy) / (work.layout.pp * pipeline)
         return Timing(pipeline + reducing + self._gathering() + self._update(), max(0.0, bubble))
 
-    def _layer(self) -> tuple[float, float, float]:
-        """One micro-batch's forward pass, input gradients and weight gradients in the mean layer."""
-        work, layer, itemsize = self.work, self._costs.mean, self._sizes.itemsize
+    def _per_parameter(self, group: ReduceGroup) -> tuple[float, float]:
+        """To reduce its gradient, and to gather it."""
+        layout, (shard_axes, replica_axis) = self.work.layout, REDUCE_AXES[group]
+        ring, tree = self.cluster.ring(layout, *shard_axes), self.cluster.tree(layout, replica_axis)
+        cut, others, buckets = (
+            1 / layout.size(*shard_axes),
+            1 - 1 / layout.size(replica_axis),
+            1 / self.work.bucket_size,
+        )
+        reduce = ring.seconds(4 * (1 - cut), buckets) + tree.seconds(8 * cut * others, buckets)
+        return reduce, ring.seconds(self._sizes.itemsize * (1 - cut), buckets)
+
+    def _layer(self, layer: Cost) -> tuple[float, float, float]:
+        """One micro-batch's forward pass, input gradients and weight gradients."""
+        work, itemsize = self.work, self._sizes.itemsize
         per_weight, attention = 2 / (_FP8_SPEED if work.precision == "fp8" else 1), layer.attention_flops / self.flops
-        tp, sep = self.cluster.ring(work.layout, "tp"), self.cluster.all_to_all(work.layout, "sep")
-        forward = self._matmul(per_weight * layer.weights, itemsize * layer.weights) + attention
+        tp, dense = self.cluster.ring(work.layout, "tp"), layer.weights - layer.expert_weights
+        sep, ep = self.cluster.all_to_all(work.layout, "sep"), self.cluster.all_to_all(work.layout, "ep")
+
+        def matmuls(moved: int) -> float:
+            """A token meets only some of the experts, but all are read."""
+            routed = self._matmul(2 * layer.routed_weights, moved * layer.expert_weights)
+            return self._matmul(per_weight * dense, moved * dense) + routed
+
+        forward = matmuls(itemsize) + attention
         backward = forward + 1.5 * attention  # Flash attention makes its scores again.
         forward += tp.seconds(layer.tp_forward, layer.tp_calls) + sep.seconds(layer.sep_forward, layer.sep_calls)
+        forward += ep.seconds(layer.ep_forward, layer.ep_calls)
+        backward += ep.seconds(layer.ep_backward, layer.ep_calls)
         # Two in three of the backward pass's tp collectives overlap a matmul; one, if weight gradients are put off.
         exposed = 2 if work.schedule == "zero-bubble" else 1
         tp_seconds = tp.seconds(layer.tp_backward * exposed / 3, layer.tp_calls * exposed / 2)
@@ -84,8 +112,7 @@ class Prices:
         if work.recompute:
             skipped = self._matmul(per_weight * layer.skipped_weights, itemsize * layer.skipped_weights)
             backward += forward - skipped - tp.seconds(layer.skipped_tp, bool(layer.skipped_weights))
-        launch = 0 if self._uses_cuda_graphs() else _LAUNCH
-        return max(forward, launch), max(backward, launch), self._matmul(per_weight * layer.weights, 8 * layer.weights)
+        return max(forward, self._launch), max(backward, self._launch), matmuls(8)
 
     def _uses_cuda_graphs(self) -> bool:
         work, gradient_bytes = self.work, 4 * sum(self.parameters)
@@ -110,10 +137,11 @@ class Prices:
 
     def _update(self) -> float:
         """AdamW reads and writes its cut; all gradients are cleared; the ends of a pipeline trade a tied weight's."""
-        work, shards = self.work, self.work.layout.size(*SHARD_AXES)
-        seconds = max(self._by_stage(self.parameters)) * (4 + 38 / shards) / self.cluster.gpu.memory_speed
+        work, shards = self.work, self.work.layout.shards
+        moved = ([count * (4 + 38 / shards[it]) for count in counts] for it, counts in work.chunk_parameters.items())
+        seconds = max(self._by_stage(*moved)) / self.cluster.gpu.memory_speed
         if work.model.head.tied and work.layout.pp > 1:
-            seconds += self._between(0, -1).seconds(4 * self._costs.head.weights / shards)
+            seconds += self._between(0, -1).seconds(4 * self._costs.head.weights / shards["data"])
         return seconds
 
     def _by_stage(self, *rows: list[float] | list[int]) -> list[float]:

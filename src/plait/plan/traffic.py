@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from plait.layout.degrees import SHARD_AXES
+from plait.layout.degrees import REDUCE_AXES
 from plait.model.parts.part import Cost
 from plait.plan.memory import replicated
 from plait.plan.workload import Workload
@@ -11,25 +11,29 @@ from plait.plan.workload import Workload
 class Traffic(NamedTuple):
     tp: int
     sep: int  # The exchange of tokens for heads. The sep ranks' gradients and parameters count under `sharding`.
+    ep: int
     pp: int
-    sharding: int
+    sharding: int  # This and the next include the experts' gradients and parameters.
     dp: int
     world: int  # The gradients of weights that are held more than once, and the norm.
 
 
 def traffic(work: Workload, rank: int) -> Traffic:
     layout, shard_map, costs = work.layout, work.shard_map(rank), work.costs(rank)
-    chunks, shards = work.chunks_of(layout.index(rank, "pp")), layout.size(*SHARD_AXES)
+    chunks, shards = work.chunks_of(layout.index(rank, "pp")), layout.shards
     first, last = 0 in chunks, layout.chunks - 1 in chunks
     layers = Cost().plus(*(costs.of_layers(work.chunk_layers[chunk]) for chunk in chunks))
     once = layers.plus(*[costs.embedding] * first, *[costs.head] * last)
     again = layers if work.recompute else Cost()
+    replicas = {group: layout.size(axis) for group, (_, axis) in REDUCE_AXES.items()}
+    others = sum((shards[group] - 1) * len(state) for group, state in shard_map.state_ranges.items())
     return Traffic(
         tp=work.micro_batches * (once.tp_forward + once.tp_backward + again.tp_forward - again.skipped_tp),
         sep=work.micro_batches * (once.sep_forward + once.sep_backward + again.sep_forward),
+        ep=work.micro_batches * (once.ep_forward + once.ep_backward + again.ep_forward),
         pp=work.micro_batches * (2 * len(chunks) - first - last) * costs.sizes.residual,
-        sharding=(shards - 1) * shard_map.state_size * (4 + costs.sizes.itemsize),
-        dp=sum(_all_reduced(4 * len(bucket.flat) // shards, layout.dp) for bucket in shard_map.buckets),
+        sharding=others * (4 + costs.sizes.itemsize),
+        dp=sum(_all_reduced(4 * len(it.flat) // shards[it.group], replicas[it.group]) for it in shard_map.buckets),
         world=4 * replicated(shard_map) + _all_reduced(8 * (3 + layout.world_size), layout.world_size),
     )
 

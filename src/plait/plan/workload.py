@@ -8,9 +8,10 @@ from itertools import accumulate
 from operator import sub
 
 from plait.config.train import ScheduleName, TrainConfig, default_bucket_size, default_micro_batch_size
-from plait.layout.degrees import DATA_AXES, Layout, deal
+from plait.layout.degrees import DATA_AXES, Layout, ReduceGroup, deal, split
 from plait.layout.shard_map import ShardMap
 from plait.layout.shard_plan import DEFAULT_BUCKET_SIZE, ShardPlan
+from plait.layout.specs import ParameterSpec
 from plait.model.architecture import Architecture
 from plait.model.parts import Layer
 from plait.model.parts.part import Cost, Part, Sizes
@@ -39,8 +40,12 @@ class Workload:
     bucket_size: int = DEFAULT_BUCKET_SIZE
 
     def costs(self, rank: int) -> "RankCosts":
-        place = self.layout.tp, self.layout.sep, rank % (self.layout.tp * self.layout.sep)  # The fastest axes.
-        return _costs(self.model, *place, (self.seq_len, self.micro_batch_size), self.precision, self.device)
+        size = self.seq_len, self.micro_batch_size
+        return _costs(self.model, self.model.sizes(self.layout, rank, size, self.precision, self.device))
+
+    @cached_property
+    def busiest_costs(self) -> "RankCosts":
+        return self.costs(self.busiest)
 
     @cached_property
     def chunk_layers(self) -> list[range]:
@@ -52,7 +57,9 @@ class Workload:
     @cached_property
     def busiest(self) -> int:
         """The rank of the first stage with the most weights and heads. Where all divides, that is rank 0."""
-        return _busiest(self.model, self.layout.tp, self.layout.sep)
+        layout, rank = self.layout, _busiest(self.model, self.layout.tp, self.layout.sep)
+        # Of uneven shares of the experts, the last is a large one.
+        return layout.group(rank, "ep")[-1] if self.model.experts % layout.ep else rank
 
     @cached_property
     def shard_map(self) -> Callable[[int], ShardMap]:
@@ -60,13 +67,14 @@ class Workload:
         return cache(ShardPlan(specs, self.layout, self.bucket_size).map)
 
     @cached_property
-    def chunk_parameters(self) -> list[int]:
+    def chunk_parameters(self) -> dict[ReduceGroup, list[int]]:
         """What each chunk holds on its busiest rank, less the shard map's padding, and far quicker to get."""
-        costs = self.costs(self.busiest)
-        counts = [costs.of_layers(layers).weights for layers in self.chunk_layers]
+        costs = self.busiest_costs
+        chunks = [costs.of_layers(layers) for layers in self.chunk_layers]
+        counts = [chunk.weights - chunk.expert_weights for chunk in chunks]
         counts[0] += costs.embedding.weights
         counts[-1] += 0 if self.model.head.tied and self.layout.pp == 1 else costs.head.weights
-        return counts
+        return {"data": counts, "expert": [chunk.expert_weights for chunk in chunks]}
 
     @property
     def played_micro_batches(self) -> int:
@@ -98,13 +106,14 @@ class RankCosts:
 
     def __init__(self, model: Architecture, sizes: Sizes) -> None:
         def of(part: Part | Layer | Head) -> Cost:
-            return part.cost(sizes)._replace(weights=_weights(part, sizes.tp)[sizes.tp_index])
+            weights, of_experts = _weights(part, sizes.tp, sizes.tp_index, sizes.ep, sizes.ep_index)
+            return part.cost(sizes)._replace(weights=weights, expert_weights=of_experts)
 
         self.sizes = sizes
         self.embedding, self.final_norm, self.head = of(model.embedding), of(model.final_norm), of(model.head)
+        self.kinds = [(of(kind), numbers) for kind, numbers in model.kinds.items()]
         layers = [Cost()] * len(model.layers)
-        for kind, numbers in model.kinds.items():
-            cost = of(kind)
+        for cost, numbers in self.kinds:
             for number in numbers:
                 layers[number] = cost
         fields = list(zip(*layers, strict=True))
@@ -141,26 +150,21 @@ def describe_workload(
 # A search meets the same few of each again and again.
 _build_schedule = lru_cache(64)(build_schedule)
 _assign_layers = lru_cache(256)(assign_layers)
+_costs = lru_cache(4096)(RankCosts)
 
 
-@lru_cache(1024)
-def _costs(
-    model: Architecture, tp: int, sep: int, rank: int, size: tuple[int, int], precision: str, device: str
-) -> RankCosts:
-    return RankCosts(model, model.sizes(Layout(tp=tp, sep=sep), rank, size, precision, device))
-
-
-@lru_cache(256)
-def _weights(part: Part | Layer | Head, tp: int) -> list[int]:
-    """The elements that each tp rank holds."""
-    tensors = [tensor for parameter in part.parameters(tp) for tensor in parameter.tensors]
-    return [sum(math.prod(tensor.local_shape(index)) for tensor in tensors) for index in range(tp)]
+@lru_cache(4096)
+def _weights(part: Part | Layer | Head, tp: int, tp_index: int, ep: int, ep_index: int) -> tuple[int, int]:
+    """The elements that a rank holds, and those of them that are experts'."""
+    specs = [ParameterSpec(it.name, it.tensors, experts=it.experts) for it in part.parameters(tp)]
+    held = [math.prod(spec.local_shape(tp_index, split(spec.experts, ep)[ep_index])) for spec in specs]
+    return sum(held), sum(size for size, spec in zip(held, specs, strict=True) if spec.experts)
 
 
 @lru_cache(256)
 def _busiest(model: Architecture, tp: int, sep: int) -> int:
     def load(rank: int) -> tuple[int, int]:
-        mean = _costs(model, tp, sep, rank, (1, 1), "bf16", "cuda").mean
+        mean = _costs(model, model.sizes(Layout(tp=tp, sep=sep), rank, (1, 1), "bf16", "cuda")).mean
         return mean.weights, mean.heads
 
     return max(range(tp * sep), key=load)

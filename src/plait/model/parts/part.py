@@ -109,6 +109,8 @@ class Cost(NamedTuple):
     """What one micro-batch costs one rank, for the planner. In bytes, where no other unit is given."""
 
     weights: int = 0  # Elements held. It is counted from the parameters, so parts leave it out.
+    expert_weights: int = 0  # Those of them that are experts'. Parts leave this out too.
+    routed_weights: int = 0  # The experts' weights that this rank multiplies with, for each token of its segment.
     saved: int = 0  # From the forward pass to the backward pass.
     deferred: int = 0  # From the backward pass to the weight gradients, under the zero-bubble schedule.
     saved_less_in_fp8: int = 0  # How much smaller those two are if the layer runs forward in fp8.
