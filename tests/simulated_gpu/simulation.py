@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from tests.simulated_gpu import dispatch, graphs, ipc, nccl, randomness, runtime, sdpa, streams, tensors
+from tests.simulated_gpu import dispatch, fla, graphs, ipc, nccl, randomness, runtime, sdpa, streams, tensors
 from tests.simulated_gpu.findings import read_notes
 
 _SITE = str(Path(__file__).parent / "site")
@@ -84,7 +84,7 @@ def _setting(variables):
 def _install():
     """Returns the stack that undoes it."""
     undo = ExitStack()
-    for module in (dispatch, graphs, ipc, nccl, randomness, runtime, sdpa, streams, tensors):
+    for module in (dispatch, fla, graphs, ipc, nccl, randomness, runtime, sdpa, streams, tensors):
         for owner, values in list(module.replacements()):
             undo.enter_context(mock.patch.multiple(owner, create=True, **values))
     undo.enter_context(mock.patch.object(BaseProcess, "start", _joining(BaseProcess.start)))

@@ -13,7 +13,7 @@ from plait.layout.specs import ParameterSpec
 from plait.model.config import Config
 from plait.model.parts import Layer, Norm, Rotary
 from plait.model.parts.attention_core import AttentionCore
-from plait.model.parts.part import Buffer, Parameter, Part, Sizes, full_name
+from plait.model.parts.part import Buffer, Draw, Parameter, Part, Sizes, full_name
 from plait.model.parts.vocabulary import Embedding, Head
 from plait.model.stored import Stored
 from plait.ops.widths import Widths
@@ -87,6 +87,12 @@ class Architecture:
             if parameter.constant is not None
             for tensor in ParameterSpec(parameter.name, parameter.tensors, experts=parameter.experts).whole_tensors()
         }
+
+    @cached_property
+    def draws(self) -> dict[str, Draw]:
+        """The vectors that start from random values, each with what draws them."""
+        parameters = self._parameters(1, [range(len(self.layers))])
+        return {full_name(it.name, layer): it.draw for it, layer, _ in parameters if it.draw}
 
     @cached_property
     def buffers(self) -> dict[str, Buffer]:

@@ -46,7 +46,7 @@ class Config(BaseModel):
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
-    intermediate_size: PositiveInt
+    intermediate_size: int = Field(0, gt=0)  # A family that has only experts may lack it.
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt

@@ -22,6 +22,7 @@ from plait.model.setup import Setup
 from plait.ops import attention, expert_checks
 from plait.ops.attention_checks import AttentionShape, attention_checks, blockwise_checks
 from plait.ops.checks import kernel_checks, matmul_checks
+from plait.ops.delta.checks import delta_checks
 from plait.optim.checks import adamw_check
 from plait.parallel.mesh import Mesh
 from plait.pipeline import cuda_graphs
@@ -38,7 +39,8 @@ class DecoderModule:
         self._model = model = setup.architecture()
         self._chunk_layers = stages.assign_layers(model, layout, config.seq_len, config.pp_split)
         self.specs = model.parameter_specs(layout.tp, self._chunk_layers)
-        self.no_decay = {spec.name for spec in self.specs if next(spec.whole_tensors()).name in model.constants}
+        vectors = {*model.constants, *model.draws}
+        self.no_decay = {spec.name for spec in self.specs if next(spec.whole_tensors()).name in vectors}
         self.buffers = model.initial_buffers(mesh.device)
         self.balance = make_balance(setup, model, self.buffers, mesh)
         self.flops_per_token = model.training_flops(config.seq_len)
@@ -135,4 +137,5 @@ def _op_checks(setup: Setup, model: Architecture, rank: int, device: torch.devic
         paths += [attention.VARLEN] * attention.has_flash(device, dtype, heads.dim)
         yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
     yield from blockwise_checks(widths.blockwise, dtype, device)
+    yield from delta_checks(widths, dtype, device)
     yield adamw_check(max(linear.outputs * linear.inputs for linear in widths.linears), dtype, device)

@@ -17,15 +17,18 @@ _BATCH = 1 << 20  # Elements that a thread draws at once.
 
 def initialise(model: Architecture, buffers: FlatBuffers, seed: int) -> None:
     """Fill the owned masters as transformers would: normal matrices, norms that scale by one, and zero biases."""
-    constants, embedding = model.constants, model.embedding
+    constants, draws, embedding = model.constants, model.draws, model.embedding
+
+    def normal(generator: np.random.Generator, count: int) -> np.ndarray:
+        return generator.standard_normal(count, np.float32) * np.float32(model.initializer_range)
 
     def draw(name: str, start: int, stop: int) -> np.ndarray:
         if name in constants:
             return np.full(stop - start, constants[name], np.float32)
         key = [seed % 2**64, xxhash.xxh3_64_intdigest(name.encode())]
         blocks = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
-        drawn = np.concatenate([np.random.default_rng([*key, n]).standard_normal(_BLOCK, np.float32) for n in blocks])
-        values = drawn[start % _BLOCK :][: stop - start] * np.float32(model.initializer_range)
+        drawn = np.concatenate([draws.get(name, normal)(np.random.default_rng([*key, n]), _BLOCK) for n in blocks])
+        values = drawn[start % _BLOCK :][: stop - start]
         if name == EMBEDDING and embedding.pad_token_id is not None:  # Its row is zero too.
             row = embedding.pad_token_id % embedding.vocabulary * embedding.hidden - start
             values[max(row, 0) : max(row + embedding.hidden, 0)] = 0

@@ -56,6 +56,23 @@ def _in_fp32(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [x.float() if x.is_floating_point() else x for x in tensors]
 
 
+class InFp32(torch.autograd.Function):
+    """A small weight as a tensor that autograd can differentiate.
+
+    `x` is any activation of the layer, and is not read. Without it, autograd would have no reason to come this way.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight) -> Tensor:
+        ctx.weight = weight
+        return weight.value.to(torch.float32, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        ctx.weight.add_gradient(gradient)
+        return None, None
+
+
 class SumOverRanks(torch.autograd.Function):
     """Each rank goes on to compute something different from the sum, so their gradients are summed too."""
 

@@ -59,6 +59,27 @@ class ExpertShape(NamedTuple):
     glu: Glu
 
 
+class DeltaShape(NamedTuple):
+    """Of a gated delta rule. Each of its key heads serves equally many of its value heads."""
+
+    keys: int
+    values: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    eps: float
+
+    @property
+    def columns(self) -> list[int]:
+        """The widths of its input's sections: queries, keys, values, the output's gate, b and a."""
+        return [self.keys * self.key_dim] * 2 + [self.values * self.value_dim] * 2 + [self.values] * 2
+
+    @property
+    def channels(self) -> int:
+        """The convolution is of the first three."""
+        return sum(self.columns[:3])
+
+
 class Widths(NamedTuple):
     linears: tuple[LinearShape, ...] = ()
     logits: tuple[LogitShape, ...] = ()
@@ -69,6 +90,7 @@ class Widths(NamedTuple):
     attentions: tuple[tuple[HeadShape, int | None], ...] = ()  # With the window, if it is shorter than a sequence.
     blockwise: tuple[BlockwiseShape, ...] = ()
     experts: tuple[ExpertShape, ...] = ()
+    deltas: tuple[DeltaShape, ...] = ()
 
     @classmethod
     def union(cls, *widths: "Widths") -> "Widths":

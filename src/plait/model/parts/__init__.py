@@ -2,6 +2,7 @@
 
 from plait.model.parts.attention import Attention
 from plait.model.parts.experts import Experts
+from plait.model.parts.gated_delta import GatedDelta
 from plait.model.parts.latent_attention import LatentAttention
 from plait.model.parts.layer import Layer
 from plait.model.parts.mlp import Mlp
@@ -14,6 +15,7 @@ from plait.model.parts.shared_experts import SharedExperts
 __all__ = [
     "Attention",
     "Experts",
+    "GatedDelta",
     "LatentAttention",
     "Layer",
     "Mlp",

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from plait.layout.degrees import Layout
@@ -18,6 +19,7 @@ from plait.state.reducer import Weight
 
 Forward = Callable[[Tensor, Pass], Tensor]
 Cuts = tuple[tuple[int, int], ...]  # Where each tp rank's share of a dimension starts and stops.
+Draw = Callable[[np.random.Generator, int], np.ndarray]  # Gives so many random values, in fp32.
 
 
 class Parameter(NamedTuple):
@@ -27,6 +29,7 @@ class Parameter(NamedTuple):
     tensors: tuple[TensorSpec, ...]
     constant: float | None = None  # What a norm or a bias starts from. Matrices are drawn at random, and decay.
     experts: int = 0  # If so many experts each have the `tensors`, whose names then hold "{expert}". ep divides them.
+    draw: Draw | None = None  # For a vector that starts from random values of its own kind. It does not decay.
 
     @classmethod
     def vector(cls, name: str, size: int, constant: float, cuts: Cuts = ()) -> "Parameter":
@@ -137,6 +140,8 @@ class Cost(NamedTuple):
 
 class Part(ABC):
     """A frozen dataclass that describes a computation and holds no tensor, so that the planner can read it too."""
+
+    suits_cuda_graphs: ClassVar[bool] = True
 
     @abstractmethod
     def parameters(self, tp: int) -> Iterator[Parameter]:
