@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from plait.config.data import DataSettings
-from plait.config.train import TrainConfig
 from plait.data.prepare import prepare
 from plait.model.families import FAMILIES
 from tests.model.family_cases import Case, all_cases
@@ -58,7 +57,7 @@ def assert_parity(tmp_path, case, legs):
     steps = [[row for n in range(BATCH) for row in documents(samples[step * BATCH + n])] for step in range(len(legs))]
     assert all(len(step) > 2 * BATCH and max(len(row["input_ids"]) for row in step) > 16 for step in steps)
     for step, leg in enumerate(legs, 1):
-        flags = leg if case.has_experts and "ep" in TrainConfig.model_fields else re.sub(r"--ep \d", "", leg)
+        flags = leg if case.has_experts else re.sub(r"--ep \d", "", leg)
         run.train(f"--stop-at-step {step} {flags}", [without_transformers])
     Reference(model, steps, batch=None).assert_matches(run)
     assert tensors_in(run.checkpoint).keys() == tensors_in(model).keys()

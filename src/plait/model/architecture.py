@@ -13,7 +13,7 @@ from plait.layout.specs import ParameterSpec
 from plait.model.config import Config
 from plait.model.parts import Layer, Norm, Rotary
 from plait.model.parts.attention_core import AttentionCore
-from plait.model.parts.part import Buffer, Draw, Parameter, Part, Sizes, full_name
+from plait.model.parts.part import Buffer, Draw, Parameter, Part, Shapes, Sizes, full_name
 from plait.model.parts.vocabulary import Embedding, Head
 from plait.model.stored import Stored
 from plait.ops.widths import Widths
@@ -129,6 +129,19 @@ class Architecture:
         for parameter in (*self.final_norm.parameters(tp), *self.head.parameters(tp)):
             yield parameter, None, len(chunk_layers) - 1
 
+    def carried(self, sizes: Sizes, layer: int) -> Shapes:
+        """What was written before that layer, and is read in it or later. It travels with the residual stream."""
+        if not (wanted := [name for name, last in self._last_readers.items() if last >= layer]):
+            return {}
+        written = self.embedding.writes(sizes)
+        for kind, numbers in self.kinds.items():
+            written |= kind.writes(sizes) if numbers[0] < layer else {}
+        return {name: written[name] for name in wanted if name in written}
+
+    @cached_property
+    def _last_readers(self) -> dict[str, int]:
+        return {name: number for number, layer in enumerate(self.layers) for name in layer.reads(number)}
+
     def layer_flops(self, seq_len: int) -> float:
         """Of the mean layer's forward pass, per token of a full sequence."""
         flops = (len(numbers) * part.flops(seq_len) for kind, numbers in self.kinds.items() for part in kind.parts)
@@ -136,7 +149,7 @@ class Architecture:
 
     def training_flops(self, seq_len: int) -> float:
         """Per token. The backward pass takes twice as many as the forward pass."""
-        return 3 * (len(self.layers) * self.layer_flops(seq_len) + self.head.flops())
+        return 3 * (len(self.layers) * self.layer_flops(seq_len) + self.embedding.flops(seq_len) + self.head.flops())
 
     def sizes(self, layout: Layout, rank: int, size: tuple[int, int], precision: str, device: str) -> Sizes:
         """`size` is the length of a sequence, and how many make a micro-batch."""

@@ -22,6 +22,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
     "dual_chunk_attention_config": (),
 }
+_HONOURED = {"gemma4_text": ("per_layer_config",)}  # Those that a family reads itself.
 # Keys that change no computation, so that any value will do. So are those that all of transformers' configs have.
 _UNREAD = (
     "torch_dtype",
@@ -67,6 +68,13 @@ class Config(BaseModel):
         """Refuse the model unless each key is absent, null or one of its allowed values."""
         _require(dict(self), allowed)
 
+    def of_layer(self, layer: int, *keys: str) -> "Config":
+        """With what `per_layer_config` changes in that layer, which may be only those `keys`."""
+        changes = {int(number): it for number, it in (self.per_layer_config or {}).items()}.get(layer, {})
+        if others := changes.keys() - keys:
+            raise Unsupported(f"{min(others)} in per_layer_config")
+        return Config.model_validate(dict(self) | changes)
+
     def window(self, layer: int) -> int | None:
         """By `layer_types`: how many tokens a token sees in that layer, itself included. None for all."""
         kinds, layers, window = self.layer_types, self.num_hidden_layers, self.sliding_window
@@ -82,7 +90,8 @@ def resolve(stored: Mapping[str, Any]) -> dict[str, Any]:
     Importing transformers takes seconds. So ranks are handed the result, and it is cached for restarts and for
     torchrun's ranks, each of which comes this way.
     """
-    _require(stored, _NEUTRAL)
+    honoured = _HONOURED.get(stored["model_type"], ())
+    _require(stored, {key: values for key, values in _NEUTRAL.items() if key not in honoured})
     if "AutoModelForCausalLM" in (stored.get("auto_map") or {}):
         raise Unsupported("auto_map, which asks for the model's own code")
     name = f"configs/{digest_of([stored, version('transformers'), digest_of_file(Path(__file__))])}.json"

@@ -1,4 +1,4 @@
-"""The self-check of CUDA graphs: a two-layer decoder at the run's widths, replayed and run as it is."""
+"""The self-check of CUDA graphs: a decoder of a few layers at the run's widths, replayed and run as it is."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,8 +30,9 @@ _LIMIT, _FP8_LIMIT = 2**-6, 2**-3
 
 
 def graph_check(setup: Setup, model: Architecture, device: torch.device) -> Check:
-    kinds = list(model.kinds)
-    small = replace(model, layers=(kinds[0], kinds[-1]))  # Two, since in fp8 the last is unlike the others.
+    kinds = tuple(model.kinds)
+    # At least two, since in fp8 the last is unlike the others.
+    small = replace(model, layers=kinds if len(kinds) > 1 else 2 * kinds)
     cost = "the host launches every kernel, and a GPU waits for it on a model this small"
     sizes = f"{small} {setup.size} {setup.precision} {setup.config.recompute}"
     return Check(cuda_graphs.GRAPHS, sizes, cost, partial(_trial, setup, small, device))

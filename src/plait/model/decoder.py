@@ -1,9 +1,9 @@
 """Runs a model's parts on one rank: a stage of the pipeline."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from plait.data.batch import MicroBatch
 from plait.layout.alignment import token_multiple
 from plait.model.architecture import Architecture
 from plait.model.parts.layer import Stream, settled
-from plait.model.parts.part import Scope
+from plait.model.parts.part import Scope, Shapes
 from plait.ops.balance import Balance
 from plait.ops.fp8 import Fp8Gradients, Fp8Matmuls
 from plait.ops.linear import Pass, Recomputed
@@ -21,6 +21,8 @@ from plait.ops.vocabulary import Scale
 from plait.parallel.comm_stream import CommStream
 from plait.parallel.mesh import Mesh
 from plait.state.reducer import Weight
+
+_HIDDEN = "hidden"
 
 
 class Decoder:
@@ -41,7 +43,7 @@ class Decoder:
         balance: Balance | None = None,
     ) -> None:
         self._chunk_layers, self._tp, self._recompute, self._fp8 = chunk_layers, mesh.tp, recompute, fp8
-        self.hidden_size = model.head.hidden
+        self._model, self._sizes = model, model.sizes(mesh.layout, mesh.rank, (seq_len, 1), "bf16", mesh.device.type)
         self.multiple = token_multiple(mesh.layout, mesh.device.type, fp8)
         self._rotary_tables = {it: it.table(max(seq_len, self.multiple)).to(mesh.device) for it in model.rotaries}
         self._comm_stream = CommStream(mesh.device)
@@ -51,6 +53,7 @@ class Decoder:
         scope = Scope(mesh, weights, model.rotaries, seq_len, seed, buffers=buffers, balance=balance)
         mine = (layer for layers in chunk_layers[mesh.pp.index :: mesh.pp.size] for layer in layers)
         self._layers = {layer: model.layers[layer].build(replace(scope, layer=layer)) for layer in mine}
+        self._carried_names = [(it.reads(n), list(it.writes(self._sizes))) for n, it in enumerate(model.layers)]
         if mesh.pp.index == 0:
             self._embedding = model.embedding.build(scope)
         if mesh.pp.index == mesh.pp.size - 1:
@@ -68,24 +71,61 @@ class Decoder:
         finally:
             self._matmuls = plain
 
+    def input_size(self, chunk: int, batch: MicroBatch) -> int:
+        return sum(map(math.prod, self._inputs(chunk, batch).values()))
+
     def forward(
-        self, chunk: int, hidden: Tensor | None, batch: MicroBatch, deferred: list[Callable[[], None]] | None = None
+        self, chunk: int, received: Tensor | None, batch: MicroBatch, deferred: list[Callable[[], None]] | None = None
     ) -> Tensor:
-        """[this rank's tokens, hidden] in and out. The first chunk takes no input; the last ends before the head."""
+        """The first chunk takes no input. The last ends before the head, with [this rank's tokens, hidden]."""
         angles = [table[rotary.rows(batch)] for rotary, table in self._rotary_tables.items()]
         training = torch.is_grad_enabled()
-        runs = [Pass(batch, angles, self._tp, self._comm_stream, it, deferred, training) for it in self._matmuls]
-        stream: Stream = (self._embedding(batch.input_ids[batch.segment], runs[0]) if hidden is None else hidden), None
+        carried = {} if received is None else _unpacked(received, self._inputs(chunk, batch))
+        first = Pass(batch, angles, self._tp, self._comm_stream, self._matmuls[0], deferred, training, carried=carried)
+        runs = first, replace(first, matmuls=self._matmuls[1])
+        hidden = self._embedding(batch.input_ids[batch.segment], first) if received is None else carried.pop(_HIDDEN)
+        stream: Stream = hidden, None
         for layer in self._chunk_layers[chunk]:
             run = runs[layer == self._last_layer]
-            if self._recompute:
-                stream = Recomputed.apply(stream[0], partial(self._whole_layer, layer), run), None
-            else:
-                stream = self._layers[layer](stream, run)
-        return self._final_norm(*stream)[1] if chunk == len(self._chunk_layers) - 1 else settled(stream)
+            stream = self._recomputed(layer, stream[0], run) if self._recompute else self._layers[layer](stream, run)
+        values = _emptied(carried)
+        if chunk == len(self._chunk_layers) - 1:
+            return self._final_norm(*stream)[1]
+        values[_HIDDEN] = settled(stream)
+        return _packed([values[name] for name in self._inputs(chunk + 1, batch)])
 
     def loss(self, hidden: Tensor, batch: MicroBatch, scale: Scale | None) -> tuple[Tensor, Tensor | None]:
         return self._head(hidden, batch, scale)
 
-    def _whole_layer(self, layer: int, hidden: Tensor, run: Pass) -> Tensor:
-        return settled(self._layers[layer]((hidden, None), run))
+    def _inputs(self, chunk: int, batch: MicroBatch) -> Shapes:
+        """Of a chunk after the first. They travel end to end, as one tensor."""
+        sizes = self._sizes._replace(tokens=len(batch.input_ids))
+        hidden = sizes.segment // sizes.tp, sizes.hidden
+        return {_HIDDEN: hidden} | self._model.carried(sizes, self._chunk_layers[chunk].start)
+
+    def _recomputed(self, number: int, hidden: Tensor, run: Pass) -> Stream:
+        """What the layer reads and writes are inputs and outputs too, so that autograd gives them gradients."""
+        reads, writes = self._carried_names[number]
+
+        def layer(run: Pass, hidden: Tensor, *read: Tensor) -> tuple[Tensor, ...]:
+            run = replace(run, carried=dict(zip(reads, read, strict=True)))
+            hidden, values = settled(self._layers[number]((hidden, None), run)), _emptied(run.carried)
+            return hidden, *(values[name] for name in writes)
+
+        hidden, *written = Recomputed.apply(layer, run, hidden, *(run.carried[name] for name in reads))
+        run.carried.update(zip(writes, written, strict=True))
+        return hidden, None
+
+
+def _packed(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.flatten() for x in tensors]) if len(tensors) > 1 else tensors[0].flatten()
+
+
+def _unpacked(packed: Tensor, shapes: Shapes) -> dict[str, Tensor]:
+    pieces = packed.split([math.prod(shape) for shape in shapes.values()]) if len(shapes) > 1 else [packed]
+    return {name: x.view(shape) for (name, shape), x in zip(shapes.items(), pieces, strict=True)}
+
+
+def _emptied(carried: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The backward pass holds the `Pass`. If that still held activations, the cycle would keep them for ever."""
+    return {name: carried.pop(name) for name in list(carried)}

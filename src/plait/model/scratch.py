@@ -8,7 +8,6 @@ import xxhash
 
 from plait.layout.shard_map import Extent
 from plait.model.architecture import Architecture
-from plait.model.parts.vocabulary import EMBEDDING
 from plait.state.buffers import FlatBuffers
 
 _BLOCK = 1 << 16  # Elements per seed, so that a rank draws little more than it owns.
@@ -17,7 +16,7 @@ _BATCH = 1 << 20  # Elements that a thread draws at once.
 
 def initialise(model: Architecture, buffers: FlatBuffers, seed: int) -> None:
     """Fill the owned masters as transformers would: normal matrices, norms that scale by one, and zero biases."""
-    constants, draws, embedding = model.constants, model.draws, model.embedding
+    constants, draws, tables = model.constants, model.draws, {table.name: table for table in model.embedding.tables}
 
     def normal(generator: np.random.Generator, count: int) -> np.ndarray:
         return generator.standard_normal(count, np.float32) * np.float32(model.initializer_range)
@@ -29,7 +28,7 @@ def initialise(model: Architecture, buffers: FlatBuffers, seed: int) -> None:
         blocks = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
         drawn = np.concatenate([draws.get(name, normal)(np.random.default_rng([*key, n]), _BLOCK) for n in blocks])
         values = drawn[start % _BLOCK :][: stop - start]
-        if name == EMBEDDING and embedding.pad_token_id is not None:  # Its row is zero too.
+        if (embedding := tables.get(name)) and embedding.pad_token_id is not None:  # Its row is zero too.
             row = embedding.pad_token_id % embedding.vocabulary * embedding.hidden - start
             values[max(row, 0) : max(row + embedding.hidden, 0)] = 0
         return values

@@ -33,6 +33,8 @@ class Pass:
     deferred: list[Callable[[], None]] | None  # Collects the weight-gradient matmuls if the schedule runs them later.
     training: bool
     recomputing: bool = False  # The forward pass runs again only for what the backward pass needs.
+    # What parts leave for later layers to read: see `Part.writes`.
+    carried: dict[str, Tensor] = field(default_factory=dict)
     results: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
@@ -128,20 +130,20 @@ def _kept(ctx: Any) -> Kept:
 
 
 class Recomputed(torch.autograd.Function):
-    """Keeps only a layer's input, and runs the layer again in the backward pass."""
+    """Keeps only a layer's inputs, and runs the layer again in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Callable[[Tensor, Pass], Tensor], run: Pass) -> Tensor:
+    def forward(ctx: Any, layer: Callable[..., tuple[Tensor, ...]], run: Pass, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.layer, ctx.run = layer, run
-        ctx.save_for_backward(x)
-        return layer(x, run)
+        ctx.save_for_backward(*inputs)
+        return layer(run, *inputs)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        x = ctx.saved_tensors[0].detach().requires_grad_()
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors]
         with torch.enable_grad():
-            output = ctx.layer(x, replace(ctx.run, recomputing=True))
-        return *torch.autograd.grad(output, x, gradient), None, None
+            outputs = ctx.layer(replace(ctx.run, recomputing=True), *inputs)
+        return None, None, *torch.autograd.grad(outputs, inputs, gradients)
 
 
 class AddBias(torch.autograd.Function):

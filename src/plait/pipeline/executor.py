@@ -73,9 +73,10 @@ class Executor:
                     while flight.weight_gradients:
                         flight.weight_gradients.pop(0)()
                 case Op.RECV_ACTIVATION:
-                    flight.input, flight.arriving = self._receive(chunk - 1, batch)
+                    flight.input, flight.arriving = self._receive(chunk - 1, self._stage.input_size(chunk, batch))
                 case Op.RECV_GRADIENT:
-                    flight.output_gradient, flight.arriving = self._receive(chunk + 1, batch)
+                    size = self._stage.input_size(chunk + 1, batch)
+                    flight.output_gradient, flight.arriving = self._receive(chunk + 1, size)
                 case Op.SEND_ACTIVATION:
                     self._send(chunk + 1, flight.output)
                 case Op.SEND_GRADIENT:
@@ -96,12 +97,10 @@ class Executor:
         flight.input_gradient = None if flight.input is None else flight.input.grad
         flight.input = flight.output = flight.output_gradient = None
 
-    def _receive(self, from_chunk: int, batch: MicroBatch) -> tuple[Tensor, Transfer]:
-        # Every stage reads the same batches, so no shapes need to travel.
-        mesh = self._mesh
-        shape = len(batch.input_ids) // mesh.layout.size("tp", "sep"), self._stage.hidden_size
-        tensor = self._reducer.buffers.parameters.new_empty(shape)
-        return tensor, mesh.pp.receive(tensor, from_chunk % mesh.pp.size)
+    def _receive(self, from_chunk: int, size: int) -> tuple[Tensor, Transfer]:
+        # Every stage reads the same batches, so no sizes need to travel.
+        tensor = self._reducer.buffers.parameters.new_empty(size)
+        return tensor, self._mesh.pp.receive(tensor, from_chunk % self._mesh.pp.size)
 
     def _send(self, to_chunk: int, tensor: Tensor | None) -> None:
         assert tensor is not None

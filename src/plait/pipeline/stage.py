@@ -10,18 +10,18 @@ from plait.data.batch import MicroBatch
 
 
 class Stage(Protocol):
-    """The chunks of a model that one rank runs. Activations are [this rank's tokens, hidden_size]."""
+    """The chunks of a model that one rank runs. All that passes from one chunk to the next is one flat tensor."""
 
-    @property
-    def hidden_size(self) -> int: ...
+    def input_size(self, chunk: int, batch: MicroBatch) -> int:
+        """The elements that a chunk takes from the one before."""
 
     def fixed_weights(self) -> AbstractContextManager[None]:
         """Forward passes run within this, and may share what they derive from the weights."""
 
     def forward(
-        self, chunk: int, hidden: Tensor | None, batch: MicroBatch, deferred: list[Callable[[], None]] | None = None
+        self, chunk: int, received: Tensor | None, batch: MicroBatch, deferred: list[Callable[[], None]] | None = None
     ) -> Tensor:
-        """The first chunk takes no `hidden`. Given `deferred`, the backward pass leaves its weight gradients there."""
+        """The first chunk receives nothing. Given `deferred`, the backward pass leaves its weight gradients there."""
 
     def loss(self, hidden: Tensor, batch: MicroBatch, scale: float | Tensor | None) -> tuple[Tensor, Tensor | None]:
         """From the last chunk's output: the summed loss and, given a `scale`, the gradient of `scale * loss`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from plait.model.architecture import Architecture
 from plait.model.config import Config, explaining_refusals, resolve
-from plait.model.families import gemma3, llama, mistral, olmo2, qwen2, qwen3, qwen3_5, qwen3_moe, smollm3
+from plait.model.families import gemma3, gemma4, llama, mistral, olmo2, qwen2, qwen3, qwen3_5, qwen3_moe, smollm3
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
@@ -19,6 +19,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "qwen3_5_moe_text": qwen3_5.build_moe,
     "smollm3": smollm3.build,
     "gemma3_text": gemma3.build,
+    "gemma4_text": gemma4.build,
     "olmo2": olmo2.build,
 }
 # What the decoder cannot honour in these is refused. A model of any other family then trains through its own class.

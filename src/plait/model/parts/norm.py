@@ -20,13 +20,14 @@ class Norm(Part):
     width: int
     eps: float
     offset: float = 0  # It scales by `offset + weight`.
+    suffix: str = "weight"  # Of its tensor's name.
 
     @classmethod
     def of(cls, config: Config, name: str, *, offset: float = 0) -> "Norm":
         return cls(name, config.hidden_size, config.rms_norm_eps, offset)
 
     def parameters(self, tp: int) -> Iterator[Parameter]:
-        yield Parameter.vector(f"{self.name}.weight", self.width, 1.0 - self.offset)
+        yield Parameter.vector(f"{self.name}.{self.suffix}", self.width, 1.0 - self.offset)
 
     def build(self, scope: Scope) -> Forward:
         norm = self.build_with_add(scope)
@@ -35,7 +36,7 @@ class Norm(Part):
         return lambda x, run: norm(x.clone() if copies else x, None)[1]
 
     def build_with_add(self, scope: Scope) -> AddThenNorm:
-        weight = scope.weight(f"{self.name}.weight")
+        weight = scope.weight(f"{self.name}.{self.suffix}")
         return lambda x, update: AddAndNorm.apply(x, update, weight, self.eps, self.offset)
 
     def cost(self, sizes: Sizes) -> Cost:

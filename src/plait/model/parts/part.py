@@ -20,6 +20,7 @@ from plait.state.reducer import Weight
 Forward = Callable[[Tensor, Pass], Tensor]
 Cuts = tuple[tuple[int, int], ...]  # Where each tp rank's share of a dimension starts and stops.
 Draw = Callable[[np.random.Generator, int], np.ndarray]  # Gives so many random values, in fp32.
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Parameter(NamedTuple):
@@ -165,6 +166,17 @@ class Part(ABC):
     def widths(self, sizes: Sizes) -> Widths:
         """The shapes at which it calls the GPU's fast paths, for the self-checks to try."""
         return Widths()
+
+    def writes(self, sizes: Sizes) -> Shapes:
+        """The tensors that it puts in `Pass.carried` for later layers, which may be on later stages.
+
+        They have the activations' dtype. Each goes to the rank with the same tp and sep index.
+        """
+        return {}
+
+    def reads(self, layer: int) -> tuple[str, ...]:
+        """The names that it looks up in `Pass.carried`, if it stands in that layer."""
+        return ()
 
     def objection(self, layout: Layout) -> str | None:
         """Why it cannot be cut over that layout."""

@@ -24,12 +24,18 @@ class Embedding(Part):
     hidden: int
     pad_token_id: int | None
     scale: float = 1
+    name: str = EMBEDDING
+
+    @property
+    def tables(self) -> list["Embedding"]:
+        """A subclass may look tokens up in more than one."""
+        return [self]
 
     def parameters(self, tp: int) -> Iterator[Parameter]:
-        yield _table(EMBEDDING, self.vocabulary, self.hidden, tp)
+        yield _table(self.name, self.vocabulary, self.hidden, tp)
 
     def build(self, scope: Scope) -> Forward:
-        weight = scope.weight(EMBEDDING)
+        weight = scope.weight(self.name)
         look_up = LookUp(weight, scope.mesh.tp, self.vocabulary, self.pad_token_id)
         if self.scale == 1:
             return lambda ids, run: look_up(ids)
