@@ -87,7 +87,7 @@ class ShardPlan:
                 for kept in buffer.ranges(name, shifted(mine, piece.flat.start), shard):
                     peers = self.layout.group(holder, *shard_axes)
                     to_theirs = theirs.start - mine.start - piece.flat.start
-                    for their_shard, flat, _ in self._stage_buffer(holder).divide(shifted(kept.flat, to_theirs)):
+                    for their_shard, flat in self._stage_buffer(holder).divide(shifted(kept.flat, to_theirs)):
                         flat = shifted(flat, -to_theirs)
                         state = shifted(flat, kept.state.start - kept.flat.start)
                         replicas[peers[their_shard]].append(ParamRange(name, flat, state))

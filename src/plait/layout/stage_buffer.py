@@ -1,11 +1,11 @@
 """Where parameters lie in a rank's parameter buffer, and how that is cut into buckets and shards."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from plait.layout.degrees import Layout, ReduceGroup, shifted, split
+from plait.layout.degrees import Layout, ReduceGroup, overlap, shifted, split
 from plait.layout.shard_map import Bucket, ParamRange, Piece, Placement
 from plait.layout.specs import ParameterSpec
 
@@ -55,23 +55,31 @@ class StageBuffer:
                 assert self.group_of(spec) == "data", "frozen weights are divided as if all data ranks held them"
                 self._place(spec, uses=0)
         self.by_name = {placement.spec.name: placement for placement in self.placements}
+        self._stops = [bucket.flat.stop for bucket in self.buckets]
         self._place_state()
 
     def group_of(self, spec: ParameterSpec) -> ReduceGroup:
         return "expert" if spec.experts and self._ep > 1 else "data"
 
-    def divide(self, flat: range) -> Iterator[tuple[int, range, range]]:
-        """Divide a range among the shards: yield a shard, its part, and where that lies in its state."""
-        while flat and flat.start < self.gradient_size:
-            bucket = self.buckets[bisect_right(self.buckets, flat.start, key=lambda bucket: bucket.flat.start) - 1]
-            state = self._states[bucket]
-            shard, within = divmod(flat.start - bucket.flat.start, len(state))
-            part = flat[: len(state) - within]
-            yield shard, part, state[within : within + len(part)]
-            flat = flat[len(part) :]
+    def divide(self, flat: range) -> Iterator[tuple[int, range]]:
+        """Divide a range among the shards: yield a shard, and its part."""
+        for bucket in self._buckets_of(flat):
+            common, cut = overlap(flat, bucket.flat), len(self._states[bucket])
+            while common:
+                shard, within = divmod(common.start - bucket.flat.start, cut)
+                yield shard, common[: cut - within]
+                common = common[cut - within :]
 
-    def ranges(self, parameter: str, flat: range, shard: int) -> list[ParamRange]:
-        return [ParamRange(parameter, part, state) for holder, part, state in self.divide(flat) if holder == shard]
+    def ranges(self, parameter: str, flat: range, shard: int) -> Iterator[ParamRange]:
+        """One shard's parts of a range."""
+        for bucket in self._buckets_of(flat):
+            state = self._states[bucket]
+            start = bucket.flat.start + shard * len(state)
+            if part := overlap(flat, range(start, start + len(state))):
+                yield ParamRange(parameter, part, shifted(part, state.start - start))
+
+    def _buckets_of(self, flat: range) -> list[Bucket]:
+        return self.buckets[bisect_right(self._stops, flat.start) : bisect_left(self._stops, flat.stop) + 1]
 
     def _place_section(self, specs: list[ParameterSpec], chunk: int, bucket_size: int) -> None:
         """Neighbouring layers share a bucket while they fit, so that small ones do not cost a collective each.

@@ -13,6 +13,7 @@ from plait.device.transfers import download
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_plan import ShardPlan
 from plait.monitor.metrics import strict
+from plait.ops.balance import Balance
 from plait.optim.adamw import AdamW
 from plait.optim.loss_scale import LossScale
 from plait.parallel.mesh import Mesh
@@ -54,7 +55,7 @@ class TrainState:
         self.trainer_state: TrainerState | None = None  # As last resumed, or offered for saving.
         self.bound: BoundModule | None = None  # The nn.Module whose parameters are views of the buffers, if any.
         self.model_buffers: Mapping[str, Tensor] = {}  # The decoder's, such as the routers' biases.
-        self.balance: Any = None  # Counts the load of the experts, if the model has any.
+        self.balance: Balance | None = None  # Counts the load of the experts, if the model has any.
         self.stop_requested = False
 
     def restore(self, load_initial: Callable[[FlatBuffers], None]) -> TrainerState | None:

@@ -6,9 +6,8 @@ those of the round before.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -79,16 +78,12 @@ def write_files(
     folder: Folder, files: list[PlannedFile], shards: LocalShards, holdings: Holdings, peers: Group
 ) -> dict[str, StoredFile]:
     """Write and sync this process's files. After a failure it still sends others their data, and then raises."""
-    by_writer: list[list[PlannedFile]] = [[] for _ in range(peers.size)]
-    # The smallest file comes last, because only the last file's sync is not overlapped with writing.
-    for file in sorted(files, key=lambda file: -sum(item.entry.nbytes for item in file.items)):
-        by_writer[file.writer].append(file)
     output = _Output(folder)
     try:
         with ThreadPoolExecutor(1) as thread:
             writing = thread.submit(output.write, [])
-            for batches in zip_longest(*map(_batches, by_writer), fillvalue=[]):
-                gathered = _gather(batches, shards, holdings, peers)
+            for slices in _rounds(files, shards.pieces.keys(), peers.index):
+                gathered = _gather(slices, shards, holdings, peers)
                 writing.result()
                 writing = thread.submit(output.write, gathered)
             writing.result()
@@ -97,17 +92,22 @@ def write_files(
         output.close()
 
 
-def _batches(files: list[PlannedFile]) -> Iterator[list[Slice]]:
-    batch, size = [], 0
-    for file in files:
+def _rounds(files: list[PlannedFile], names_held: Collection[str], process: int) -> list[list[Slice]]:
+    """The slices that a process writes or may hold a part of, by round. A large job has a million others.
+
+    A slice's round follows from the bytes that its writer has before it, so all who take part in it agree.
+    """
+    rounds: dict[int, list[Slice]] = defaultdict(list)
+    before: dict[int, int] = defaultdict(int)
+    # The smallest file comes last, because only the last file's sync is not overlapped with writing.
+    for file in sorted(files, key=lambda file: -sum(item.entry.nbytes for item in file.items)):
         for item in file.items:
-            for slice_ in _slices(file, item):
-                batch.append(slice_)
-                size += (slice_.stop - slice_.start) * DTYPES[item.entry.dtype].itemsize
-                if size >= _ROUND_BYTES:
-                    yield batch
-                    batch, size = [], 0
-    yield batch
+            itemsize = DTYPES[item.entry.dtype].itemsize
+            if file.writer == process or any(region.name in names_held for region in item.regions):
+                for slice_ in _slices(file, item):
+                    rounds[(before[file.writer] + slice_.start * itemsize) // _ROUND_BYTES].append(slice_)
+            before[file.writer] += item.entry.numel * itemsize
+    return [rounds[number] for number in sorted(rounds)]
 
 
 def _slices(file: PlannedFile, item: Item) -> list[Slice]:
@@ -127,19 +127,16 @@ def _needs(item: Item, start: int, stop: int) -> Iterator[Need]:
             yield Need(region.name, joint_bounds(parts, "model"), parts)
 
 
-def _gather(
-    batches: Iterable[list[Slice]], shards: LocalShards, holdings: Holdings, peers: Group
-) -> list[tuple[Slice, Tensor]]:
+def _gather(slices: list[Slice], shards: LocalShards, holdings: Holdings, peers: Group) -> list[tuple[Slice, Tensor]]:
     """One round: send this process's parts of the others' slices, and assemble its own."""
     exchange, gathered = _Exchange(shards, holdings, peers), []
-    for writer, batch in enumerate(batches):
-        for slice_ in batch:
-            row, dtype = slice_.item.row, DTYPES[slice_.item.entry.dtype]
-            if writer == peers.index:
-                gathered.append((slice_, [exchange.receive(need, row, dtype) for need in slice_.needs]))
-            else:
-                for need in slice_.needs:
-                    exchange.send(need, row, dtype, writer)
+    for slice_ in slices:
+        row, dtype, writer = slice_.item.row, DTYPES[slice_.item.entry.dtype], slice_.file.writer
+        if writer == peers.index:
+            gathered.append((slice_, [exchange.receive(need, row, dtype) for need in slice_.needs]))
+        else:
+            for need in slice_.needs:
+                exchange.send(need, row, dtype, writer)
     exchange.run()
     return [(slice_, _in_stored_order(slice_, buffers)) for slice_, buffers in gathered]
 
