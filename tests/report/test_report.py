@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from plait.cli.main import main
 from plait.report import charts, tables
+from plait.report.load import SHADES
 from plait.report.page import render
 from plait.report.runs import load_runs
 from tests.monitor.records import step_record
@@ -188,3 +189,23 @@ def test_a_mistake_gets_one_message_and_nothing_is_written(restarted, tmp_path, 
     assert message in capsys.readouterr().err
     assert not (tmp_path / "report.html").exists()
     assert len(load_runs([restarted])[0].steps) == 10
+
+
+def test_the_load_of_the_experts_is_drawn_from_the_latest_counts(tmp_path):
+    counts = {1: [[1, 1, 1], [1, 1, 1]], 2: [[0, 10, 20], [10, 10, 10]]}
+    records = [step_record(step, expert_load_max=2.0, expert_load_min=0.0) for step in (1, 2, 3)]
+    records = [it | {"expert_tokens": counts[it["step"]]} if it["step"] in counts else it for it in records]
+    page = Page(render(load_runs([make_run(tmp_path / "run", records)])))
+    assert {"Busiest expert, over the mean load", "step 2"} <= {text.strip() for text in page.texts}
+    cells = {path["style"]: re.findall(r"M(\d) (\d)", path["d"]) for path in page.all("path") if "style" in path}
+    assert cells == {
+        f"fill:{SHADES[0]}": [("0", "0")],
+        f"fill:{SHADES[0.8]}": [("1", "0"), ("0", "1"), ("1", "1"), ("2", "1")],
+        f"fill:{SHADES[2]}": [("2", "0")],
+    }
+
+
+@pytest.mark.parametrize("counts", [None, [], [[]], [[1], [1, 2]], [["a"]], [[None]], [1, 2], {"a": 1}, [[10**400]]])
+def test_counts_that_make_no_sense_are_not_drawn(tmp_path, counts):
+    run = make_run(tmp_path / "run", [step_record(1, expert_tokens=counts)])
+    assert "Load of the experts" not in render(load_runs([run]))

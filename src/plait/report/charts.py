@@ -32,6 +32,8 @@ MEASURES = (
     Measure("step_time", "Step time (s)", from_zero=False),
     Measure("mfu", "MFU (%)", unit=0.01),
     Measure("loss_scale", "Loss scale", from_zero=False),
+)
+EXPERT_MEASURES = (
     Measure("expert_load_max", "Busiest expert, over the mean load"),
     Measure("expert_load_min", "Idlest expert, over the mean load"),
     Measure("router_aux_loss", "Balancing term", from_zero=False),

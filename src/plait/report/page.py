@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 
 from plait.errors import PlaitError
-from plait.report import charts, tables
+from plait.report import charts, load, tables
 from plait.report.runs import Run, load_runs
 
 RUN_COLOURS = ("#2f74d0", "#e8730c", "#1a9e77", "#c2459b", "#8059d4", "#b39b00", "#17a2b8", "#d64545")
@@ -42,6 +42,7 @@ def write_report(paths: Sequence[Path], output: Path) -> None:
 def render(runs: Sequence[Run]) -> str:
     x = charts.step_axis(runs)
     breakdowns = tables.breakdowns(runs)
+    measures = (*charts.MEASURES, *charts.EXPERT_MEASURES)
     script = _asset("page.js")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -52,7 +53,9 @@ def render(runs: Sequence[Run]) -> str:
         colours=list(islice(cycle(RUN_COLOURS), len(runs))),
         totals=tables.totals(runs),
         x=x,
-        charts=[chart for measure in charts.MEASURES if (chart := charts.chart(measure, runs, x))],
+        charts=[chart for measure in measures if (chart := charts.chart(measure, runs, x))],
+        load_maps=[found for number, run in enumerate(runs) if (found := load.load_map(number, run))],
+        shades=load.SHADES,
         marks=[_marks(run, x) for run in runs],
         breakdowns=breakdowns,
         phases=_phase_colours(breakdowns),

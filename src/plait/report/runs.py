@@ -18,6 +18,7 @@ Column = NDArray[np.float64]
 _FIELDS = (
     *("step", "loss", "eval_loss", "grad_norm", "learning_rate", "loss_scale", "skipped"),
     *("tokens", "tokens_per_second", "step_time", "mfu", "peak_memory"),
+    *("expert_load_max", "expert_load_min", "router_aux_loss"),
 )
 _BATCH = 512  # Records held as dicts at once. A million would take gigabytes.
 
@@ -27,6 +28,7 @@ class Run:
     name: str
     columns: dict[str, Column]  # A value for each step, NaN where its record has none.
     phases: dict[str, Column]  # Likewise, in seconds.
+    expert_counts: Record  # The latest record that has every expert's tokens, or else an empty one.
     events: list[Record]
 
     @property
@@ -97,18 +99,20 @@ def _load(folder: Path, name: str) -> Run:
     return run
 
 
-def _read_columns(folder: Path) -> tuple[dict[str, Column], dict[str, Column]]:
+def _read_columns(folder: Path) -> tuple[dict[str, Column], dict[str, Column], Record]:
     records = stream_metrics(folder)
     fields: list[dict[str, Column]] = []
     phases: list[dict[str, Column]] = []
+    expert_counts: Record = {}
     while batch := list(islice(records, _BATCH)):
         seconds: list[Record] = [row["seconds"] if isinstance(row.get("seconds"), dict) else {} for row in batch]
         fields.append({field: _column(batch, field) for field in _FIELDS})
         phases.append({phase: _column(seconds, phase) for phase in {key: None for row in seconds for key in row}})
+        expert_counts = next((row for row in reversed(batch) if "expert_tokens" in row), expert_counts)
     if not fields:
         raise PlaitError(f"{folder / METRICS_FILE} holds no step yet; try again when the run has finished one")
     lengths = [len(batch["step"]) for batch in fields]
-    return _join(fields, lengths), _join(phases, lengths)
+    return _join(fields, lengths), _join(phases, lengths), expert_counts
 
 
 def _column(rows: list[Record], key: str) -> Column:

@@ -5,7 +5,22 @@ from typing import Any
 
 from plait.model.architecture import Architecture
 from plait.model.config import Config, explaining_refusals, resolve
-from plait.model.families import gemma3, gemma4, llama, mistral, olmo2, qwen2, qwen3, qwen3_5, qwen3_moe, smollm3
+from plait.model.families import (
+    deepseek_v3,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    olmo2,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
@@ -17,6 +32,10 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "qwen3_next": qwen3_5.build_next,
     "qwen3_5_text": qwen3_5.build,
     "qwen3_5_moe_text": qwen3_5.build_moe,
+    "mixtral": mixtral.build,
+    "glm4_moe": glm4_moe.build,
+    "gpt_oss": gpt_oss.build,
+    "deepseek_v3": deepseek_v3.build,
     "smollm3": smollm3.build,
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,

@@ -14,7 +14,7 @@ from plait.model.parts.router import Router
 from plait.ops.dispatch import Exchange, moved
 from plait.ops.experts import HeldExperts
 from plait.ops.grouped import SWIGLU, Glu
-from plait.ops.linear import Pass
+from plait.ops.linear import GatherTokens, Pass
 from plait.ops.widths import ExpertShape, Widths
 
 _SHRUNK_WIDTH = 21
@@ -86,7 +86,7 @@ class Experts(Part):
                 return (lambda output: output.new_zeros(()).expand(own)) if skip else move
 
             # Every tp rank has a part of each expert, and so needs the tokens of all.
-            x, weights = (moved(it, tp.concatenate, tp.reduce_scatter) for it in (x, weights))
+            x, weights = (GatherTokens.apply(it, tp) if tp.size > 1 else it for it in (x, weights))
             if ep.size == 1:
                 output = held(x, tp.concatenate(chosen), weights, run, skip=skip)
                 return lambda: moved(output, unless_skipped(tp.reduce_scatter), tp.concatenate)
@@ -120,7 +120,9 @@ class Experts(Part):
         inner, tokens = rows * shape.inner * sizes.itemsize, shape.tokens * row
         # The router saves the layer's input, and so may another part. It counts once.
         same_input = (sizes.tp * sizes.ep == 1 and not self.input_norm) + bool(self.shared and not self.router.norm)
+        matrix = rows * shape.inner * shape.hidden // sizes.segment  # Weights that a token meets in one projection.
         own = Cost(
+            routed_weights=3 * matrix,
             saved=tokens + 3 * inner + 4 * rows - same_input * sizes.residual * (not self.router.norm),
             deferred=tokens + 3 * inner + rows * row,
             # Rows of the hidden width, twice; and the activation's backward pass, in fp32 if it is not fused.
@@ -140,8 +142,7 @@ class Experts(Part):
         total = Cost().plus(*costs)._replace(temporary=max(cost.temporary for cost in costs))
         if self.output_norm:
             return total._replace(skipped_weights=0, skipped_tp=0)
-        last_matmul = rows * shape.inner * shape.hidden // sizes.segment
-        return total.plus(Cost(skipped_weights=last_matmul, skipped_tp=sizes.collective))
+        return total.plus(Cost(skipped_weights=matrix, skipped_tp=sizes.collective))
 
     def widths(self, sizes: Sizes) -> Widths:
         parts = filter(None, (self.router.norm, *self._parts))

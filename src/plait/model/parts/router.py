@@ -46,20 +46,6 @@ class Router:
             raise Unsupported(f"{chosen} experts for each token, which can choose among {experts // groups * used}")
         return router
 
-    @classmethod
-    def of_deepseek(cls, config: Config) -> "Router":
-        """The keys that are required here are read by DeepSeek's own code, and not by transformers'."""
-        config.require(scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,))
-        return cls.of(
-            config,
-            config.n_routed_experts,
-            config.num_experts_per_tok,
-            normalise=bool(config.norm_topk_prob),
-            scale=config.routed_scaling_factor,
-            sigmoid=True,
-            groups=(config.n_group or 1, config.topk_group or 1),
-        )
-
     @property
     def balancing_bias(self) -> str | None:
         return f"{self.name}.e_score_correction_bias" if self.sigmoid else None
