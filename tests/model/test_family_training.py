@@ -106,7 +106,8 @@ def test_weights_from_scratch_start_as_in_transformers(tmp_path, case):
     ours, theirs = tensors_in(run.train_here().checkpoint), tensors_in(tmp_path / "fresh")
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
-        if name.endswith("e_score_correction_bias"):  # The step has balanced it.
+        # The step has balanced the one. The other has too heavy a tail for so few draws, and a test of its own.
+        if name.endswith(("e_score_correction_bias", "A_log")):
             continue
         if tensor.min() == tensor.max():
             assert torch.equal(ours[name], tensor), name

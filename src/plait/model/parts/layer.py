@@ -53,7 +53,7 @@ class Layer:
         return [name for part in self.parts for name in part.reads(number)]
 
     def cost(self, sizes: Sizes) -> Cost:
-        return Chain(tuple(self.parts)).cost(sizes)
+        return Chain(tuple(self.parts)).cost(sizes)._replace(written=sizes.bytes_of(self.writes(sizes)))
 
 
 def settled(stream: Stream) -> Tensor:

@@ -1,5 +1,6 @@
 """What every part answers, and the terms in which it is asked."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -103,6 +104,9 @@ class Sizes(NamedTuple):
         """The bytes that a rank sends to gather or to scatter them."""
         return self.gathered - self.residual
 
+    def bytes_of(self, activations: Shapes) -> int:
+        return self.itemsize * sum(map(math.prod, activations.values()))
+
     @property
     def copies_to_fp32(self) -> bool:
         """Whether matmuls and attention work on fp32 copies of their operands, as they do on the CPU."""
@@ -116,6 +120,7 @@ class Cost(NamedTuple):
     expert_weights: int = 0  # Those of them that are experts'. Parts leave this out too.
     routed_weights: int = 0  # The experts' weights that this rank multiplies with, for each token of its segment.
     saved: int = 0  # From the forward pass to the backward pass.
+    written: int = 0  # From `Part.writes`. Recomputation keeps that, or less if only other chunks read it.
     deferred: int = 0  # From the backward pass to the weight gradients, under the zero-bubble schedule.
     saved_less_in_fp8: int = 0  # How much smaller those two are if the layer runs forward in fp8.
     deferred_less_in_fp8: int = 0
