@@ -100,7 +100,6 @@ def test_a_setting_that_cannot_be_honoured_is_refused(setting, named):
 @pytest.mark.parametrize(
     ("family", "setting"),
     [
-        ("gemma3_text", {"final_logit_softcapping": 30.0}),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}),
         ("gemma3_text", {"use_bidirectional_attention": True}),
         ("gemma3_text", {"hidden_activation": "silu"}),

@@ -135,5 +135,5 @@ def test_fp8_tracks_fp32_on_a_gpu(new_run, reference, flags, gpu, quick_start, n
 
 
 def test_other_families_are_refused(new_run, tmp_path, capfd):
-    assert new_run("--precision fp8", make_model(tmp_path / "model", "phi3")).status() == 1
+    assert new_run("--precision fp8", make_model(tmp_path / "model", "gpt2")).status() == 1
     assert "--precision fp8 is for the llama" in capfd.readouterr().err

@@ -56,7 +56,8 @@ SMALL = {"num_hidden_layers": 2, "hidden_size": 48}
         ("llama", {"attention_dropout": 0.1, "num_hidden_layers": 1}, ""),
         ("gpt2", {}, "--recompute"),
         ("gemma2", {"sliding_window": 9}, ""),
-        ("phi3", {}, "--precision fp16"),
+        ("phi3", {"resid_pdrop": 0.1}, "--precision fp16"),
+        ("starcoder2", {"sliding_window": 9}, "--precision fp16"),
     ],
 )
 def test_on_one_rank(new_run, tmp_path, no_other_waits, family, config, flags):

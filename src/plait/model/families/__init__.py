@@ -7,14 +7,20 @@ from plait.model.architecture import Architecture
 from plait.model.config import Config, explaining_refusals, resolve
 from plait.model.families import (
     deepseek_v3,
+    gemma2,
     gemma3,
     gemma4,
+    glm,
     glm4_moe,
     gpt_oss,
+    granite,
     llama,
+    ministral3,
     mistral,
     mixtral,
     olmo2,
+    olmo3,
+    phi3,
     qwen2,
     qwen3,
     qwen3_5,
@@ -40,6 +46,13 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,
     "olmo2": olmo2.build,
+    "olmo3": olmo3.build,
+    "gemma2": gemma2.build,
+    "phi3": phi3.build,
+    "granite": granite.build,
+    "glm": glm.build,
+    "glm4": glm.build,
+    "ministral3": ministral3.build,
 }
 # What the decoder cannot honour in these is refused. A model of any other family then trains through its own class.
 NO_FALLBACK = ("llama", "mistral", "qwen2", "qwen3")

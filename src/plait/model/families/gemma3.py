@@ -10,8 +10,7 @@ def build(config: Config) -> Architecture:
     config.require(
         hidden_activation=("gelu_pytorch_tanh",),
         use_bidirectional_attention=(False,),
-        attn_logit_softcapping=(),
-        final_logit_softcapping=(),
+        attn_logit_softcapping=(),  # transformers reads it, and applies no such cap.
     )
 
     def norm(name: str) -> Norm:
@@ -33,4 +32,5 @@ def build(config: Config) -> Architecture:
             [norm("pre_feedforward_layernorm"), Mlp.of(config, geglu), norm("post_feedforward_layernorm")],
         )
 
-    return Architecture.of(config, layer, norm("model.norm"), embedding_scale=config.hidden_size**0.5)
+    scale, softcap = config.hidden_size**0.5, config.final_logit_softcapping
+    return Architecture.of(config, layer, norm("model.norm"), embedding_scale=scale, logit_softcap=softcap)

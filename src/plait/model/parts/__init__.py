@@ -8,17 +8,20 @@ from plait.model.parts.layer import Layer
 from plait.model.parts.mlp import Mlp
 from plait.model.parts.norm import Norm
 from plait.model.parts.qk_norm import QkNorm
+from plait.model.parts.residual import Dropout, Multiplier
 from plait.model.parts.rotary import Rotary
 from plait.model.parts.router import Router
 from plait.model.parts.shared_experts import SharedExperts
 
 __all__ = [
     "Attention",
+    "Dropout",
     "Experts",
     "GatedDelta",
     "LatentAttention",
     "Layer",
     "Mlp",
+    "Multiplier",
     "Norm",
     "QkNorm",
     "Rotary",

@@ -37,6 +37,7 @@ class Attention(AttentionCore):
     def of(cls, config: Config, rotary: Rotary | None, **options: Any) -> "Attention":
         """`options` are the fields from `AttentionCore.window` on."""
         heads = config.num_attention_heads, config.num_key_value_heads
+        options["initializer_range"] = config.initializer_range
         return cls(config.hidden_size, *heads, config.head_dim, config.attention_dropout, rotary, **options)
 
     def parameters(self, tp: int) -> Iterator[Parameter]:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from plait.layout.degrees import Layout
 from plait.layout.heads import Heads
+from plait.layout.specs import TensorSpec
 from plait.model.config import Unsupported
 from plait.model.parts.part import Cost, Parameter, Part, Scope, Sizes, cuts_of
 from plait.model.parts.rotary import Rotary
@@ -39,6 +41,7 @@ class AttentionCore(Part):
     sinks: bool = False  # Each head learns one more score, which takes its share of the softmax and has no value.
     # A rate and a period. Queries are scaled by `1 + rate * log(1 + position // period)`.
     query_growth: tuple[float, int] | None = None
+    initializer_range: float = 0  # From scratch, the sinks are drawn as the matrices are.
 
     def __post_init__(self) -> None:
         if self.query_heads % self.kv_heads:
@@ -61,8 +64,12 @@ class AttentionCore(Part):
         return {"hidden_size": hidden} | ({"sliding_window": self.window} if self.window else {})
 
     def _core_parameters(self, tp: int) -> Iterator[Parameter]:
+        def draw(generator: np.random.Generator, count: int) -> np.ndarray:
+            return generator.standard_normal(count, np.float32) * np.float32(self.initializer_range)
+
         if self.sinks:
-            yield Parameter.vector(_SINKS, self.query_heads, 0.0, cuts_of([it.query for it in self._divided(tp)]))
+            cuts = cuts_of([it.query for it in self._divided(tp)])
+            yield Parameter(_SINKS, (TensorSpec(_SINKS, (self.query_heads,), 0, cuts),), draw=draw)
 
     def _build_rotation(self, scope: Scope, queries: int, keys: int) -> Callable[[Tensor, Pass], tuple[Tensor, ...]]:
         """From [all tokens, this rank's query, key and value heads, dim] to those three, each on its own."""
@@ -140,7 +147,7 @@ class AttentionCore(Part):
             size += 3 * 4 * tokens * sizes.seq_len * queries
         if by_torch_on_cpu and self._reach(sizes.seq_len) < sizes.seq_len:  # The mask.
             size += 4 * sizes.seq_len**2
-        return size + 4 * tokens * queries
+        return size + 4 * tokens * (queries + blockwise)  # That also keeps the first token that each sees.
 
     def _core_widths(self, sizes: Sizes, rotated: HeadShape) -> Widths:
         rotations = (RotaryShape(rotated, self.rotary.dim, self.rotary.interleaved),) if self.rotary else ()
