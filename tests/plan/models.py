@@ -13,6 +13,10 @@ SHAPES = {
 LLAMA_1B, LLAMA_8B, LLAMA_70B = SHAPES.values()
 SMOLLM2 = {"model_type": "llama", "vocab_size": 49152, "num_key_value_heads": 3, "tie_word_embeddings": True}
 SMOLLM2 |= zip(_SIZES, (576, 1536, 30, 9), strict=True)
+QWEN3_30B = {"model_type": "qwen3_moe", "vocab_size": 151936, "num_key_value_heads": 4, "head_dim": 128}
+QWEN3_30B |= zip(_SIZES, (2048, 6144, 48, 32), strict=True)
+QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+DEEPSEEK_V3 = {"model_type": "deepseek_v3"}  # transformers' defaults are its sizes.
 
 
 def write_config(folder, config):

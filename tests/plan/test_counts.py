@@ -12,6 +12,8 @@ from plait.layout.shard_plan import ShardPlan
 from plait.model import stages
 from plait.model.decoder import Decoder
 from plait.model.families import build_architecture, resolve_config
+from plait.model.parts import Router
+from plait.ops.balance import Balance
 from plait.ops.fp8 import Fp8Gradients
 from plait.optim.adamw import Hyperparameters
 from plait.parallel.mesh import Mesh
@@ -23,7 +25,9 @@ from plait.plan.workload import Workload
 from plait.state.buffers import DTYPES
 from plait.train.state import TrainState
 from plait.train.step import optimizer_step
+from tests.model.families.gemma4 import SMALL
 from tests.ranks import run_on_ranks
+from tests.sweeps import sweep
 
 AWKWARD = {
     "model_type": "qwen3",
@@ -39,6 +43,9 @@ AWKWARD = {
 GEMMA = AWKWARD | {"model_type": "gemma3_text", "sliding_window_pattern": 2, "sliding_window": 9}
 # The planner leaves out the padding of fp8's casts, which real widths do not need.
 UNPADDED = AWKWARD | {"hidden_size": 96, "intermediate_size": 256, "head_dim": 16, "num_hidden_layers": 3}
+EXPERTS = AWKWARD | {"model_type": "qwen3_moe", "mlp_only_layers": [1], "moe_intermediate_size": 13}
+EXPERTS |= {"num_experts": 6, "num_experts_per_tok": 2}
+CARRYING = AWKWARD | SMALL | {"model_type": "gemma4_text"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,11 @@ def on_ranks(function, work):
     return run_on_ranks(function, work.layout.world_size, asdict(replace(work, model=None)))
 
 
+def evenly(router, logits, _bias):
+    """The load that the planner assumes."""
+    return (torch.arange(len(logits) * router.chosen) % router.experts).view(-1, router.chosen)
+
+
 def build(described):
     model, layout = build_architecture(described["resolved"]), Layout(**described["layout"])
     work = Described(**described | {"model": model, "layout": layout, "pp_split": ()})
@@ -65,6 +77,10 @@ def build(described):
     in_fp8 = work.precision == "fp8"
     state = TrainState(plan, DTYPES["bf16" if in_fp8 else work.precision], mesh, None, print)
     options = {"seq_len": work.seq_len, "seed": 0, "recompute": work.recompute, "fp8": in_fp8}
+    if experts := work.model.experts:
+        routed = [n for kind, numbers in work.costs(0).kinds if kind.expert_weights for n in numbers]
+        state.balance = options["balance"] = Balance(dict.fromkeys(routed), experts, 0, 0, mesh)
+        Router._choose = evenly
     decoder = Decoder(work.model, layers, state.reducer.weights, mesh, **options)
     ids = torch.arange(work.seq_len).numpy()
     samples = dict.fromkeys(range(work.micro_batch_size), Sample(ids, ids, (work.seq_len,)))
@@ -102,6 +118,10 @@ def one_step(described):
         workload(Layout(tp=2, pp=2, vpp=2), precision="fp32", schedule="zero-bubble"),
         workload(Layout(sep=4), seq_len=63, precision="fp8"),
         workload(Layout(tp=2, sep=2), GEMMA, seq_len=43, recompute=True),
+        workload(Layout(sharding=2, dp=2, ep=4), EXPERTS),
+        sweep(workload(Layout(tp=2, sharding=2, dp=2, ep=2), EXPERTS, recompute=True)),
+        sweep(workload(Layout(sep=2, sharding=2, pp=2, ep=2), EXPERTS, seq_len=42, schedule="zero-bubble")),
+        workload(Layout(pp=3), CARRYING),
     ],
     ids=Workload.flags,
 )

@@ -12,6 +12,7 @@ from plait.config.train import TrainConfig
 from plait.device.datasheets import GIB, GPUS, find_gpu
 from plait.layout.degrees import Layout
 from plait.model.families import read_architecture
+from plait.model.stages import assign_layers
 from plait.pipeline.schedules import build_schedule
 from plait.plan import search
 from plait.plan.cluster import Cluster
@@ -19,7 +20,8 @@ from plait.plan.memory import Activations, fullest
 from plait.plan.settings import ClusterSettings, PlanSettings
 from plait.plan.timing import Prices
 from plait.plan.workload import Workload
-from tests.plan.models import LLAMA_1B, LLAMA_8B, LLAMA_70B, SHAPES, SMOLLM2, write_config
+from tests.plan.models import DEEPSEEK_V3, LLAMA_1B, LLAMA_8B, LLAMA_70B, QWEN3_30B, SHAPES, SMOLLM2, write_config
+from tests.sweeps import sweep
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "configs").glob("*.yaml"))
 
@@ -59,6 +61,37 @@ def test_70b_on_1024_gpus_is_ranked(plan):
         assert config.layout_for_world(1024) == Layout(**{name: layout["settings"][name] for name in vars(Layout())})
         assert layout["estimates"]["peak_bytes"] <= found["room_bytes"] < 79 * GIB
         assert "tp" not in layout["between_machines"]
+
+
+@pytest.mark.parametrize(("config", "gpus", "size"), [(QWEN3_30B, 16, "30.5B"), sweep(DEEPSEEK_V3, 256, "671B")])
+def test_a_model_with_experts_gets_a_layout_that_fits(plan, config, gpus, size):
+    job = f"--gpus {gpus} --seq-len 4096 --global-batch-size {8 * gpus}"
+    status, out, _ = plan(config, job)
+    flags = out.splitlines()[-1].removeprefix("Add to `plait train`: ")
+    assert status == 0
+    assert f"{size} parameters" in out
+    assert "--ep 8" in out
+    assert plan(config, f"{job} {flags}")[1].endswith("It fits.\n")
+
+
+def test_ep_divides_the_experts_weights_and_gradients_but_not_their_state_again(plan):
+    whole, cut = (layouts(plan, QWEN3_30B, f"--sharding 8 --ep {ep} --gpu-memory 400")[0] for ep in (1, 4))
+    spared = 48 * 128 * 3 * 2048 * 768 * 3 // 4
+    differences = [whole["buffer_bytes"][name] - cut["buffer_bytes"][name] for name in whole["buffer_bytes"]]
+    assert differences == pytest.approx([2 * spared, 4 * spared, 0], abs=1 << 20)
+
+
+def test_a_token_costs_only_the_experts_that_it_chooses(plan):
+    job = "--dp 1 --gpu-memory 5000 --seq-len 4096 --global-batch-size 256 --micro-batch-size 64"
+    few, more = (layouts(plan, QWEN3_30B | {"num_experts_per_tok": k}, job)[0]["estimates"] for k in (8, 9))
+    flops = 256 * 4096 * 48 * 6 * 3 * 2048 * 768
+    assert more["step_seconds"] - few["step_seconds"] == pytest.approx(flops / (0.55 * 989e12), rel=0.02)
+
+
+def test_stages_are_balanced_by_the_cost_of_each_layer():
+    config = QWEN3_30B | {"num_hidden_layers": 12, "vocab_size": 128, "mlp_only_layers": [0, 1]}
+    model = read_architecture(config | {"intermediate_size": 8 * 6144})  # Those two cost about five others each.
+    assert [len(layers) for layers in assign_layers(model, Layout(pp=2), 4096)] == [2, 10]
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
@@ -177,7 +210,7 @@ def test_the_choice_holds_up_against_every_candidate(config, gpus, seq_len, batc
     base, cluster = Workload(read_architecture(config), Layout(), seq_len), ClusterSettings().cluster(gpus)
     (chosen,) = search.search(base, batch, cluster, {}, 1)
     assert chosen == search.search(base, batch, cluster, {}, 8)[0]
-    for work in search._workloads(base, batch, cluster, {}):
+    for work, _ in search._workloads(base, batch, cluster, {}):
         prices = Prices(work, cluster)
         seconds = prices.simulated().seconds if prices.rough() < 1.1 * chosen.timing.seconds else math.inf
         if seconds < 1.01 * chosen.timing.seconds and (peak := fullest(work).peak) <= cluster.room:
@@ -208,11 +241,13 @@ def test_the_network_counts_only_where_a_group_crosses_machines(plan):
         (Layout(tp=4, sep=2, pp=3), {"pp"}),
         (Layout(tp=3, dp=8), {"tp", "dp"}),
         (Layout(tp=2, sep=6, dp=2), {"sep", "dp"}),
+        (Layout(tp=2, sharding=4, dp=3, ep=4), {"dp"}),
+        (Layout(sharding=2, pp=4, dp=3, ep=6), {"dp", "ep"}),
     ],
 )
 def test_groups_cross_machines_where_their_ranks_do(layout, crossing):
     cluster = Cluster(GPUS["H100"], 24, GIB)
-    for axis in ("tp", "sep", "pp", "dp"):
+    for axis in ("tp", "sep", "pp", "dp", "ep"):
         truly = any(len({peer // 8 for peer in layout.group(rank, axis)}) > 1 for rank in range(24))
         assert cluster.crosses(layout, axis) == truly == (axis in crossing)
 
@@ -244,6 +279,9 @@ def test_a_shortened_schedule_stands_for_the_whole(monkeypatch, schedule, vpp, c
         (LLAMA_1B, "--gpus 8 --gpu A100 --precision fp8", "has no fp8"),
         (LLAMA_1B, "--dp 10000000", "limit is 65,536"),
         ({"model_type": ["llama"]}, "--gpus 8", "names no model_type"),
+        (LLAMA_1B, "--gpus 8 --ep 2", "has no experts"),
+        (QWEN3_30B, "--gpus 16 --tp 4 --ep 8", "must divide dp x sharding x sep, which is 4; use --ep 4"),
+        (QWEN3_30B, "--gpus 256 --ep 256", "only 128 experts. The nearest layouts that work: --sharding 256 --ep 128"),
         (LLAMA_1B, "--pp 17", "only 16 layers"),
         (LLAMA_1B, "--pp 2 --pp-split 1 2", "--pp-split needs 2 numbers"),
         (LLAMA_1B, "--gpus 1 --gpu-memory 1", "No layout fits"),

@@ -87,7 +87,8 @@ class Activations:
         """The most that the stage holds between the actions of a step, and the most during them."""
         work, layer, residual = self._work, self._costs.most, self._residual
         saved, deferred = ({it: size(it) for it in work.chunks_of(stage)} for size in (self.saved, self.deferred))
-        backward = residual + layer.temporary + (layer.saved if work.recompute else 0)
+        received = {it: work.received(self._costs, it) for chunk in saved for it in (chunk, chunk + 1)}
+        backward = layer.temporary + (layer.saved if work.recompute else 0)
         last, held, most, peak, sends = work.layout.chunks - 1, self.weight_casts(stage), 0, 0, 0
         for op, chunk, _ in work.actions()[stage]:
             if op is Op.FORWARD:
@@ -96,12 +97,14 @@ class Activations:
             elif op is Op.BACKWARD:
                 # Layer by layer, what was saved makes way for what is deferred, which may be more.
                 growth = max(0, deferred[chunk] - saved[chunk] - (layer.deferred if work.recompute else 0))
-                peak = max(peak, held + growth + backward)
-                held += deferred[chunk] - saved[chunk] - (residual if chunk < last else 0)
+                peak = max(peak, held + growth + max(residual, received[chunk]) + backward)
+                held += deferred[chunk] - saved[chunk] - received[chunk + 1]
             elif op is Op.WEIGHT_GRAD:
                 held -= deferred[chunk]
-            elif op is Op.RECV_GRADIENT or (op is Op.SEND_GRADIENT and (sends := sends + 1) <= SENDS_IN_FLIGHT // 2):
-                held += residual
+            elif op is Op.RECV_GRADIENT:
+                held += received[chunk + 1]
+            elif op is Op.SEND_GRADIENT and (sends := sends + 1) <= SENDS_IN_FLIGHT // 2:
+                held += received[chunk]
             most = max(most, held)
         return most, max(most, peak) + self._rotary_tables
 
@@ -109,8 +112,9 @@ class Activations:
         """From a chunk's forward pass to its backward pass."""
         work, costs, layers = self._work, self._costs, self._work.chunk_layers[chunk]
         size = self._residual + self._angles  # Its output, and its tokens' rows of the rotary tables.
+        size += costs.carried(layers.stop) + (costs.carried(layers.start) if chunk or work.recompute else 0)
         if work.recompute:
-            size += len(layers) * self._residual
+            size += len(layers) * self._residual + costs.of_layers(layers).written
         else:
             size += costs.of_layers(layers).saved - self._in_fp8(layers).saved_less_in_fp8
         if chunk == 0:

@@ -18,6 +18,7 @@ from plait.plan.workload import Workload
 _VPP = (1, 2, 3, 4, 5)
 _MICRO_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _MOST_TOKENS = 1 << 15  # In one rank's matmuls. More would gain nothing.
+_SHORT_SEGMENT = 512  # Tokens.
 # Simulating is slow, so each choice of tp, sep and pp gets this many points. Simulating a candidate costs two, or one
 # if it nearly fills the GPU, so that a candidate that needs less memory is simulated too.
 _TRIES = 4
@@ -57,7 +58,7 @@ def search(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any
         return seconds * (1 + _HANDICAP * (_complexity(work) + fill) + crowding)
 
     candidates = _workloads(base, batch, cluster, fixed)
-    rough = {work: score(work, Prices(work, cluster).rough(), _least_memory(work)) for work in candidates}
+    rough = {work: score(work, Prices(work, cluster).rough(), least) for work, least in candidates}
     tried: Counter[_Degrees] = Counter()
     scores: dict[Workload, float] = {}
     for work in sorted(rough, key=rough.__getitem__):
@@ -120,9 +121,14 @@ def _complexity(work: Workload) -> float:
     )
 
 
-def _workloads(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any]) -> Iterator[Workload]:
-    """All that might fit. Recomputing only costs time where keeping everything surely fits, so it is left out there."""
-    for layout in _layouts(base, cluster, fixed):
+def _workloads(
+    base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any]
+) -> Iterator[tuple[Workload, float]]:
+    """All that might fit, each with a floor under its memory.
+
+    Recomputing only costs time where keeping everything surely fits, so it is left out there.
+    """
+    for layout in _layouts(base, batch, cluster, fixed):
         unfilled = replace(base, layout=layout)
         if any(rough_buffers(unfilled, stage) > cluster.room for stage in range(layout.pp)):
             continue
@@ -130,17 +136,17 @@ def _workloads(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str,
         dealt = {deal(batch, layout.size(*DATA_AXES), size) for size in _choices(fixed, "micro_batch_size", sizes)}
         usual = "interleaved" if layout.vpp > 1 else "1f1b"
         schedules = _choices(fixed, "schedule", [usual, "zero-bubble"] if layout.pp > 1 else [usual])
-        for (size, count), schedule in product(sorted(dealt), schedules):
-            for recompute in _choices(fixed, "recompute", [False, True]):
-                choices = {"micro_batch_size": size, "micro_batches": count, "schedule": schedule}
-                work = replace(base, layout=layout, recompute=recompute, **choices)
+        recomputes = _choices(fixed, "recompute", [False, True])
+        for size, count in sorted(dealt):
+            for recompute in recomputes:
+                work = replace(unfilled, micro_batch_size=size, micro_batches=count, recompute=recompute)
                 if (least := _least_memory(work)) <= cluster.room:
-                    yield work
+                    yield from ((replace(work, schedule=schedule), least) for schedule in schedules)
                 if least <= cluster.room / 2:
                     break
 
 
-def _layouts(base: Workload, cluster: Cluster, fixed: Mapping[str, Any]) -> Iterator[Layout]:
+def _layouts(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any]) -> Iterator[Layout]:
     def degrees(axis: str, total: int, up_to: int = cluster.gpus) -> list[int]:
         return [degree for degree in _choices(fixed, axis, range(1, min(total, up_to) + 1)) if total % degree == 0]
 
@@ -148,6 +154,11 @@ def _layouts(base: Workload, cluster: Cluster, fixed: Mapping[str, Any]) -> Iter
         for sep in degrees("sep", cluster.gpus // tp):
             for pp in degrees("pp", cluster.gpus // (tp * sep)):
                 data = cluster.gpus // (tp * sep * pp)
+                # Segments that span machines are for long sequences, or for a batch that is too small for the ranks.
+                machines = tp * sep / cluster.per_machine
+                is_needed = base.seq_len >= _SHORT_SEGMENT * sep or data * machines > batch
+                if machines > 1 and not is_needed and not fixed.keys() & {"sep", "sharding", "dp"}:
+                    continue
                 # Replicas cost memory, and pay only by keeping the rings of the sharding ranks short.
                 rings = data * sep, 4 * cluster.per_machine, cluster.per_machine
                 shardings = {max(degrees("sharding", data, up_to=ring // sep), default=1) for ring in rings}

@@ -111,7 +111,8 @@ class Prices:
         backward += tp_seconds + sep.seconds(layer.sep_backward, layer.sep_calls)
         if work.recompute:
             skipped = self._matmul(per_weight * layer.skipped_weights, itemsize * layer.skipped_weights)
-            backward += forward - skipped - tp.seconds(layer.skipped_tp, bool(layer.skipped_weights))
+            skipped += tp.seconds(layer.skipped_tp, bool(layer.skipped_weights)) + ep.seconds(layer.skipped_ep, 0)
+            backward += forward - skipped
         return max(forward, self._launch), max(backward, self._launch), matmuls(8)
 
     def _uses_cuda_graphs(self) -> bool:
@@ -125,7 +126,7 @@ class Prices:
         return math.hypot(flops_per_token * self._sizes.segment / self.flops, moved / self.cluster.gpu.memory_speed)
 
     def _transfer(self, chunk: int) -> float:
-        return self._between(chunk, chunk + 1).seconds(self._sizes.residual)
+        return self._between(chunk, chunk + 1).seconds(self.work.received(self._costs, chunk + 1))
 
     def _between(self, *chunks: int) -> Link:
         layout = self.work.layout

@@ -15,7 +15,7 @@ class Traffic(NamedTuple):
     pp: int
     sharding: int  # This and the next include the experts' gradients and parameters.
     dp: int
-    world: int  # The gradients of weights that are held more than once, and the norm.
+    world: int  # The gradients of weights that are held more than once, the norm, and the experts' load.
 
 
 def traffic(work: Workload, rank: int) -> Traffic:
@@ -27,14 +27,16 @@ def traffic(work: Workload, rank: int) -> Traffic:
     again = layers if work.recompute else Cost()
     replicas = {group: layout.size(axis) for group, (_, axis) in REDUCE_AXES.items()}
     others = sum((shards[group] - 1) * len(state) for group, state in shard_map.state_ranges.items())
+    routers = sum(len(numbers) for cost, numbers in costs.kinds if cost.expert_weights)
+    totals = 3 + layout.world_size + (1 + routers * work.model.experts if routers else 0)
     return Traffic(
         tp=work.micro_batches * (once.tp_forward + once.tp_backward + again.tp_forward - again.skipped_tp),
         sep=work.micro_batches * (once.sep_forward + once.sep_backward + again.sep_forward),
-        ep=work.micro_batches * (once.ep_forward + once.ep_backward + again.ep_forward),
-        pp=work.micro_batches * (2 * len(chunks) - first - last) * costs.sizes.residual,
+        ep=work.micro_batches * (once.ep_forward + once.ep_backward + again.ep_forward - again.skipped_ep),
+        pp=work.micro_batches * sum(work.received(costs, chunk) + work.received(costs, chunk + 1) for chunk in chunks),
         sharding=others * (4 + costs.sizes.itemsize),
         dp=sum(_all_reduced(4 * len(it.flat) // shards[it.group], replicas[it.group]) for it in shard_map.buckets),
-        world=4 * replicated(shard_map) + _all_reduced(8 * (3 + layout.world_size), layout.world_size),
+        world=4 * replicated(shard_map) + _all_reduced(8 * totals, layout.world_size),
     )
 
 

@@ -43,6 +43,14 @@ class Workload:
         size = self.seq_len, self.micro_batch_size
         return _costs(self.model, self.model.sizes(self.layout, rank, size, self.precision, self.device))
 
+    def received(self, costs: "RankCosts", chunk: int) -> int:
+        """The bytes that a chunk takes from the one before, and of the gradient that it returns."""
+        return (
+            costs.sizes.residual + costs.carried(self.chunk_layers[chunk].start)
+            if 0 < chunk < self.layout.chunks
+            else 0
+        )
+
     @cached_property
     def busiest_costs(self) -> "RankCosts":
         return self.costs(self.busiest)
@@ -121,6 +129,8 @@ class RankCosts:
         self.mean = Cost._make(sum(field) / len(layers) for field in fields)
         self._before = list(zip(*(accumulate(field, initial=0) for field in fields), strict=True))
         self.of_layers = cache(self._of_layers)
+        # The bytes that travel beside the residual stream into a layer, if a chunk starts there.
+        self.carried = cache(lambda layer: sizes.bytes_of(model.carried(sizes, layer)))
 
     def _of_layers(self, layers: range) -> Cost:
         return Cost._make(map(sub, self._before[layers.stop], self._before[layers.start]))

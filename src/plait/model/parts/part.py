@@ -139,6 +139,7 @@ class Cost(NamedTuple):
     # If the part ends its layer, recomputation skips a matmul with so many weights, and sends so much less.
     skipped_weights: int = 0
     skipped_tp: int = 0
+    skipped_ep: int = 0
 
     def plus(self, *others: "Cost") -> "Cost":
         return Cost(*map(sum, zip(self, *others, strict=True)))
