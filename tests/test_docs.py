@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import make_models
 from docs.make_flags import PAGE, page
 
 ROOT = Path(__file__).parent.parent
@@ -12,6 +13,10 @@ every_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 
 def test_the_flag_reference_is_current():
     assert PAGE.read_text() == page(), "run python docs/make_flags.py"
+
+
+def test_the_table_of_models_is_current():
+    assert make_models.PAGE.read_text() == make_models.page(), "run python -m docs.make_models"
 
 
 @every_page

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from tests.train.exports import add_tensors, tensors_in
-from tests.train.runs import make_model
+from tests.train.runs import SIZES, make_model
 
 # For families in which one rounding error would otherwise outgrow the tolerances.
 CALM = {"rms_norm_eps": 0.1, "initializer_range": 0.05}
@@ -19,7 +19,7 @@ class Case:
     """Documents have 3 to 24 tokens, so a window or a rotary threshold acts if it is 16 or less."""
 
     family: str
-    # Laid over `make_model`'s sizes, with 4 layers. Turn every option on: one that is off is not checked.
+    # Laid over `SIZES`, with 4 layers. Turn every option on: one that is off is not checked.
     config: dict = field(default_factory=dict)
     variant: str = ""  # Tells apart the cases of one family.
     # `make test` runs every check, on every axis, for one such case of each kind of part. Others get one layout there.
@@ -33,9 +33,12 @@ class Case:
     def has_experts(self):
         return any("expert" in key and value for key, value in self.config.items())
 
+    def config_json(self):
+        return {"model_type": self.family} | self._keys()
+
     def save(self, folder, **changes):
         """Also buffers and the experts' biases are random, since ones and zeros would hide a misplaced slice."""
-        make_model(folder, self.family, **{"num_hidden_layers": 4} | deepcopy(self.config) | changes)
+        make_model(folder, self.family, **self._keys() | changes)
         changed = {}
         for name, tensor in tensors_in(folder).items():
             if name.endswith("A_log"):  # As initialised, a recurrent layer forgets at once, which would hide a leak.
@@ -43,6 +46,9 @@ class Case:
             if (tensor.ndim == 1 or name.endswith("bias")) and tensor.min() == tensor.max():
                 changed[name] = tensor + torch.randn_like(tensor) / 10
         return add_tensors(folder, changed)
+
+    def _keys(self):
+        return SIZES | {"num_hidden_layers": 4} | deepcopy(self.config)  # transformers changes nested values.
 
 
 def all_cases():

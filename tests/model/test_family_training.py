@@ -129,14 +129,14 @@ def test_with_no_gradient_only_the_matrices_shrink(tmp_path, case):
 
 def test_a_setting_that_the_decoder_lacks_leaves_only_the_data_axes(tmp_path, capfd):
     rows = random_rows(BATCH)
-    model, run = new_run(tmp_path, Case("gemma3_text"), rows, "--max-steps 1", final_logit_softcapping=2.0)
+    model, run = new_run(tmp_path, Case("gemma3_text"), rows, "--max-steps 1", hidden_activation="silu")
     for flags in ("--tp 2", "--precision fp8"):
         assert run.status(flags) == 1
         error = capfd.readouterr().err
-        assert "final_logit_softcapping = 2.0" in error
+        assert "hidden_activation = 'silu'" in error
         assert "--dp and --sharding" in error
     Reference(model, rows).assert_matches(run.train_here())
-    assert "final_logit_softcapping" in capfd.readouterr().out
+    assert "hidden_activation" in capfd.readouterr().out
 
 
 def test_files_whose_names_only_transformers_knows_still_train_and_keep_them(tmp_path):

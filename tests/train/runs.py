@@ -25,6 +25,21 @@ from tests.train.hooks import train_after
 
 VOCAB, SEQ_LEN, BATCH = 101, 40, 6
 OPTIMIZER = {"lr": 1e-3, "weight_decay": 0.1, "eps": 1e-6, "max_norm": 0.5}
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 36,
+    "intermediate_size": 53,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": True,
+    "pad_token_id": 7,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 
 
 def make_model(folder, family="llama", *, seed=0, **changes):
@@ -34,22 +49,7 @@ def make_model(folder, family="llama", *, seed=0, **changes):
 
     logging.disable_progress_bar()
     torch.manual_seed(seed)
-    sizes = {
-        "vocab_size": VOCAB,
-        "hidden_size": 36,
-        "intermediate_size": 53,
-        "num_hidden_layers": 5,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 3,
-        "head_dim": 8,
-        "max_position_embeddings": 128,
-        "initializer_range": 0.1,
-        "tie_word_embeddings": True,
-        "pad_token_id": 7,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes), dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | changes), dtype=torch.float32)
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += torch.randn_like(parameter) / 10
