@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from plait.checkpoint.format.regions import find_regions
-from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
+from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap, Traced
 from plait.checkpoint.hf.export import export
 from plait.checkpoint.hf.pretrained import stored_tensors
-from plait.checkpoint.hf.source_tensors import Traced, map_weights, untrained_file
+from plait.checkpoint.hf.source_tensors import map_weights, untrained_file
 from plait.checkpoint.loading import read
 from plait.checkpoint.saving import shared, write
 from plait.checkpoint.tools import find_checkpoints, verify

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 import plait
 from plait.cli.main import main
 from plait.errors import PlaitError
+from plait.model.wrappers import WRAPPERS
 from plait.snapshot.emergency import await_emergency_save
 from plait.snapshot.shm_directory import ShmDirectory
 from tests.checkpoint.states import contents, flip
@@ -219,7 +220,8 @@ def test_a_tower_that_an_engine_trained_is_not_put_back_to_the_sources(tmp_path,
     assert changed(exported, gemma) == trained.keys()
 
 
-def test_damage_to_a_tower_that_all_checkpoints_share_costs_none_of_them(tmp_path, short, gemma):
+def test_damage_to_a_tower_that_all_checkpoints_share_costs_none_of_them(tmp_path, short, gemma, monkeypatch):
+    monkeypatch.delitem(WRAPPERS, "gemma3")  # Only transformers' class needs the tower to resume.
     run = short(gemma, "--learning-rate 0 --save-steps 1").train_here("--stop-at-step 2")
     flip(run.checkpoint / UNTRAINED, -20)
     gemma.rename(tmp_path / "away")

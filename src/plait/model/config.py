@@ -14,11 +14,11 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PydanticUserErro
 
 from plait.data.cache import cache_root, digest_of, digest_of_file
 from plait.errors import PlaitError
+from plait.model import wrappers
 
 # Keys that would change any family's computation, with the values for which they do not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
-    "quantization_config": (),
     "per_layer_config": ({},),
     "dual_chunk_attention_config": (),
 }
@@ -33,6 +33,8 @@ _UNREAD = (
     "num_labels",
     "use_return_dict",
 )
+# Models that were published with their own code, which transformers has since adopted under the same class's name.
+_ADOPTED = {"deepseek_v3": "DeepseekV3ForCausalLM", "kimi_k2": "DeepseekV3ForCausalLM", "phi3": "Phi3ForCausalLM"}
 _NO_CACHE = OSError, RuntimeError  # The second is for a user with no home folder.
 
 
@@ -87,19 +89,24 @@ class Config(BaseModel):
 def resolve(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The file's keys with transformers' defaults filled in, and old spellings changed to today's. Plain JSON.
 
+    Of a vision model, they are its text model's. `source_type` is the file's own `model_type`.
+
     Importing transformers takes seconds. So ranks are handed the result, and it is cached for restarts and for
     torchrun's ranks, each of which comes this way.
     """
-    honoured = _HONOURED.get(stored["model_type"], ())
-    _require(stored, {key: values for key, values in _NEUTRAL.items() if key not in honoured})
-    if "AutoModelForCausalLM" in (stored.get("auto_map") or {}):
+    own_class = (stored.get("auto_map") or {}).get("AutoModelForCausalLM")
+    if own_class and str(own_class).rpartition(".")[2] != _ADOPTED.get(stored["model_type"]):
         raise Unsupported("auto_map, which asks for the model's own code")
-    name = f"configs/{digest_of([stored, version('transformers'), digest_of_file(Path(__file__))])}.json"
+    code = [digest_of_file(Path(file)) for file in (__file__, wrappers.__file__)]
+    name = f"configs/{digest_of([stored, version('transformers'), code])}.json"
     with suppress(*_NO_CACHE, TypeError, ValueError):
         digest, resolved = json.loads((cache_root() / name).read_bytes())
         if digest == digest_of(resolved):  # So a damaged file is made again, and writers need no lock.
             return dict(resolved)
-    resolved = _as_transformers_has_it(stored)
+    text = wrappers.text_config(stored)
+    honoured = _HONOURED.get(text["model_type"], ())
+    _require(text, {key: values for key, values in _NEUTRAL.items() if key not in honoured})
+    resolved = _as_transformers_has_it(text) | {"source_type": stored["model_type"]}
     if resolved.get("head_dim") is None:  # Some families leave this one to their model's code.
         resolved["head_dim"] = resolved["hidden_size"] // resolved["num_attention_heads"]
     resolved["attention_dropout"] = resolved.get("attention_dropout") or 0.0

@@ -6,8 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from plait.checkpoint.format.source_map import Shapes
-from plait.checkpoint.hf.source_tensors import Traced
+from plait.checkpoint.format.source_map import Shapes, Traced
 from plait.data.batch import MicroBatch, MicroBatches
 from plait.device import fast_paths
 from plait.device.self_check import Check

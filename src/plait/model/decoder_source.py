@@ -6,16 +6,15 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from plait.checkpoint.format.regions import Form
-from plait.checkpoint.format.source_map import Shapes
+from plait.checkpoint.format.source_map import Shapes, Traced
 from plait.checkpoint.hf.pretrained import are_different, check_model, load_model, stored_tensors
-from plait.checkpoint.hf.source_tensors import Traced
 from plait.errors import PlaitError
 from plait.layout.specs import ParameterSpec, TensorSpec, tensors_of
 from plait.model.parts import Layer
 from plait.model.parts.vocabulary import EMBEDDING, HEAD
 from plait.model.setup import Setup
 from plait.model.stored import stacked_experts
-from plait.model.wrappers import PREFIXES, saved_prefixes
+from plait.model.wrappers import PREFIXES, WRAPPERS, head_beside
 from plait.state.buffers import FlatBuffers
 
 
@@ -25,9 +24,9 @@ class DecoderSource:
     def __init__(self, setup: Setup, stored: Shapes | None) -> None:
         self._model = model = setup.architecture()
         self._folder, self._config, self._stored = setup.model_folder, setup.decoder_config or {}, stored or {}
-        body, head = saved_prefixes(self._config)
-        self._body = next((it for it in PREFIXES if f"{it}embed_tokens.weight" in self._stored), body)
-        self._head = next((it for it in (HEAD, f"language_model.{HEAD}") if it in self._stored), head + HEAD)
+        saved = WRAPPERS.get(self._config["source_type"], "model.")
+        self._body = next((it for it in (saved, *PREFIXES) if f"{it}norm.weight" in self._stored), saved)
+        self._head = HEAD if HEAD in self._stored else head_beside(self._body)
         specs = model.parameter_specs()
         self._shapes = {name: it.shape for name, it in (tensors_of(specs) | model.buffers).items()}
         self._expected: dict[str, Form] = {}  # By their names in the files.

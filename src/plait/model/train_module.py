@@ -6,16 +6,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from plait.checkpoint.format.source_map import Shapes
-from plait.checkpoint.hf.source_tensors import Traced
+from plait.checkpoint.format.source_map import Shapes, Traced
+from plait.checkpoint.hf.quantized import quantization
 from plait.data.batch import MicroBatches
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
 from plait.layout.specs import ParameterSpec
 from plait.model.decoder_module import DecoderModule
-from plait.model.families import FAMILIES, NO_FALLBACK, resolve_config
+from plait.model.families import NO_FALLBACK, has_family, resolve_config
 from plait.model.setup import Setup
+from plait.model.wrappers import ALIASES
 from plait.parallel.mesh import Mesh
 from plait.state.buffers import FlatBuffers
 from plait.state.module import BoundModule
@@ -61,19 +62,21 @@ def train_module_for(setup: Setup) -> type[TrainModule]:
     return HfModule
 
 
-def choose_module(setup: Setup, has_weights: bool, notify: Notify) -> tuple[Setup, int]:
+def choose_module(setup: Setup, has_weights: bool, notify: Notify, resumed: Shapes | None = None) -> tuple[Setup, int]:
     """Settle, before any rank starts, which module trains the model. Also returns the size of its vocabulary.
 
     That is the decoder, if it has the family and can honour the config and the files. Otherwise it is transformers'
-    own class, which has only the data axes and no fp8.
+    own class, which has only the data axes and no fp8. `resumed` are the tensors of the state that the run goes on
+    from, as far as the source cannot supply them.
     """
     stored, refusal, layout = read_config(setup.model_folder), None, setup.layout
-    if stored["model_type"] in FAMILIES:
+    if has_family(stored):
         try:
             chosen = setup.model_copy(update={"decoder_config": resolve_config(stored)})
+            _check_all_are_held(chosen, resumed or {}, notify)
             return chosen, DecoderModule.check(chosen, has_weights, notify)
         except PlaitError as error:
-            if stored["model_type"] in NO_FALLBACK:
+            if stored["model_type"] in (*NO_FALLBACK, *ALIASES) or quantization(stored):
                 raise
             if layout.size("pp", "tp", "sep") * layout.ep > 1 or setup.precision == "fp8":
                 remedy = "With only --dp and --sharding, and not in fp8, transformers' own class may train it"
@@ -85,3 +88,13 @@ def choose_module(setup: Setup, has_weights: bool, notify: Notify) -> tuple[Setu
     if refusal:
         notify(f"transformers' own class trains this model, on dp and sharding alone, since {refusal}")
     return setup, vocab_size
+
+
+def _check_all_are_held(setup: Setup, resumed: Shapes, notify: Notify) -> None:
+    """transformers' class holds a vision tower as a frozen weight, while the decoder copies it from the source."""
+    regions = DecoderModule.trace(setup, resumed, notify).regions if resumed else {}
+    if lost := [key for key, its in regions.items() if not its]:
+        raise PlaitError(
+            f"Plait's decoder would lose {len(lost)} tensors, such as {lost[0]}, that only the resumed state holds. "
+            "To keep them, give the run's source or its last checkpoint as --model"
+        )

@@ -1,29 +1,36 @@
 """What a run's checkpoints take over from the model that it started from: its names, untrained tensors and files."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import get_args
+
+from safetensors.torch import save_file
 
 from plait.checkpoint.coordination import broadcast, elect_leader, joined_or_fail, own_or_fail
 from plait.checkpoint.format.blocks import FileReader, record_of_pieces
-from plait.checkpoint.format.description import read_description
+from plait.checkpoint.format.description import describe_as, read_description
 from plait.checkpoint.format.manifest import MANIFEST, Part
-from plait.checkpoint.format.source_map import SOURCE_MAP, Shapes, SourceMap
+from plait.checkpoint.format.source_map import SOURCE_MAP, Shapes, SourceMap, Traced
 from plait.checkpoint.format.tensor_file import index_name
-from plait.checkpoint.hf.pretrained import as_checkpoint, has_weights, repeats_weights, stored_tensors
-from plait.checkpoint.hf.source_tensors import map_names, map_weights, untrained_file
+from plait.checkpoint.hf.pretrained import as_checkpoint, has_weights, repeats_weights, stored_tensors, weight_files
+from plait.checkpoint.hf.quantized import quantization, without_quantization
+from plait.checkpoint.hf.source_tensors import map_names, map_weights, remap, untrained_file
 from plait.checkpoint.history.locations import earlier_locations
+from plait.checkpoint.loading.preview import ResumePreview
 from plait.checkpoint.saving import shared
 from plait.data.cache import cache_root
 from plait.errors import Notify, PlaitError, StoreError
-from plait.hub.download import description_files
+from plait.hub.download import description_files, read_config
 from plait.hub.source_files import list_files
 from plait.model.train_module import train_module_for
+from plait.model.wrappers import ALIASES, WRAPPERS
 from plait.parallel.group import Group
 from plait.storage.opening import open_store
 from plait.storage.store import LocalStore, Store
@@ -46,31 +53,55 @@ def model_files(job: Job, peers: Group, notify: Notify) -> dict[str, bytes]:
         source, small_files = own_or_fail(peers, lambda: (None, {}) if peers.index else _map_source(job, notify))
     encoded = {SOURCE_MAP: broadcast(peers, source.encode() if source else b"", 0)}
     _keep_untrained(job, SourceMap.among(encoded), peers, notify)
-    return read_description(description_files(job.data.description) | small_files) | encoded
+    files = read_description(description_files(job.data.description) | small_files)
+    return files | encoded | {name: _as_trained(data) for name, data in files.items() if name == "config.json"}
+
+
+def irreplaceable(preview: ResumePreview, *, has_source: bool) -> Shapes:
+    """The tensors of the resumed state, but for those that `model_files` would copy into later checkpoints."""
+    source = SourceMap.among(preview.description)
+    if has_source and source.config is None:  # The map is then made anew.
+        return {}
+    return {key: shape for key, shape in preview.tensors.items() if key not in source.untrained}
+
+
+def _as_trained(config: bytes) -> bytes:
+    """A config.json that transformers can open with the weights as Plait reads them. Most stay byte for byte."""
+    stored = json.loads(config)
+    if not (quantization(stored) or stored["model_type"] in ALIASES):
+        return config
+    plain = without_quantization(stored) | {"model_type": ALIASES.get(stored["model_type"], stored["model_type"])}
+    files = {"config.json": json.dumps(plain, indent=2).encode() + b"\n"}
+    return (describe_as(files, "bfloat16") if quantization(stored) else files)["config.json"]
 
 
 def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
     """The map, and the small files beside the config and the tokenizer by their names in a checkpoint."""
     folder, is_checkpoint = job.model_folder, as_checkpoint(job.model_folder) is not None
     from_weights = not job.config.from_scratch and has_weights(folder)
+    trace = partial(train_module_for(job).trace, job, notify=notify)
     # Reuse an earlier checkpoint's map, unless it was made without the source's weights and we have those now.
     for earlier in filter(None, (job.saved_files, folder if from_weights and is_checkpoint else None)):
         source = _map_in(earlier)
         if (earlier / SOURCE_MAP).is_file() and (source.config or not from_weights):
             small = {name: earlier / name for name in source.files.keys() - source.shared.keys()}
             source, added = _add_files(source, _other_files(job, {}, notify) if earlier != job.saved_files else {})
-            return source, {name: path for name, path in (small | added).items() if path.is_file()}
-    trace = partial(train_module_for(job).trace, job, notify=notify)
+            return remap(source, trace), {name: path for name, path in (small | added).items() if path.is_file()}
     if from_weights:
         reader, stored = stored_tensors(folder)
         traced = trace({key: it.shape for key, it in stored.items()})
         # What counts as frozen here is copied from the source, and not saved from the model.
         source = map_weights(traced._replace(frozen=()) if job.resumes_engine else traced, reader, stored)
-        source = source.model_copy(update={"config": (folder / "config.json").read_bytes().decode(errors="replace")})
+        config = _as_trained((folder / "config.json").read_bytes())
+        source = source.model_copy(update={"config": config.decode(errors="replace")})
+        if quantization(read_config(folder)):
+            notify("the quantized weights are read into bf16, and checkpoints and exports are not quantized")
         if kept := list(source.untrained):
             notify(f"{len(kept)} tensors, such as {kept[0]}, are not trained, and are saved as they came")
     else:
         source = map_names(traced := trace(None))
+        if job.config.from_scratch and job.decoder_config and job.decoder_config["source_type"] in WRAPPERS:
+            source = _with_towers(source, job, notify)
         if lacking := [key for key, regions in traced.regions.items() if not regions]:
             notify(
                 f"warning: {len(lacking)} tensors, such as {lacking[0]}, are not trained and have no source's weights "
@@ -79,6 +110,28 @@ def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
     carried = {name: folder / stored for stored, name in _map_in(folder).files.items()} if is_checkpoint else {}
     carried = {name: path for name, path in carried.items() if path.is_file()}
     return _add_files(source, carried | _other_files(job, {**traced.shapes, **traced.stored}, notify))
+
+
+def _with_towers(source: SourceMap, job: Job, notify: Notify) -> SourceMap:
+    """The decoder holds no vision tower, so from scratch a random one is kept as if it came from a source."""
+    with _random_towers(job) as folder:
+        reader, stored = stored_tensors(folder)
+        shapes = {key: tensor.shape for key, tensor in stored.items()}
+        towers = map_weights(Traced(shapes, dict.fromkeys(stored, ()), {}), reader, stored)
+    if not stored:
+        notify("warning: the model's class for text has no vision tower, so checkpoints and exports lack that")
+    changes = {"tensors": source.tensors | towers.tensors, "untrained": towers.untrained, "shared": towers.shared}
+    return source.model_copy(update=changes)
+
+
+@contextmanager
+def _random_towers(job: Job) -> Iterator[Path]:
+    from plait.model.hf.causal_lm import random_towers  # It imports transformers, which takes seconds.
+
+    towers = random_towers(job.model_folder, job.config.seed)
+    with TemporaryDirectory() as folder:
+        save_file({key: tensor.contiguous() for key, tensor in towers.items()}, Path(folder, "model.safetensors"))
+        yield Path(folder)
 
 
 def _map_in(folder: Path) -> SourceMap:
@@ -92,7 +145,7 @@ def _other_files(job: Job, shapes: Shapes, notify: Notify) -> dict[str, Path]:
     skipped = {*description_files(folder), "model.safetensors", index_name("model"), SOURCE_MAP}
     with suppress(PlaitError):  # A run from scratch needs no weights.
         stored = stored_tensors(folder)[1]
-        skipped |= {tensor.file for tensor in stored.values()}
+        skipped |= weight_files(folder)
         shapes = {**shapes, **{key: tensor.shape for key, tensor in stored.items()}}
     if checkpoint := as_checkpoint(folder):
         skipped |= {MANIFEST, *checkpoint.manifest.files}
@@ -139,9 +192,11 @@ def _keep_untrained(job: Job, source: SourceMap, peers: Group, notify: Notify) -
 
 
 def _from_source(job: Job, source: SourceMap, name: str) -> Iterator[memoryview]:
-    if name not in source.files:
-        return untrained_file(name, source.untrained, *stored_tensors(job.model_folder))
-    return _pieces(job.model_folder / (name if as_checkpoint(job.model_folder) else source.files[name]))
+    if name in source.files:
+        yield from _pieces(job.model_folder / (name if as_checkpoint(job.model_folder) else source.files[name]))
+        return
+    with nullcontext(job.model_folder) if source.config else _random_towers(job) as folder:
+        yield from untrained_file(name, source.untrained, *stored_tensors(folder))
 
 
 def _other_places(job: Job) -> Iterator[Store]:

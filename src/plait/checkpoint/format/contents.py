@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from plait.checkpoint.format.manifest import MARK, Encoding, Part, StoredTensor
@@ -89,15 +90,20 @@ def plan_files(items: list[Item], holdings: Holdings, writers: int, stem: str | 
 
 def _balance(items: list[Item], holdings: Holdings, writers: int) -> dict[Item, int]:
     """Give each item, largest first, to the process that holds most of it, or if that is full to the least loaded."""
-    fair, loads, writer_of = sum(item.entry.nbytes for item in items) / writers, [0] * writers, {}
-    for item in sorted(items, key=lambda item: -item.entry.nbytes):
+    sizes = {item: item.entry.nbytes for item in items}
+    fair, loads, writer_of = sum(sizes.values()) / writers, [0] * writers, {}
+
+    @cache  # A tensor's weights, masters and moments lie alike.
+    def holders(regions: tuple[Region, ...]) -> list[int]:
         held: Counter[int] = Counter()
-        for region in item.regions:
+        for region in regions:
             bounds = region.bounds("model")
             for process, extent in holdings.get(region.name, ()):
                 held[process] += sum(piece.size for piece in extent.clip(bounds.start, bounds.stop))
-        with_room = (process for process, _ in (+held).most_common() if loads[process] + item.entry.nbytes <= fair)
-        writer = next(with_room, loads.index(min(loads)))
-        writer_of[item] = writer
-        loads[writer] += item.entry.nbytes
+        return [process for process, count in held.most_common() if count]
+
+    for item, size in sorted(sizes.items(), key=lambda it: -it[1]):
+        with_room = [process for process in holders(item.regions) if loads[process] + size <= fair]
+        writer_of[item] = writer = with_room[0] if with_room else loads.index(min(loads))
+        loads[writer] += size
     return writer_of

@@ -6,8 +6,8 @@ docs/checkpoint-format.md.
 
 import base64
 import math
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, Self
 
 import safetensors.torch
 from pydantic import BaseModel, ValidationError, model_validator
@@ -29,6 +29,24 @@ class SourceTensor(BaseModel, frozen=True):
 
     def is_as_in_model(self, key: str, shapes: Shapes) -> bool:
         return self.shape == shapes.get(key) and self.regions == (Region.whole(key, math.prod(self.shape)),)
+
+
+class Traced(NamedTuple):
+    """How a model takes its tensors from stored ones."""
+
+    stored: Shapes
+    # By stored tensor. There are none for one that the model does not use, and one that does not fit is left out.
+    regions: Mapping[str, tuple[Region, ...]]
+    shapes: Shapes  # Of the model's tensors.
+    frozen: Collection[str] = ()
+    buffers: Collection[str] = ()
+
+    def shapes_named(self, tensors: Mapping[str, SourceTensor]) -> dict[str, tuple[int, ...]]:
+        named = {region.name for tensor in tensors.values() for region in tensor.regions}
+        return {name: shape for name, shape in self.shapes.items() if name in named}
+
+
+Trace = Callable[[Shapes], Traced]
 
 
 class SourceMap(BaseModel, frozen=True):

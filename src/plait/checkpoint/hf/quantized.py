@@ -1,6 +1,5 @@
 """Sources in MXFP4 or fp8, which are read as if their files held bf16."""
 
-import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.format.blocks import FileReader
-from plait.checkpoint.format.description import describe_as
 from plait.checkpoint.format.manifest import StoredTensor
 from plait.checkpoint.format.tensor_file import bytes_of
 from plait.checkpoint.loading.read import read_range
@@ -42,14 +40,6 @@ def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(text := plain.get("text_config"), dict):
         plain["text_config"] = without_quantization(text)
     return plain
-
-
-def dequantized_config(data: bytes) -> bytes:
-    """The config.json of a model as it is read. That of an unquantized model stays byte for byte."""
-    if not quantization(config := json.loads(data)):
-        return data
-    plain = json.dumps(without_quantization(config), indent=2).encode() + b"\n"
-    return describe_as({"config.json": plain}, "bfloat16")["config.json"]
 
 
 class _Mxfp4(NamedTuple):
@@ -120,10 +110,7 @@ class DequantizingReader(FileReader):
         super().__init__(LocalStore(folder), "")
         self.tensors = dict(stored)  # As the unquantized model would have them.
         self._decoded: dict[str, _Mxfp4 | _Fp8] = {}
-        block = settings.get("weight_block_size", (128, 128))
-        block = (
-            tuple(block) if isinstance(block, list | tuple) and all(type(it) is int and it > 0 for it in block) else ()
-        )
+        block = _block_size(settings)
         for key, tensor in stored.items():
             name = key.removesuffix("_blocks")
             if key != name and f"{name}_scales" in stored:
@@ -142,11 +129,9 @@ class DequantizingReader(FileReader):
             return super().read_into(name, offset, out)
         rows, row_bytes = tensor.shape[-2], 2 * tensor.shape[-1]
         while out:
-            matrix, start = divmod(offset // row_bytes, rows)
-            stop = min(rows, start + -(-(offset % row_bytes + len(out)) // row_bytes))
-            data = bytes_of(tensor.rows(self, matrix, start, stop).contiguous().view(-1))[offset % row_bytes :][
-                : len(out)
-            ]
+            (matrix, start), skipped = divmod(offset // row_bytes, rows), offset % row_bytes
+            stop = min(rows, start + -(-(skipped + len(out)) // row_bytes))
+            data = bytes_of(tensor.rows(self, matrix, start, stop).contiguous().view(-1))[skipped:][: len(out)]
             out[: len(data)] = data
             offset, out = offset + len(data), out[len(data) :]
 
@@ -163,6 +148,11 @@ class DequantizingReader(FileReader):
 
 def _method(settings: Any) -> Any:
     return settings.get("quant_method", "an unnamed method") if isinstance(settings, dict) else settings
+
+
+def _block_size(settings: Mapping[str, Any]) -> tuple[int, ...]:
+    block = settings.get("weight_block_size", [128, 128])
+    return tuple(block) if isinstance(block, list) and all(type(it) is int and it > 0 for it in block) else ()
 
 
 def _item(reader: FileReader, stored: StoredTensor, index: int) -> Tensor:

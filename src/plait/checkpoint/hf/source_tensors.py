@@ -1,8 +1,7 @@
 """Making the source map: sorting a source's tensors into those that train and those that are kept as they came."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -11,20 +10,10 @@ from torch import Tensor
 from plait.checkpoint.format.blocks import FileReader, record_of_pieces
 from plait.checkpoint.format.manifest import DTYPES, MARK, StoredTensor
 from plait.checkpoint.format.regions import Region, find_regions
-from plait.checkpoint.format.source_map import Shapes, SourceMap, SourceTensor, encode_constants, unrounded_name
+from plait.checkpoint.format.source_map import Shapes, SourceMap, SourceTensor, Traced, encode_constants, unrounded_name
 from plait.checkpoint.format.tensor_file import Entry, file_name, into_files, make_header
 from plait.checkpoint.loading.read import read_range
 from plait.errors import Damage
-
-
-class Traced(NamedTuple):
-    """How a model takes its tensors from stored ones."""
-
-    stored: Shapes
-    regions: Mapping[str, tuple[Region, ...]]  # By stored tensor. There are none for one that the model does not use.
-    shapes: Shapes  # Of the model's tensors.
-    frozen: Collection[str] = ()
-    buffers: Collection[str] = ()
 
 
 def map_names(traced: Traced) -> SourceMap:
@@ -36,7 +25,7 @@ def map_names(traced: Traced) -> SourceMap:
     }
     tensors = {key: it for key, it in tensors.items() if not it.is_as_in_model(key, traced.shapes)}
     constants = _add_unused_elements(tensors, lambda key: torch.zeros(math.prod(tensors[key].shape)))
-    return SourceMap(tensors=tensors, shapes=_shapes_named(tensors, traced), constants=encode_constants(constants))
+    return SourceMap(tensors=tensors, shapes=traced.shapes_named(tensors), constants=encode_constants(constants))
 
 
 def map_weights(traced: Traced, reader: FileReader, stored: Mapping[str, StoredTensor]) -> SourceMap:
@@ -59,7 +48,7 @@ def map_weights(traced: Traced, reader: FileReader, stored: Mapping[str, StoredT
     for key, tensor in changing.items():
         if tensor.regions[0].name in traced.buffers and _could_be_rounded(values := read(key)):
             constants[unrounded_name(key)] = values
-    tensors, shapes = tensors | changing, _shapes_named(tensors, traced)
+    tensors, shapes = tensors | changing, traced.shapes_named(tensors)
     files = into_files(Entry(key, stored[key].dtype, stored[key].shape) for key in sorted(kept))
     untrained: dict[str, StoredTensor] = {}
     for number, entries in enumerate(files, start=1):
@@ -75,6 +64,22 @@ def map_weights(traced: Traced, reader: FileReader, stored: Mapping[str, StoredT
     )
 
 
+def remap(source: SourceMap, trace: Callable[[Shapes | None], Traced]) -> SourceMap:
+    """An earlier map, for a run that may have moved between Plait's decoder and transformers' class."""
+    if source.config is None:  # It lists only what that module stored under other names, so it cannot be traced again.
+        fresh, kept = map_names(trace(None)), {key: source.tensors[key] for key in source.untrained}
+        changes = {"tensors": kept | fresh.tensors, "shapes": fresh.shapes, "constants": fresh.constants}
+        return source.model_copy(update=changes)
+    traced = trace({key: tensor.shape for key, tensor in source.tensors.items()})
+    used = {region.name for regions in traced.regions.values() for region in regions}
+    if used <= source.shapes.keys() and source.shapes.items() <= traced.shapes.items():
+        return source
+    tensors = {
+        key: it.model_copy(update={"regions": traced.regions.get(key, ())}) for key, it in source.tensors.items()
+    }
+    return source.model_copy(update={"tensors": tensors, "shapes": traced.shapes_named(tensors)})
+
+
 def untrained_file(
     name: str, untrained: Mapping[str, StoredTensor], reader: FileReader, stored: Mapping[str, StoredTensor]
 ) -> Iterator[memoryview]:
@@ -85,11 +90,6 @@ def untrained_file(
     yield memoryview(make_header(name, entries, MARK)[0])
     for tensor in (stored[entry.key] for entry in entries):
         yield from reader.pieces(tensor.file, tensor.offset, tensor.nbytes)
-
-
-def _shapes_named(tensors: Mapping[str, SourceTensor], traced: Traced) -> dict[str, tuple[int, ...]]:
-    named = {region.name for tensor in tensors.values() for region in tensor.regions}
-    return {name: shape for name, shape in traced.shapes.items() if name in named}
 
 
 def _add_unused_elements(tensors: dict[str, SourceTensor], read: Callable[[str], Tensor]) -> dict[str, Tensor]:

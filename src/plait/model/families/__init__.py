@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from plait.checkpoint.hf.quantized import check_quantization, without_quantization
 from plait.model.architecture import Architecture
 from plait.model.config import Config, explaining_refusals, resolve
 from plait.model.families import (
@@ -27,6 +28,7 @@ from plait.model.families import (
     qwen3_moe,
     smollm3,
 )
+from plait.model.wrappers import ALIASES, WRAPPERS
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
@@ -58,10 +60,19 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
 NO_FALLBACK = ("llama", "mistral", "qwen2", "qwen3")
 
 
+def has_family(stored: Mapping[str, Any]) -> bool:
+    """Whether the model of this config.json, or the text model inside it, is of one of the families."""
+    kind, text = stored["model_type"], stored.get("text_config")
+    if kind in WRAPPERS:
+        kind = text.get("model_type") if isinstance(text, dict) else None
+    return kind is None or ALIASES.get(str(kind), str(kind)) in FAMILIES  # Each wrapper's default is one of them.
+
+
 def resolve_config(stored: Mapping[str, Any]) -> dict[str, Any]:
     """This may import transformers. `build_architecture` never does."""
+    check_quantization(stored)
     with explaining_refusals(stored["model_type"]):
-        return resolve(stored)
+        return resolve(without_quantization(stored))
 
 
 def build_architecture(resolved: Mapping[str, Any]) -> Architecture:

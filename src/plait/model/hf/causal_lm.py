@@ -8,12 +8,15 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import guard_torch_init_functions, no_init_weights
 
+from plait.checkpoint.hf.quantized import check_quantization, quantization
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
 
 _PADDING_MATTERS = ("cpmant", "prophetnet")
+_EXPERT_WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size")
 _TEXT_MODELS = ("language_model", "text_model")  # The names of the text model within a multimodal one.
 # The parts that text does not reach, in a multimodal model that keeps its text model under neither name.
 _TOWERS = ("vision_model", "image_encoder", "visual_projection", "embed_tokens_extend")
@@ -31,8 +34,9 @@ def load_config(folder: Path) -> Any:
         raise PlaitError(f"a {family} model's logits depend on its rows' padding; train it with plait.Engine instead")
     if family == "molmo2":
         raise PlaitError("a molmo2 model needs more than token ids to train; train it with plait.Engine instead")
-    if stored.get("quantization_config"):
-        raise PlaitError("the model is quantized; give the unquantized one")
+    check_quantization(stored)
+    if quantization(stored):
+        raise PlaitError(f"only Plait's own families may be quantized; give the unquantized {family} model")
     with _explaining(f"cannot use {folder / 'config.json'}"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if type(config) not in auto_class(config)._model_mapping or getattr(config, "is_encoder_decoder", False):
@@ -83,6 +87,23 @@ def trained_names(model: Any) -> set[str]:
 def random_weights(folder: Path, seed: int) -> dict[str, Tensor]:
     torch.manual_seed(seed % 2**64)
     return dict(_from_config(folder, torch.float32).state_dict())
+
+
+def random_towers(folder: Path, seed: int) -> dict[str, Tensor]:
+    """The tensors of a vision model beside its text model, as `save_pretrained` would store them from scratch."""
+    model = build_meta(folder)
+    parts = dict(model.named_children()) | dict(model.base_model.named_children())
+    if not (text := [parts[name] for name in _TEXT_MODELS if name in parts]):
+        return {}
+    for module in set(model.modules()) - set(torch.nn.ModuleList([*text, model.get_output_embeddings()]).modules()):
+        module.to_empty(device="cpu", recurse=False)
+        module._is_hf_initialized = False
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            tensor.data.zero_()  # In case the class's initialiser passes it over.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed % 2**64)
+        model.initialize_weights()
+    return revert_weight_conversion(model, {name: it for name, it in model.state_dict().items() if not it.is_meta})
 
 
 def stored_weights(folder: Path) -> dict[str, Tensor]:
@@ -190,7 +211,14 @@ def _safe_options(config: Any) -> dict[str, Any]:
     attention = "sdpa" if has_sdpa and not capped else "eager"
     # Towers never run, and some have no SDPA.
     parts = {name: "eager" if name.startswith(("vision", "audio")) else attention for name in config.sub_configs}
-    return {"trust_remote_code": False, "attn_implementation": {"": attention, **parts}, "experts_implementation": None}
+    # Grouped matmuls, the default for experts, take only rows of a multiple of 16 bytes.
+    widths = (getattr(config.get_text_config(), name, None) for name in _EXPERT_WIDTHS)
+    experts = "eager" if any(isinstance(width, int) and width % 8 for width in widths) else None
+    return {
+        "trust_remote_code": False,
+        "attn_implementation": {"": attention, **parts},
+        "experts_implementation": experts,
+    }
 
 
 def _rope_kinds(text: Any) -> set[str]:

@@ -8,9 +8,9 @@ import xxhash
 from torch import Tensor
 
 from plait.checkpoint.coordination import all_or_fail
-from plait.checkpoint.format.source_map import Shapes
+from plait.checkpoint.format.source_map import Shapes, Traced
 from plait.checkpoint.hf.pretrained import check_model
-from plait.checkpoint.hf.source_tensors import Traced
+from plait.config.base import flag_of
 from plait.data.batch import MicroBatches
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
@@ -28,6 +28,8 @@ from plait.state.buffers import FlatBuffers
 from plait.state.module import BoundModule, parameter_specs, take_first_ranks_weights
 from plait.state.module_tensors import norms_and_biases
 from plait.state.reducer import GradientReducer
+
+_BALANCING = ("router_aux_loss_coef", "router_bias_update_rate")
 
 
 class HfModule:
@@ -53,6 +55,8 @@ class HfModule:
             )
         if config.precision == "fp8":
             raise PlaitError(f"--precision fp8 is for the {', '.join(FAMILIES)} families; use bf16")
+        if flag := next((name for name in _BALANCING if getattr(config, name)), None):
+            raise PlaitError(f"{flag_of(flag)} is for Plait's own families; transformers' class balances no experts")
         model_config = causal_lm.load_config(folder)
         causal_lm.check_length(model_config, config.seq_len, notify)
         if has_weights:

@@ -26,9 +26,9 @@ from transformers.core_model_loading import (
 )
 
 from plait.checkpoint.format.regions import Region, find_regions
-from plait.checkpoint.format.source_map import Shapes, SourceMap
+from plait.checkpoint.format.source_map import Shapes, SourceMap, Traced
 from plait.checkpoint.hf.pretrained import stored_tensors
-from plait.checkpoint.hf.source_tensors import Traced, map_names
+from plait.checkpoint.hf.source_tensors import map_names
 from plait.checkpoint.loading.read import read_range
 from plait.errors import Notify, first_line
 from plait.state.module_tensors import plain_parameters, saved_buffers, state_names
