@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from plait.model.families import FAMILIES, read_architecture
+    from plait.model.families import FAMILIES, has_family, read_architecture
     from plait.model.stages import check_layout
     from plait.plan.advice import remedy, shortfall, shrunk_to_fit
     from plait.plan.search import estimate, search
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     cluster, stored = settings.cluster(gpus), read_config(find_config(settings.model))
     if settings.precision == "fp8":
         check_fp8(f"--gpu {settings.gpu}", cluster.gpu.capability)
-    if stored["model_type"] not in FAMILIES:
+    if not has_family(stored):
         raise PlaitError(
             f"plait plan knows the {', '.join(FAMILIES)} families. Other models train on dp and sharding alone: "
             f"use --sharding {gpus}, whose buffers take {6 + 12 / gpus:.3g} bytes per parameter in bf16"

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
-from plait.checkpoint.format.source_map import SOURCE_MAP
+from plait.checkpoint.format.source_map import SOURCE_MAP, Shapes, Trace, Traced
 from plait.config.snapshot import FlashSettings
 from plait.errors import PlaitError
 from plait.launch.launcher import outside_world_size
@@ -98,10 +98,9 @@ def check_ranks_agree(
         )
 
 
-def model_files(model: nn.Module) -> dict[str, bytes]:
+def model_files(module: nn.Module) -> dict[str, bytes]:
     """With its config beside it, the checkpoint of a Hugging Face model opens with `from_pretrained`."""
-    model, modeling = getattr(model, "_orig_mod", model), sys.modules.get("transformers.modeling_utils")
-    if not (modeling and isinstance(model, modeling.PreTrainedModel)):
+    if (model := _as_pretrained(module)) is None:
         return {}
     files = {"config.json": model.config.to_json_string().encode()}
     if generation := getattr(model, "generation_config", None):
@@ -112,6 +111,24 @@ def model_files(model: nn.Module) -> dict[str, bytes]:
         if not (names := map_saved_names(model)).is_plain:
             files[SOURCE_MAP] = names.encode()
     return files
+
+
+def tracer(module: nn.Module) -> Trace | None:
+    """It lets a Hugging Face model resume a checkpoint of `plait train`, whose decoder cuts the tensors otherwise."""
+    if (model := _as_pretrained(module)) is None:
+        return None
+
+    def trace(stored: Shapes) -> Traced:
+        from plait.model.hf import names
+
+        return names.trace(model, stored, (), lambda _: None)
+
+    return trace
+
+
+def _as_pretrained(module: nn.Module) -> Any:
+    model, modeling = getattr(module, "_orig_mod", module), sys.modules.get("transformers.modeling_utils")
+    return model if modeling and isinstance(model, modeling.PreTrainedModel) else None
 
 
 def identity(plan: ShardPlan) -> str:

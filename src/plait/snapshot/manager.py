@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.format.source_map import Trace
 from plait.checkpoint.history.health import magnitude, measured
 from plait.checkpoint.history.job import JobHistory
 from plait.checkpoint.saving.save import save_checkpoint
@@ -54,6 +55,7 @@ class Saving(NamedTuple):
     identity: str  # Of the model.
     model_files: Mapping[str, bytes]  # Its config, tokenizer and source map, which go into every checkpoint.
     on_saved: Callable[[int], None]
+    trace: Trace | None = None  # For checkpoints that were saved by another implementation of the model.
 
 
 class CheckpointManager:
@@ -64,7 +66,7 @@ class CheckpointManager:
     """
 
     def __init__(self, saving: Saving, plan: ShardPlan, dtype: torch.dtype, mesh: Mesh, notify: Notify) -> None:
-        settings, run_folder, self._identity, self._model_files, self._on_saved = saving
+        settings, run_folder, self._identity, self._model_files, self._on_saved, self._trace = saving
         self._settings, self._mesh, self._peers, self._notify = settings, mesh, mesh.control, notify
         self._job: str = self._peers.gather_json(secrets.token_hex(8))[0]
         self._history = JobHistory(settings, run_folder, self._peers, notify)
@@ -102,7 +104,7 @@ class CheckpointManager:
         self._buffers, has_ema = buffers, self._settings.has_ema
         self._history.refuse_if_moved()
         self._start = start = resume(
-            self._history, self._shm, self._source, buffers, self._identity, self._model_files, has_ema
+            self._history, self._shm, self._source, buffers, self._identity, self._model_files, has_ema, self._trace
         )
         if start.slot:
             self._ring.start_from(*start.slot)

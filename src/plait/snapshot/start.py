@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.format.source_map import Trace
 from plait.checkpoint.history.health import Health
 from plait.checkpoint.history.job import JobHistory
 from plait.checkpoint.history.lineage import state_digest
@@ -44,6 +45,7 @@ def resume(
     identity: str,
     model_files: Mapping[str, bytes],
     has_ema: bool,
+    trace: Trace | None = None,
 ) -> Start:
     """Load the newest state that the run can go on from. A collective.
 
@@ -75,11 +77,11 @@ def resume(
             snapshot.persist(job.destination, peers, notify, model_files, history, remove_old=not search.rollback)
             search = CheckpointSearch(job.settings, history, peers)
     ema = torch.empty_like(buffers.master, device="cpu") if has_ema else None
-    trainer_state = restore(search, buffers.plan, Owned.of(buffers, ema), notify)
+    trainer_state = restore(search, buffers.plan, Owned.of(buffers, ema), notify, trace)
     step = trainer_state.step if trainer_state else 0
     if snapshot and trainer_state and step < snapshot.step and not search.rollback:
         # A newer checkpoint turned out to be damaged and is now set aside, so the snapshot is the newest after all.
-        return resume(job, working, source, buffers, identity, model_files, has_ema)
+        return resume(job, working, source, buffers, identity, model_files, has_ema, trace)
     if not is_readable and (history.reached or 0) > step and not search.rollback:
         notify(
             f"warning: the run had come as far as step {history.reached}, but another folder's job or its savers still "
@@ -104,7 +106,8 @@ def preview_start(search: CheckpointSearch) -> ResumePreview | None:
         if slot.rank == 0 and slot.step > search.newest_step:  # The model's files lie beside rank 0's slots.
             with suppress(OSError):  # The savers of the last job may be freeing them, having written the step.
                 if files := slot.files.model_files():
-                    return ResumePreview(slot.step, slot.slot_metadata.trainer, files)
+                    tensors = {name: it.shape for name, it in slot.metadata.plan.tensors.items()}
+                    return ResumePreview(slot.step, slot.slot_metadata.trainer, files, tensors)
     return on_disk
 
 

@@ -1,8 +1,7 @@
 """Filling a rank's share of the training state from one checkpoint, whose tensors have the source's names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -11,12 +10,12 @@ from plait.checkpoint.catalog import Folder
 from plait.checkpoint.coordination import broadcast, own_or_fail
 from plait.checkpoint.format.contents import MOMENTS
 from plait.checkpoint.format.manifest import DTYPES, Manifest, StoredTensor
-from plait.checkpoint.format.regions import Region, joint_bounds
-from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap
-from plait.checkpoint.format.tensor_file import scratch
+from plait.checkpoint.format.regions import Region
+from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap, SourceTensor, Trace
 from plait.checkpoint.global_view import GlobalView, check_files, gather_view
 from plait.checkpoint.loading.dither import dither
-from plait.checkpoint.loading.read import ReadRequest, fill_together
+from plait.checkpoint.loading.read import fill_together
+from plait.checkpoint.loading.shares import Share, fill_shares
 from plait.checkpoint.trainer_state import TrainerState
 from plait.errors import Notify, PlaitError
 from plait.layout.shard_map import Extent
@@ -26,28 +25,25 @@ from plait.parallel.group import Group
 from plait.state.owned import Owned, held, whole
 
 
-class _Share(NamedTuple):
-    """Elements of one row of a model's tensor, and the flat buffer that is to hold them."""
-
-    row: str
-    extent: Extent
-    buffer: Tensor
-
-
-def load_state(view: GlobalView, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify) -> TrainerState:
+def load_state(
+    view: GlobalView, plan: ShardPlan, owned: Owned, peers: Group, notify: Notify, trace: Trace | None = None
+) -> TrainerState:
+    """`trace` serves a checkpoint that knows the model by other tensors than the `plan`'s."""
     manifest = view.manifest
     tensor_files = {tensor.file for part in manifest.tensors.values() for tensor in part.values()}
     check_files(view, sorted(manifest.files.keys() - tensor_files - manifest.shared.keys()), peers)
     model = _StoredModel(view, peers)
+    if trace and tensor_differences(model.parameters, plan.tensors, ignore=lambda name: True):
+        model = _StoredModel(view, peers, trace)
     if differences := tensor_differences(model.parameters, plan.tensors, ignore=lambda name: False):
         raise PlaitError(
             f"{view.name} holds another model: {differences}. Give the model that it was trained from, or use a new "
             "--output-dir."
         )
     extras = {name: torch.empty(model.shapes[name], dtype=dtype) for name, dtype in model.buffers.items()}
-    shares = [_Share("master", whole(name, it.numel()), it.view(-1)) for name, it in extras.items()]
-    shares += [_Share(row, extent, buffer) for row, buffer in owned.rows.items() for extent in owned.extents]
-    model.fill(shares + [_Share("master", extent, owned.frozen) for extent in owned.frozen_extents])
+    shares = [model.share("master", whole(name, it.numel()), it.view(-1)) for name, it in extras.items()]
+    shares += [model.share(row, extent, buffer) for row, buffer in owned.rows.items() for extent in owned.extents]
+    model.fill(shares + [model.share("master", extent, owned.frozen) for extent in owned.frozen_extents])
     for extent in owned.extents:
         if model.lost_its_masters(extent.name, owned.dtype):
             dither(owned.rows["master"], extent, owned.dtype, manifest.step)
@@ -64,16 +60,18 @@ def read_row(folder: Folder, row: str) -> dict[str, Tensor]:
     assert view is not None
     model = _StoredModel(view, Group())
     tensors = {name: torch.empty(spec.shape, dtype=torch.float32) for name, spec in model.parameters.items()}
-    model.fill([_Share(row, whole(name, it.numel()), it.view(-1)) for name, it in tensors.items()])
+    model.fill([model.share(row, whole(name, it.numel()), it.view(-1)) for name, it in tensors.items()])
     return tensors
 
 
 class _StoredModel:
     """A checkpoint seen under the model's own names and shapes. Making and filling one are collectives."""
 
-    def __init__(self, view: GlobalView, peers: Group) -> None:
+    def __init__(self, view: GlobalView, peers: Group, trace: Trace | None = None) -> None:
         self.view, self.peers = view, peers
         source, stored = _source_map(view, peers), view.manifest.tensors["model"]
+        if trace:
+            source = _retraced(source, view.manifest, trace)
         unmapped = {key: tensor.shape for key, tensor in stored.items() if key not in source.tensors}
         self.regions: dict[str, list[tuple[str, Region]]] = defaultdict(list)  # Each with its stored tensor's key.
         for key, tensor in source.covering(unmapped).items():
@@ -84,17 +82,15 @@ class _StoredModel:
         self.buffers = {name: DTYPES[stored[key].dtype] for name, key in firsts.items() if key in extras}
         self.parameters = {name: TensorSpec(name, it) for name, it in self.shapes.items() if name not in self.buffers}
 
-    def fill(self, shares: list[_Share]) -> None:
-        """A row that was not stored becomes zero."""
-        requests: list[ReadRequest] = []
-        by_name: dict[str, list[_Share]] = defaultdict(list)
-        for share in shares:
-            by_name[share.extent.name].append(share)
-            requests += self._direct_requests(share)
-        fill_together(self.view, requests, self.peers)
-        for name, regions in self.regions.items():
-            if not all(region.is_contiguous for _, region in regions):
-                self._fill_rearranged(by_name[name])
+    def share(self, row: str, extent: Extent, buffer: Tensor) -> Share:
+        """What was not stored of that row becomes zero at once."""
+        rows = [(_stored_row(self.view.manifest, key, row), region) for key, region in self.regions[extent.name]]
+        if len(places := [(stored, region) for stored, region in rows if stored]) < len(rows):
+            held(buffer, extent).zero_()
+        return Share(extent, buffer, places)
+
+    def fill(self, shares: list[Share]) -> None:
+        fill_shares(shares, lambda requests: fill_together(self.view, requests, self.peers), self.peers)
 
     def first(self, name: str, row: str) -> StoredTensor | None:
         return _stored_row(self.view.manifest, self.regions[name][0][0], row)
@@ -104,38 +100,19 @@ class _StoredModel:
         weights, was_trained = self.first(name, "master"), self.first(name, "exp_avg") is not None
         return weights is not None and was_trained and DTYPES[weights.dtype] == dtype != torch.float32
 
-    def _direct_requests(self, share: _Share) -> Iterator[ReadRequest]:
-        """Requests for the contiguous regions, which can be read straight into place."""
-        regions = self.regions[share.extent.name]
-        rows = [_stored_row(self.view.manifest, key, share.row) for key, _ in regions]
-        if None in rows:
-            held(share.buffer, share.extent).zero_()
-        for stored, (_, region) in zip(rows, regions, strict=True):
-            if stored and region.is_contiguous:
-                bounds, shift = region.bounds("model"), region.stored.offset - region.model.offset
-                for piece in share.extent.clip(bounds.start, bounds.stop):
-                    yield ReadRequest(stored, piece._replace(start=piece.start + shift), share.buffer)
 
-    def _fill_rearranged(self, shares: list[_Share]) -> None:
-        """Fill transposed or interleaved regions through temporary buffers. One tensor at a time bounds those."""
-        requests, copies = [], []
-        for row, run, buffer in (share._replace(extent=run) for share in shares for run in _runs(share.extent)):
-            for key, region in self.regions[run.name]:
-                stored = None if region.is_contiguous else _stored_row(self.view.manifest, key, row)
-                if stored and (parts := list(region.clip("model", run.start, run.stop))):
-                    bounds, target = joint_bounds(parts, "stored"), held(buffer, run)
-                    values = scratch(len(bounds), DTYPES[stored.dtype])
-                    requests.append(ReadRequest(stored, whole(key, len(bounds))._replace(start=bounds.start), values))
-                    for it in parts:
-                        copies.append((it.view("model", target, run.start), it.view("stored", values, bounds.start)))
-        fill_together(self.view, requests, self.peers)
-        for target, values in copies:
-            target.copy_(values)
-
-
-def _runs(extent: Extent) -> Iterator[Extent]:
-    for at in range(0, extent.size, max(1, extent.width)):
-        yield from extent.elements(at, at + extent.width)
+def _retraced(source: SourceMap, manifest: Manifest, trace: Trace) -> SourceMap:
+    """A tensor that has had updates, but has no place in the model, is left unmapped, and so is refused."""
+    copies = {key: tensor for key, tensor in source.tensors.items() if tensor.same_as}
+    traced = trace({key: tensor.shape for key, tensor in manifest.tensors["model"].items() if key not in copies})
+    # Checkpoints of version 1 have moments for vision towers too, which no gradient reached.
+    updates = manifest.trainer.get("optimizer", {}).get("updates", {}).get("others", {})
+    tensors = {
+        key: SourceTensor(shape=traced.stored[key], regions=regions)
+        for key, regions in traced.regions.items()
+        if regions or not _stored_row(manifest, key, "exp_avg") or updates.get(key) == 0
+    }
+    return SourceMap(tensors=tensors | copies, shapes=traced.shapes_named(tensors))
 
 
 def _source_map(view: GlobalView, peers: Group) -> SourceMap:

@@ -9,6 +9,7 @@ from typing import Any
 
 from plait.checkpoint.catalog import Catalog, Folder
 from plait.checkpoint.format.manifest import MANIFEST
+from plait.checkpoint.format.source_map import Shapes
 from plait.checkpoint.history.search import CheckpointSearch
 from plait.errors import Damage, StoreError
 
@@ -18,6 +19,7 @@ class ResumePreview:
     step: int
     trainer: dict[str, Any]
     description: dict[str, bytes]
+    tensors: Shapes  # The model's, by the names that this state has for them.
 
     def copy_description(self) -> Path:
         """Copy the config and tokenizer to a folder that lasts as long as this process, safe from retention."""
@@ -77,4 +79,5 @@ def _newest(catalog: Catalog, steps: list[int]) -> ResumePreview | None:
 
 
 def _preview(folder: Folder) -> ResumePreview:
-    return ResumePreview(folder.manifest.step, folder.manifest.trainer, folder.read_description())
+    tensors = {key: it.shape for key, it in folder.manifest.tensors["model"].items()}
+    return ResumePreview(folder.manifest.step, folder.manifest.trainer, folder.read_description(), tensors)

@@ -8,6 +8,7 @@ from plait.checkpoint import commit
 from plait.checkpoint.catalog import ABANDONED, Catalog, Folder
 from plait.checkpoint.coordination import all_or_fail, elect_leader, joined_or_fail
 from plait.checkpoint.format.manifest import MANIFEST
+from plait.checkpoint.format.source_map import Trace
 from plait.checkpoint.global_view import GlobalView, gather_view
 from plait.checkpoint.history.inventory import CheckpointDir
 from plait.checkpoint.history.locations import claim, note_location
@@ -49,10 +50,12 @@ def open_run(settings: SaveSettings, history: History, peers: Group, notify: Not
     return CheckpointSearch(settings, history, peers) if changed else search
 
 
-def restore(search: CheckpointSearch, plan: ShardPlan, owned: Owned, notify: Notify) -> TrainerState | None:
+def restore(
+    search: CheckpointSearch, plan: ShardPlan, owned: Owned, notify: Notify, trace: Trace | None = None
+) -> TrainerState | None:
     """Fill `owned` from the rollback's checkpoint, or else the run's newest, or else --resume-from. A collective."""
     settings, peers = search.settings, search.peers
-    load = partial(load_state, plan=plan, owned=owned, peers=peers, notify=notify)
+    load = partial(load_state, plan=plan, owned=owned, peers=peers, notify=notify, trace=trace)
     if search.rollback:
         try:
             return _roll_back(search, search.rollback, load, peers, notify)

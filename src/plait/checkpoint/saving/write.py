@@ -5,6 +5,7 @@ rounds: every writer gathers its next few slices from the ranks that hold them, 
 those of the round before.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,7 @@ from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format import compress
 from plait.checkpoint.format.blocks import BlockWriter
 from plait.checkpoint.format.contents import MOMENTS, Holdings, Item, PlannedFile
-from plait.checkpoint.format.manifest import DTYPES, StoredFile
+from plait.checkpoint.format.manifest import DTYPES, GROUP, StoredFile
 from plait.checkpoint.format.regions import Region, joint_bounds
 from plait.checkpoint.format.tensor_file import bytes_of, scratch, staged
 from plait.checkpoint.loading.read import SLICE_ELEMENTS
@@ -113,18 +114,19 @@ def _rounds(files: list[PlannedFile], names_held: Collection[str], process: int)
 def _slices(file: PlannedFile, item: Item) -> list[Slice]:
     """Each slice of a transposed matrix needs nearly all of the model's matrix, so it gets fewer, longer slices."""
     numel, length = item.entry.numel, SLICE_ELEMENTS
+    if len(item.entry.shape) == 3 and not all(region.is_contiguous for region in item.regions):
+        matrices = math.lcm(math.prod(item.entry.shape[1:]), GROUP)  # Whole experts, so that each is gathered once.
+        length = max(1, length // matrices) * matrices
     while True:
-        cuts = [(start, min(start + length, numel)) for start in range(0, max(1, numel), length)]
-        slices = [Slice(file, item, start, stop, list(_needs(item, start, stop))) for start, stop in cuts]
+        slices = [Slice(file, item, start, min(start + length, numel), []) for start in range(0, max(1, numel), length)]
+        for region in item.regions:
+            bounds = region.bounds("stored")
+            for slice_ in slices[bounds.start // length : -(-bounds.stop // length)]:
+                if parts := list(region.clip("stored", slice_.start, slice_.stop)):
+                    slice_.needs.append(Need(region.name, joint_bounds(parts, "model"), parts))
         if len(slices) == 1 or sum(len(need.bounds) for it in slices for need in it.needs) <= _MOST_GATHERED * numel:
             return slices
         length *= 2
-
-
-def _needs(item: Item, start: int, stop: int) -> Iterator[Need]:
-    for region in item.regions:
-        if parts := list(region.clip("stored", start, stop)):
-            yield Need(region.name, joint_bounds(parts, "model"), parts)
 
 
 def _gather(slices: list[Slice], shards: LocalShards, holdings: Holdings, peers: Group) -> list[tuple[Slice, Tensor]]:
