@@ -43,7 +43,8 @@ def train(job_json: Any) -> None:
     job = Job.model_validate(job_json)
     config, device = job.config, claim_device(job.device, deterministic=job.config.deterministic)
     mesh = Mesh(job.layout, device, config.ddp_timeout)
-    if len(set(mesh.control.gather_json(job.model.fingerprint + job.data.fingerprint))) > 1:
+    seen = f"{job.model.fingerprint} {job.data.fingerprint} {job.decoder_config is None}"
+    if len(set(mesh.control.gather_json(seen))) > 1:
         raise PlaitError("the machines of this job see different models or data; give each the same files")
     if len(set(mesh.control.gather_json(job.micro_batch_size))) > 1:
         raise PlaitError("the machines of this job have room for different micro-batches; give --micro-batch-size")
@@ -54,7 +55,8 @@ def train(job_json: Any) -> None:
         files = model_files(job, mesh.control, logger.notice)
         module = train_module_for(job)(job, mesh, logger.notice)
         plan = ShardPlan(module.specs, job.layout, job.bucket_size)
-        saving = Saving(config, config.output_dir, job.model.fingerprint, files, logger.saved)
+        trace = partial(module.trace, job, notify=logger.notice)
+        saving = Saving(config, config.output_dir, job.model.fingerprint, files, logger.saved, trace)
         state = TrainState(plan, job.dtype, mesh, saving, logger.notice, overlap=config.overlap)
         try:
             resumed = state.restore(module.load_initial)

@@ -28,6 +28,7 @@ from plait.plan.advice import fit_to_memory
 from plait.snapshot.start import preview_start
 from plait.train import run_folder
 from plait.train.job import Job, ModelIdentity
+from plait.train.model_files import irreplaceable
 
 # Two commands that differ in one of these are two runs.
 _DEFINE_A_RUN = ("data", "seed", "global_batch_size", *OptimizerSettings.model_fields)
@@ -49,8 +50,10 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     if folder is None:
         raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
     from_weights = source is not None and not config.from_scratch
+    has_source = from_weights and saved is not None  # An Engine may have trained any of the source's tensors.
+    resumed = irreplaceable(preview, has_source=has_source) if preview and not config.from_scratch else {}
     setup = Setup(config=config, layout=layout, device=device, model_folder=folder)
-    setup, vocab_size = choose_module(setup, from_weights, notify)
+    setup, vocab_size = choose_module(setup, from_weights, notify, resumed)
     config = fit_to_memory(setup, notify)
     model = _identify(config, source, earlier)
     if preview and described:

@@ -16,9 +16,9 @@ from plait.checkpoint.format.manifest import DTYPES, MANIFEST, MARK_PATTERN, Sto
 from plait.checkpoint.format.regions import Form
 from plait.checkpoint.format.tensor_file import index_name, read_header
 from plait.checkpoint.hf.quantized import DequantizingReader, quantization
-from plait.checkpoint.hf.shares import Share, fill_shares
 from plait.checkpoint.loading.load import tensor_differences
 from plait.checkpoint.loading.read import fill, read_slices
+from plait.checkpoint.loading.shares import Share, fill_shares
 from plait.errors import Damage, PlaitError
 from plait.hub.download import read_config
 from plait.layout.specs import TensorSpec
