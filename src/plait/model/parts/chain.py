@@ -37,7 +37,9 @@ class Chain(Part):
     def cost(self, sizes: Sizes) -> Cost:
         costs = [part.cost(sizes) for part in self.parts]
         total, last = Cost().plus(*costs)._replace(temporary=max(cost.temporary for cost in costs)), costs[-1]
-        return total._replace(skipped_weights=last.skipped_weights, skipped_tp=last.skipped_tp)
+        return total._replace(
+            skipped_weights=last.skipped_weights, skipped_tp=last.skipped_tp, skipped_ep=last.skipped_ep
+        )
 
     def widths(self, sizes: Sizes) -> Widths:
         return Widths.union(*(part.widths(sizes) for part in self.parts))
