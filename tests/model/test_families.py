@@ -1,5 +1,7 @@
 import copy
+import math
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,11 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from plait.errors import PlaitError
 from plait.layout.degrees import Layout
+from plait.layout.specs import tensors_of
 from plait.model import stages
-from plait.model.families import FAMILIES, read_architecture
+from plait.model.decoder_source import DecoderSource
+from plait.model.families import FAMILIES, read_architecture, resolve_config
+from plait.model.setup import Setup
 from plait.ops import kernels
 
 SCALINGS = [
@@ -40,13 +45,22 @@ POSITIONS = torch.tensor([0, 1, *range(255, 261), 32000])
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_bare_config_means_what_it_means_to_transformers(family):
-    ours, config = read_architecture({"model_type": family}), AutoConfig.for_model(family)
+    # GLM-4.5's class leaves this out, and would turn 21 features of a head, which is not whole pairs.
+    bare = {"model_type": family} | ({"head_dim": 128} if family == "glm4_moe" else {})
+    ours, config = read_architecture(bare), AutoConfig.for_model(**bare)
     assert ours == read_architecture(config.to_dict())
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(config)
-    specs = ours.parameter_specs()
-    assert {t.name: t.shape for spec in specs for t in spec.tensors} == {
-        n: p.shape for n, p in theirs.named_parameters()
+    shapes = {name: tuple(tensor.shape) for name, tensor in theirs.state_dict().items()}
+    if config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
+    setup = Setup.model_construct(model_folder=None, decoder_config=resolve_config(bare))
+    regions, held = DecoderSource(setup, shapes).traced().regions, Counter()
+    for name, shape in shapes.items():  # Each of their tensors is made of ours, and ours are all used, once.
+        assert sum(region.numel for region in regions[name]) == math.prod(shape), name
+        held.update({region.name: region.numel for region in regions[name]})
+    assert held == {
+        name: math.prod(it.shape) for name, it in (tensors_of(ours.parameter_specs()) | ours.buffers).items()
     }
 
 

@@ -11,7 +11,7 @@ from plait.ops import kernels
 from plait.optim import adamw
 from plait.train import loop
 from plait.verify import check
-from plait.verify.shrink import shrink_decoder, shrink_layout, shrink_split
+from plait.verify.shrink import Lengths, shrink_decoder, shrink_layout
 from tests.plan.models import LLAMA_70B, write_config
 
 QWEN = {
@@ -32,6 +32,7 @@ QWEN = {
     "torch_dtype": "bfloat16",
 }
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 4, "sliding_window_pattern": 2, "sliding_window": 512}
+LENGTHS = Lengths(4096, 48)
 
 
 @pytest.fixture
@@ -118,9 +119,9 @@ def test_an_interrupted_check_gives_no_verdict(verify, monkeypatch):
     "config",
     [
         {"model_type": "gpt2", "n_embd": 192, "n_layer": 2},
-        {"model_type": "gemma2", "hidden_size": 128, "head_dim": 16, "num_hidden_layers": 8, "sliding_window": 256},
+        {"model_type": "cohere2", "hidden_size": 1024, "num_hidden_layers": 8, "sliding_window": 256},
     ],
-    ids=["gpt2", "gemma2"],
+    ids=["gpt2", "cohere2"],
 )
 def test_other_models_are_checked_on_the_data_axes(verify, config):
     status, out, _ = verify(config, "--seq-len 512 --global-batch-size 3")
@@ -144,7 +145,7 @@ def test_what_training_refuses_is_refused(verify):
 @pytest.mark.parametrize("tp", [1, 3, 8])
 def test_shrinking_keeps_all_that_decides_the_splits(config, tp):
     full = read_architecture(config)
-    shrunk = shrink_decoder(config, full, len(full.layers), tp, 4096, 48)
+    shrunk, _ = shrink_decoder(config, [1] * len(full.layers), Layout(tp=tp), LENGTHS)
     before, after = resolve_config(config), resolve_config(shrunk)
     changed = {name for name, value in before.items() if after[name] != value}
     widths = {"vocab_size", "intermediate_size", "hidden_size", "head_dim"}
@@ -165,9 +166,14 @@ def test_shrinking_keeps_all_that_decides_the_splits(config, tp):
     ("counts", "expected"),
     [([80], [12]), ([41, 39], [7, 5]), ([0, 41, 39, 0], [0, 7, 5, 0]), ([4] * 20, [2] * 20), ([79, 1], [79, 1])],
 )
-def test_chunks_lose_layers_alike_unless_the_layers_differ(counts, expected):
-    assert shrink_split(read_architecture(LLAMA_70B), counts) == expected
-    assert shrink_split(read_architecture(QWEN | {"num_hidden_layers": 80}), counts) == counts
+def test_chunks_lose_layers_alike(counts, expected):
+    assert shrink_decoder(LLAMA_70B, counts, Layout(), LENGTHS)[1] == expected
+
+
+@pytest.mark.parametrize(("unwindowed", "expected"), [(2, [6, 6]), (9, [10, 10]), (39, [40, 40])])
+def test_each_chunk_keeps_its_kinds_of_layer(unwindowed, expected):
+    config = QWEN | {"num_hidden_layers": 80, "max_window_layers": unwindowed}
+    assert shrink_decoder(config, [40, 40], Layout(), LENGTHS)[1] == expected
 
 
 @pytest.mark.parametrize(
@@ -182,6 +188,18 @@ def test_chunks_lose_layers_alike_unless_the_layers_differ(counts, expected):
 )
 def test_only_the_data_axes_give_way(layout, expected):
     assert shrink_layout(layout, 32) == Layout(*expected, layout.pp, layout.tp)
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (Layout(dp=4, sharding=12, ep=6, tp=2), Layout(dp=2, sharding=6, ep=6, tp=2)),
+        (Layout(sharding=64, ep=64, pp=4), Layout(sharding=8, ep=8, pp=4)),
+        (Layout(sharding=8, ep=16, sep=4, pp=2), Layout(sharding=4, ep=16, sep=4, pp=2)),
+    ],
+)
+def test_ep_gives_way_last(layout, expected):
+    assert shrink_layout(layout, 32) == expected
 
 
 def test_too_many_model_ranks_are_refused():

@@ -1,14 +1,13 @@
 """`plait verify`: check a layout against transformers before renting the GPUs, and then the GPUs themselves."""
 
 import argparse
-import math
 from functools import partial
 
 from plait.cli.flags import add_flags, read_settings
 from plait.config.verify import VerifySettings
 from plait.errors import PlaitError
 from plait.launch.launcher import start_fork_server
-from plait.layout.degrees import DATA_AXES
+from plait.layout.degrees import Layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +22,7 @@ def run(args: argparse.Namespace) -> int:
     settings = read_settings(args, VerifySettings)
     start_fork_server()
     from plait.verify.check import TOLERANCES, verify
+    from plait.verify.shrink import shrink_layout
 
     asked, checked, differences = verify(settings, partial(print, flush=True))
     print(f"\n{'':14}{'compared':>9}{'worst relative error':>22}{'limit':>7}  where")
@@ -36,8 +36,9 @@ def run(args: argparse.Namespace) -> int:
             f"{len(wrong)} of {len(differences)} figures differ from transformers'. Do not train with this layout, "
             f"and please report it with this output and the model's config.json.{listed}"
         )
-    if dropped := [f"--{axis}" for axis in DATA_AXES if checked.size(axis) == 1 < asked.size(axis)]:
-        needed = asked.size("tp", "sep", "pp") * math.prod(min(2, asked.size(axis)) for axis in DATA_AXES)
+    if dropped := _dropped(asked, checked):
+        room = range(asked.size("tp", "sep", "pp"), asked.world_size + 1, asked.size("tp", "sep", "pp"))
+        needed = next(ranks for ranks in room if not _dropped(asked, shrink_layout(asked, ranks)))
         print(
             f"\nWithout {' and '.join(dropped)}, this layout trains as transformers does in one process. "
             f"--max-ranks {needed}{' with --device cpu' * (needed <= settings.max_ranks)} checks every axis."
@@ -45,3 +46,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         print("\nThis layout trains as transformers does in one process.")
     return 0
+
+
+def _dropped(asked: Layout, checked: Layout) -> list[str]:
+    return [f"--{axis}" for axis in ("sharding", "dp", "ep") if getattr(checked, axis) == 1 < getattr(asked, axis)]
