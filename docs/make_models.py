@@ -1,5 +1,6 @@
 """Writes models.md from the families, each built with the configs that it is tested on. A test checks the page."""
 
+import textwrap
 from pathlib import Path
 
 from plait.layout.degrees import Layout
@@ -9,6 +10,7 @@ from plait.model.parts.gated_delta import GatedDelta
 from plait.model.parts.per_layer_inputs import PerLayerInput
 from plait.model.parts.vocabulary import Head
 from plait.model.stages import fits
+from plait.model.wrappers import ALIASES, WRAPPERS
 from tests.model.family_cases import all_cases
 
 PAGE = Path(__file__).with_name("models.md")
@@ -22,9 +24,13 @@ schedule, `--recompute` and packing. Each feature listed is tested against trans
 model that has experts.
 """
 ENDING = """
-An option that the decoder cannot honour is refused at start, by name. With only `--dp` and `--sharding`, and not in
-fp8, transformers' own class then trains the model, as it does [other models](training.md#other-hugging-face-models).
-{strict} have no such fallback.
+The decoder trains {aliases}. It also trains a text model of a family above inside {wrappers}. Only the \
+text model is trained, and [the export](export.md) keeps the rest.
+
+An option that the decoder cannot honour is refused at start, by name. With only `--dp` and `--sharding`, and not in \
+fp8, transformers' own class then trains the model, as it does [other models](training.md#other-hugging-face-models). \
+{strict} have no such fallback, and nor have quantized weights.
+
 To add a family, see [Architecture](architecture.md#add-a-family).
 """
 
@@ -77,9 +83,18 @@ def row(family: str) -> list[str]:
 def page() -> str:
     titles = ["`model_type`", *FEATURES, "Axes"]
     rows = [titles, ["---"] * len(titles), *map(row, sorted(FAMILIES))]
-    *others, last = (f"`{family}`" for family in NO_FALLBACK)
-    ending = ENDING.format(strict=f"{', '.join(others)} and {last}")
-    return "\n".join([INTRODUCTION, *(f"| {' | '.join(cells)} |" for cells in rows), ending])
+    ending = ENDING.format(
+        aliases=", ".join(f"`{alias}` as `{family}`" for alias, family in ALIASES.items()),
+        wrappers=listed(sorted(WRAPPERS), "or"),
+        strict=listed([*NO_FALLBACK, *ALIASES], "and"),
+    )
+    wrapped = (textwrap.fill(line, 120, break_on_hyphens=False) for line in ending.split("\n"))
+    return "\n".join([INTRODUCTION, *(f"| {' | '.join(cells)} |" for cells in rows), *wrapped])
+
+
+def listed(names: list[str], conjunction: str) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} {conjunction} {last}"
 
 
 if __name__ == "__main__":

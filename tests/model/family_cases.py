@@ -21,7 +21,7 @@ class Case:
     family: str
     # Laid over `SIZES`, with 4 layers. Turn every option on: one that is off is not checked.
     config: dict = field(default_factory=dict)
-    variant: str = ""  # Tells apart the cases of one family.
+    variant: str = ""  # Names a family's further cases, which `make test` leaves out unless they are `covering`.
     # `make test` runs every check, on every axis, for one such case of each kind of part. Others get one layout there.
     covering: bool = False
     flags: str = ""

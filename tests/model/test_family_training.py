@@ -64,10 +64,10 @@ def assert_parity(tmp_path, case, legs):
 
 
 def test_every_family_has_a_case():
-    assert {case.family for case in CASES} == FAMILIES.keys()
+    assert {case.family for case in CASES if not case.variant} == FAMILIES.keys()
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [sweep(it) if it.variant and not it.covering else it for it in CASES], ids=str)
 def test_packed_documents_train_as_in_transformers(tmp_path, case):
     one = EVERY_AXIS[zlib.crc32(str(case).encode()) % len(EVERY_AXIS)]
     assert_parity(tmp_path, case, EVERY_AXIS if case.covering else [one])
@@ -153,9 +153,9 @@ def test_files_whose_names_only_transformers_knows_still_train_and_keep_them(tmp
 @pytest.mark.parametrize("precision", ["bf16", sweep("fp8")])
 @each_case
 def test_a_gpu_takes_every_fast_path(tmp_path, simulated_gpu, capfd, case, precision):
-    model, run = new_run(tmp_path, case, rows := random_rows(3 * BATCH))
-    run.train_here(f"--max-steps 3 --device cuda --precision {precision}")
+    model, run = new_run(tmp_path, case, rows := random_rows(3 * 2))
+    run.train_here(f"--max-steps 3 --global-batch-size 2 --device cuda --precision {precision}")
     assert not re.search("self-check|own class", capfd.readouterr().out)
-    expected = [step["loss"] for step in Reference(model, rows).metrics]
+    expected = [step["loss"] for step in Reference(model, rows, batch=2).metrics]
     limit = {"bf16": 2**-8, "fp8": 2**-5}[precision]
     assert [step["loss"] for step in run.metrics] == pytest.approx(expected, rel=limit)

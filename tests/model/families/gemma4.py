@@ -31,5 +31,5 @@ EXPERTS = LARGE | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 
 CASES = [
     Case("gemma4_text", SMALL, "small", covering=True),
     Case("gemma4_text", LARGE, "large"),
-    Case("gemma4_text", EXPERTS, "experts"),
+    Case("gemma4_text", EXPERTS),
 ]

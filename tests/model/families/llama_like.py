@@ -19,7 +19,6 @@ CASES = [
             "attention_bias": True,
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         },
-        covering=True,
     ),
     Case("olmo2", {"attention_bias": True}, covering=True),
 ]
