@@ -51,7 +51,10 @@ def a_tensor_is_freed_while_it_is_being_sent():
 
 
 def the_rotary_table_stays_on_the_host():
-    after(decoder.Decoder, "__init__", lambda it: setattr(it, "_rotary_tables", [it._rotary_tables[0].cpu()]))
+    def move(it):
+        it._rotary_tables = {rotary: table.cpu() for rotary, table in it._rotary_tables.items()}
+
+    after(decoder.Decoder, "__init__", move)
 
 
 def a_graph_reads_the_loss_scale_back():
