@@ -5,6 +5,7 @@ Each peer is built inside a rank, and returns a function that takes one step on 
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,20 +25,30 @@ def next_token_loss(logits: Tensor, ids: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), F.pad(ids[:, 1:], (0, 1), value=-100).flatten())
 
 
-def hugging_face_llama(work: Work, device: torch.device) -> Any:
+def hugging_face_model(work: Work, device: torch.device) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    options = {"experts_implementation": "grouped_mm"} if "num_experts" in work.config else {}
     with device:
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**work.config, use_cache=False))
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**work.config, use_cache=False), **options)
 
 
 def compiled_transformers(work: Work, device: torch.device) -> Step:
     """Each block, and the head with its loss, under torch.compile."""
-    model = hugging_face_llama(work, device)
+    model = hugging_face_model(work, device)
     for block in model.model.layers:
         block.compile()
     head_loss = torch.compile(lambda hidden, ids: next_token_loss(model.lm_head(hidden), ids))
     return under_autocast(model, lambda ids: head_loss(model.model(ids).last_hidden_state, ids), work)
+
+
+def compiled_transformers_with_experts(work: Work, device: torch.device) -> Step:
+    """Autocast passes over grouped matmuls. So they are cast here, or they would run in fp32, expert by expert."""
+    from transformers.integrations import moe
+
+    grouped_mm = moe._grouped_mm
+    moe._grouped_mm = lambda rows, weight, offs: grouped_mm(rows.bfloat16(), weight.bfloat16(), offs)
+    return compiled_transformers(work, device)
 
 
 def torchtitan(work: Work, device: torch.device, in_a_graph: bool = False) -> Step:
@@ -66,6 +77,22 @@ def torchtitan(work: Work, device: torch.device, in_a_graph: bool = False) -> St
         block.compile(fullgraph=True)
     loss = torch.compile(next_token_loss)
     return under_autocast(model, lambda ids: loss(model(ids), ids), work, in_a_graph)
+
+
+def torchtitan_with_experts(work: Work, device: torch.device) -> Step:
+    """Its Qwen3-30B-A3B with fewer layers, compiled as version 0.2.2 compiles it."""
+    from torchtitan.config.job_config import Compile
+    from torchtitan.models.llama4.infra.parallelize import apply_compile
+    from torchtitan.models.qwen3 import Qwen3Model, qwen3_args
+
+    sizes = replace(qwen3_args["30B-A3B"], n_layers=work.config["num_hidden_layers"], max_seq_len=work.seq_len)
+    with device:
+        model = Qwen3Model(sizes)
+    with torch.no_grad():
+        model.init_weights(device)
+    apply_compile(model, Compile(enable=True), ep_enabled=False)
+    loss = torch.compile(next_token_loss)
+    return under_autocast(model, lambda ids: loss(model(ids), ids), work)
 
 
 def under_autocast(model: nn.Module, loss_of: Callable[[Tensor], Tensor], work: Work, in_a_graph: bool = False) -> Step:
@@ -105,12 +132,13 @@ def graphed(passes: Step, work: Work) -> Step:
     return replay
 
 
-def ddp_with_zero(work: Work, device: torch.device) -> Step:
+def ddp(work: Work, device: torch.device, with_zero: bool = False) -> Step:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    model = hugging_face_llama(work, device)
+    model = hugging_face_model(work, device)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW)
+    sharded = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, parameters_as_bucket_view=True)
+    optimizer = (sharded if with_zero else torch.optim.AdamW)(model.parameters(), **ADAMW)
 
     def step(batch: Tensor) -> None:
         *early, last = parts = batch.chunk(dist.get_world_size())[dist.get_rank()].split(work.micro_batch)
@@ -144,7 +172,7 @@ class Stage(nn.Module):
 def torch_pipelining(work: Work, device: torch.device, chunks_per_rank: int) -> Step:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-    model, rank, ranks = hugging_face_llama(work, device), dist.get_rank(), dist.get_world_size()
+    model, rank, ranks = hugging_face_model(work, device), dist.get_rank(), dist.get_world_size()
     count, micro_batches = ranks * chunks_per_rank, work.batch // work.micro_batch
     stages = [PipelineStage(Stage(model, n, count), n, count, device) for n in range(rank, count, ranks)]
     if chunks_per_rank == 1:
@@ -171,7 +199,7 @@ def dtensor(work: Work, device: torch.device) -> Step:
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 
-    model = hugging_face_llama(work, device)
+    model = hugging_face_model(work, device)
     plan: dict[str, Any] = {"lm_head": ColwiseParallel(use_local_output=False)}
     for name in ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up", "self_attn.o", "mlp.down"):
         plan[f"model.layers.*.{name}_proj"] = RowwiseParallel() if name.endswith(("o", "down")) else ColwiseParallel()
@@ -197,7 +225,10 @@ PEERS: dict[str, Callable[[Work, torch.device], Step]] = {
     "transformers, compiled": compiled_transformers,
     "torchtitan, compiled": torchtitan,
     "torchtitan, in a CUDA graph": partial(torchtitan, in_a_graph=True),
-    "DDP + ZeroRedundancyOptimizer": ddp_with_zero,
+    "transformers with experts, compiled": compiled_transformers_with_experts,
+    "torchtitan with experts, compiled": torchtitan_with_experts,
+    "DDP + ZeroRedundancyOptimizer": partial(ddp, with_zero=True),
+    "DDP, grouped matmuls": ddp,
     "torch pipelining, 1F1B": partial(torch_pipelining, chunks_per_rank=1),
     "torch pipelining, interleaved": partial(torch_pipelining, chunks_per_rank=2),
     "DTensor": dtensor,

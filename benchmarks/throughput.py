@@ -67,10 +67,10 @@ def take_turns(peer: str, work: Work, steps: int) -> None:
     Loop._step, Loop._record = after_the_peer, with_the_peers_time
 
 
-def contest_on_cpus(work: Work, rivals: list[str], steps: int) -> None:
+def contest_on_cpus(work: Work, rivals: list[tuple[str, str]], steps: int) -> None:
+    """Each rival is a peer, with Plait's flags against it."""
     print("| Plait | s a step | Peer | s a step | Plait's speed over it |\n" + "|---" * 5 + "|")
-    for peer in rivals:
-        flags = CPU_RIVALS[peer]
+    for peer, flags in rivals:
         hooks = [partial(take_turns, peer, work, steps)]
         records = work.train(steps, f"{flags} --device cpu", hooks)[WARM_UP_STEPS:]
         ours, theirs = (np.array([record[key] for record in records]) for key in ("step_time", "peer_time"))
@@ -150,7 +150,7 @@ def main() -> None:
         cold, *warm = work.seconds_to_first_step(flags, 1 + args.rounds)
         print(f"{cold:.1f} s at first, and {spread(warm, '.1f')} with warm caches")
     elif on_cpu:
-        contest_on_cpus(work, rivals, steps)
+        contest_on_cpus(work, [(peer, CPU_RIVALS[peer]) for peer in rivals], steps)
     else:
         contest_on_a_gpu(work, rivals, steps, args.rounds)
 

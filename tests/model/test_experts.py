@@ -68,7 +68,7 @@ class Balanced(reference.Reference):
         assert [record["router_aux_loss"] for record in run.metrics] == pytest.approx(self.terms, rel=1e-5)
         assert [record["expert_tokens"] for record in run.metrics] == self.counts
         loads = [it / it.mean(1, keepdim=True) for it in torch.tensor(self.counts).float()]
-        assert [record["expert_load_max"] for record in run.metrics] == pytest.approx([it.max() for it in loads])
+        assert [record["expert_load_max"] for record in run.metrics] == pytest.approx([it.max().item() for it in loads])
         expected = {name: it for name, it in self.model.state_dict().items() if name.endswith("correction_bias")}
         for folder in (run.checkpoint, export(run.folder)):
             torch.testing.assert_close(biases_in(folder), expected, rtol=0, atol=1e-7)
@@ -155,7 +155,7 @@ def test_flags_that_the_model_cannot_use_are_refused(tmp_path, capfd, case, flag
         ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
         ({"model_type": "qwen3_moe", "hidden_act": "relu"}, "hidden_act"),
         ({"model_type": "qwen3_moe", "num_experts": 4}, "8 experts for each token"),
-        ({"model_type": "glm4_moe", "n_group": 3}, "n_group = 3"),
+        ({"model_type": "glm4_moe", "head_dim": 8, "n_group": 3}, "n_group = 3"),
         ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
     ],
 )

@@ -76,7 +76,8 @@ def choose_module(setup: Setup, has_weights: bool, notify: Notify, resumed: Shap
             _check_all_are_held(chosen, resumed or {}, notify)
             return chosen, DecoderModule.check(chosen, has_weights, notify)
         except PlaitError as error:
-            if stored["model_type"] in (*NO_FALLBACK, *ALIASES) or quantization(stored):
+            balances = setup.config.router_aux_loss_coef or setup.config.router_bias_update_rate
+            if stored["model_type"] in (*NO_FALLBACK, *ALIASES) or quantization(stored) or balances:
                 raise
             if layout.size("pp", "tp", "sep") * layout.ep > 1 or setup.precision == "fp8":
                 remedy = "With only --dp and --sharding, and not in fp8, transformers' own class may train it"

@@ -128,20 +128,22 @@ class Experts(Part):
             # Rows of the hidden width, twice; and the activation's backward pass, in fp32 if it is not fused.
             temporary=2 * rows * row + (2 * inner if sizes.device == "cuda" else 24 * rows * shape.inner),
             tp_calls=4,
-            tp_forward=2 * sizes.collective + 12 * (choices - choices // sizes.tp),
-            tp_backward=2 * sizes.collective + 4 * (choices - choices // sizes.tp),
+            tp_forward=2 * sizes.collective + 4 * (choices - choices // sizes.tp),
+            # The choices, like their counts below, are not sent again in recomputation, so they count here.
+            tp_backward=2 * sizes.collective + 12 * (choices - choices // sizes.tp),
         )
         if sizes.ep > 1:
             leaving, arriving = choices - rows // sizes.ep, rows - rows // sizes.ep
             own = own._replace(
                 ep_calls=4,
                 ep_forward=leaving * (row + 4) + arriving * row,
-                ep_backward=leaving * row + arriving * (row + 4),
+                ep_backward=leaving * row + arriving * (row + 4) + 4 * self.router.experts * (sizes.ep - 1),
+                skipped_ep=arriving * row,
             )
         costs = [own, self.router.cost(sizes), *(part.cost(sizes) for part in self._parts)]
         total = Cost().plus(*costs)._replace(temporary=max(cost.temporary for cost in costs))
         if self.output_norm:
-            return total._replace(skipped_weights=0, skipped_tp=0)
+            return total._replace(skipped_weights=0, skipped_tp=0, skipped_ep=0)
         return total.plus(Cost(skipped_weights=matrix, skipped_tp=sizes.collective))
 
     def widths(self, sizes: Sizes) -> Widths:

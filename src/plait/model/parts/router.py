@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,11 +35,12 @@ class Router:
     groups: tuple[int, int] = (1, 1)  # The experts form so many groups, of which a token may use so many.
     norm: Part | None = None  # Of its input.
     expert_scales: str | None = None  # The name of a trained factor for each expert's weight.
+    initializer_range: float = 0  # From scratch, the trained bias is drawn as the matrices are.
 
     @classmethod
     def of(cls, config: Config, experts: int, chosen: int, **options: Any) -> "Router":
         """`options` are the fields from `name` on."""
-        router = cls(config.hidden_size, experts, chosen, **options)
+        router = cls(config.hidden_size, experts, chosen, initializer_range=config.initializer_range, **options)
         groups, used = router.groups
         if not 1 <= used <= groups or experts % groups or (used < groups and experts < 2 * groups):
             raise Unsupported(f"n_group = {groups} and topk_group = {used}, with {experts} experts")
@@ -55,9 +57,13 @@ class Router:
             yield from self.norm.parameters(tp)
         yield Parameter(f"{self.name}.weight", (TensorSpec(f"{self.name}.weight", (self.experts, self.hidden)),))
         if self.bias:
-            yield Parameter.vector(f"{self.name}.bias", self.experts, 0.0)
+            tensors = (TensorSpec(f"{self.name}.bias", (self.experts,)),)
+            yield Parameter(f"{self.name}.bias", tensors, draw=self._draw_bias)
         if self.expert_scales:
             yield Parameter.vector(self.expert_scales, self.experts, 1.0)
+
+    def _draw_bias(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        return generator.standard_normal(count, np.float32) * np.float32(self.initializer_range)
 
     def buffers(self) -> Iterator[Buffer]:
         if self.balancing_bias:
