@@ -1,6 +1,6 @@
 """Each rank's real peak memory against the planner's estimate, from loading the model to the end of the last save.
 
-    python benchmarks/memory.py [--device cuda] [weights] [activations] [pipeline]
+    python benchmarks/memory.py [--device cuda] [SERIES ...]
 
 On the CPU (Linux) the measure is the high-water mark of resident memory, above that of the same process after a run
 of a tiny model. On GPUs it is the allocator's; with PLAIT_SHARE_GPU=1 one card will do.
@@ -10,6 +10,7 @@ import argparse
 import io
 import json
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -18,7 +19,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 
 from plait.cli.flags import Parser, add_flags, read_settings
 from plait.config.train import TrainConfig
@@ -40,8 +40,30 @@ class Series(NamedTuple):
     vocabulary: int
     common: str
     layouts: list[str]
+    family: str = "llama"
 
 
+def sizes_of(family: str, hidden: int) -> dict[str, Any]:
+    """What its config has besides Llama's keys."""
+    routed = {"num_experts_per_tok": 4, "moe_intermediate_size": hidden // 2}
+    return {
+        "llama": {},
+        "qwen3_moe": routed | {"num_experts": 16},
+        "deepseek_v3": routed
+        | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "num_key_value_heads": 8}
+        | {"q_lora_rank": hidden // 2, "kv_lora_rank": hidden // 4, "v_head_dim": hidden // 8}
+        | {"qk_nope_head_dim": hidden // 8, "qk_rope_head_dim": hidden // 8},
+        "gpt_oss": {"num_local_experts": 16, "num_experts_per_tok": 4, "intermediate_size": hidden},
+        "gemma4_text": {"global_head_dim": hidden // 4, "sliding_window": 128, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": hidden // 8, "vocab_size_per_layer_input": 2048},
+        "qwen3_5_text": {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+        | {"linear_key_head_dim": hidden // 4, "linear_value_head_dim": hidden // 4},
+    }[family]
+
+
+_MANY_TOKENS = "--seq-len 512 --global-batch-size 16 --micro-batch-size 8"
+_WITH_EXPERTS = ["--dp 1", "--sharding 2 --ep 2", "--tp 2 --recompute", "--pp 2 --schedule zero-bubble"]
+_DENSE = ["--dp 1", "--sep 2", "--tp 2 --recompute", "--pp 2 --schedule zero-bubble"]
 SERIES = {
     # Many weights and few tokens.
     "weights": Series(
@@ -66,19 +88,30 @@ SERIES = {
         "--seq-len 256 --global-batch-size 48 --micro-batch-size 12 --pp 2",
         ["--schedule 1f1b", "--vpp 2", "--schedule zero-bubble --tp 2"],
     ),
+    # Many weights again, most of them experts'.
+    "experts": Series(
+        *(512, 8, 4096),
+        "--seq-len 8 --global-batch-size 4",
+        ["--sharding 4", "--sharding 4 --ep 2", "--sharding 4 --ep 4", "--dp 4 --ep 4"],
+        "qwen3_moe",
+    ),
+    **{it: Series(128, 8, 512, _MANY_TOKENS, _WITH_EXPERTS, it) for it in ("qwen3_moe", "deepseek_v3", "gpt_oss")},
+    **{it: Series(128, 8, 512, _MANY_TOKENS, _DENSE, it) for it in ("gemma4_text", "qwen3_5_text")},
 }
 
 
-def write_model(folder: Path, hidden: int, layers: int, vocabulary: int) -> int:
+def write_model(folder: Path, family: str, hidden: int, layers: int, vocabulary: int) -> int:
     """Returns its count of parameters."""
-    config = {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": vocabulary}
-    config |= {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
-    specs = read_architecture(config).parameter_specs()
-    tensors = {t.name: (torch.randn(t.shape) / 50).bfloat16() for spec in specs for t in spec.tensors}
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return sum(tensor.numel() for tensor in tensors.values())
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": hidden // 8, "vocab_size": vocabulary}
+    sizes |= {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **sizes | sizes_of(family, hidden))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    with redirect_stderr(io.StringIO()):
+        model.save_pretrained(folder)
+    return model.num_parameters()
 
 
 def prepare(flags: str, model: Path, output: Path) -> Job:
@@ -87,7 +120,10 @@ def prepare(flags: str, model: Path, output: Path) -> Job:
     data = output.with_suffix(".jsonl")
     words = ["--model", str(model), "--data", str(data), "--output-dir", str(output), "--max-steps", "2"]
     config = read_settings(parser.parse_args(words + flags.split()), TrainConfig)
-    data.write_text(json.dumps({"input_ids": [n % 64 for n in range(config.seq_len)]}) + "\n")
+    # Random tokens give experts about the even load that the planner assumes.
+    ids, rng = range(json.loads((model / "config.json").read_text())["vocab_size"]), random.Random(0)
+    rows = ({"input_ids": rng.choices(ids, k=config.seq_len)} for _ in range(config.global_batch_size))
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     output.mkdir()
     with redirect_stderr(io.StringIO()):
         return preflight(config, None, lambda _: None)
@@ -116,8 +152,8 @@ def measure(name: str, device: str, widen: int, scratch: Path) -> list[float]:
     """Prints a line for each layout. Returns the worst rank's relative error in each."""
     series, errors = SERIES[name], []
     model, tiny = scratch / name, scratch / f"tiny-{name}"
-    parameters = write_model(model, series.hidden * widen, series.layers, series.vocabulary * widen)
-    write_model(tiny, 32, series.layers, 64)
+    parameters = write_model(model, series.family, series.hidden * widen, series.layers, series.vocabulary * widen)
+    write_model(tiny, series.family, 32, series.layers, 64)
     architecture = read_architecture(json.loads((model / "config.json").read_text()))
     print(f"\n{name}: {parameters / 1e6:.1f}M parameters, {series.common}. MiB on the fullest rank; error on the worst")
     print(f"{'layout':34}{'measured':>9}{'estimate':>9}{'error':>7}{'buffers':>9}{'above':>7}{'bytes/parameter':>17}")
