@@ -11,6 +11,9 @@ from plait.layout.specs import ParameterSpec, TensorSpec
 def make_plan(
     layout, *, hidden=24, heads=9, kv_heads=3, vocab=101, layers=8, tied=True, frozen=False, bucket=1024, experts=0
 ):
+    """With `frozen` some matrices are frozen; if it is "replicas", so are experts and what several ranks hold."""
+    all_frozen = frozen == "replicas"
+
     def windows(total, unit=1):
         return tuple((part.start * unit, part.stop * unit) for part in split(total, layout.tp))
 
@@ -24,21 +27,24 @@ def make_plan(
             "down": (TensorSpec(f"{prefix}.down", (hidden, 7), 1, windows(7)),),
             "bias": (TensorSpec(f"{prefix}.bias", (hidden,)),),
         }
-        return [ParameterSpec(f"{n}.{name}", it, (chunk,), layer=n, experts=count) for name, it in stacks.items()]
+        return [
+            ParameterSpec(f"{n}.{name}", it, (chunk,), all_frozen and name != "bias", n, count)
+            for name, it in stacks.items()
+        ]
 
     group, last = heads // kv_heads, layout.chunks - 1
     kv_windows = tuple((start // group * 4, ((stop - 1) // group + 1) * 4) for start, stop in windows(heads))
     embedding = TensorSpec("embed", (vocab, hidden), 0, windows(vocab))
-    parameters = [ParameterSpec("embed", (embedding,), (0, last) if tied else (0,))]
+    parameters = [ParameterSpec("embed", (embedding,), (0, last) if tied else (0,), all_frozen)]
     for chunk, numbers in enumerate(split(layers, layout.chunks)):
         for n in numbers:
             q = TensorSpec(f"{n}.q", (heads * 4, hidden), 0, windows(heads, 4))
             k, v = (TensorSpec(f"{n}.{kind}", (kv_heads * 4, hidden), 0, kv_windows) for kind in "kv")
             out = TensorSpec(f"{n}.out", (hidden, heads * 4), 1, windows(heads, 4))
             parameters += [
-                whole(f"{n}.norm", (hidden,), chunk, layer=n),
-                ParameterSpec(f"{n}.qkv", (q, k, v), (chunk,), layer=n),
-                ParameterSpec(f"{n}.out", (out,), (chunk,), frozen=frozen and n % 2 == 0, layer=n),
+                whole(f"{n}.norm", (hidden,), chunk, layer=n, frozen=all_frozen and n % 2 == 1),
+                ParameterSpec(f"{n}.qkv", (q, k, v), (chunk,), all_frozen, layer=n),
+                ParameterSpec(f"{n}.out", (out,), (chunk,), frozen=bool(frozen) and n % 2 == 0, layer=n),
             ]
             if experts and n != 1:  # Layers differ in how many they have, and one has none.
                 parameters += expert_parameters(n, chunk, experts + n % 2)

@@ -25,7 +25,7 @@ def plans(draw):
         vocab=draw(st.integers(1, 120)),
         layers=draw(st.integers(1, 6)),
         tied=draw(st.booleans()),
-        frozen=draw(st.booleans()),
+        frozen=draw(st.sampled_from([False, True, "replicas"])),
         bucket=draw(st.sampled_from([1, 700, 5000, 1 << 20])),
         experts=draw(st.sampled_from([0, 2, 5])),
     )

@@ -65,7 +65,9 @@ class LayoutSettings(Settings):
     dp: PositiveInt | None = None
     """Data-parallel replicas, which divide the batch."""
     sharding: PositiveInt | None = None
-    """Ranks that divide the batch and the optimizer state (ZeRO-1). With no degree given, all GPUs do."""
+    """Ranks that divide the batch and the optimizer state. With no degree given, all GPUs do."""
+    sharding_stage: int | None = Field(None, ge=1, le=3)
+    """The ZeRO stage: 1 shards the optimizer state (default), 2 the gradients too, and 3 the weights too."""
     pp: PositiveInt | None = None
     """Pipeline stages, which divide the layers."""
     tp: PositiveInt | None = None

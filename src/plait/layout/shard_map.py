@@ -1,11 +1,12 @@
 """One rank's shard map: what lies where in its three flat buffers.
 
-The parameter and gradient buffers share their offsets, called *flat* here. Each bucket of them is cut evenly over the
-ranks that shard it (sep x sharding, or fewer for experts), and a rank's shards lie back to back in each row of its
-state buffer (ZeRO stage 1).
+A rank's parameters, laid end to end, have offsets that are called *flat* here. Each bucket of them is cut evenly over
+the ranks that shard it (sep x sharding, or fewer for experts), and a rank's shards lie back to back in each row of its
+state buffer. At ZeRO stage 1 the parameter and gradient buffers have the flat offsets. From stage 2 on the gradient
+buffer is like a row of the state. At stage 3 the parameter buffer has only the shards of the frozen weights.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -125,6 +126,28 @@ class Bucket(NamedTuple):
     group: ReduceGroup
 
 
+class Unit(NamedTuple):
+    """Whole layers, in as few buckets as hold them. Stages 2 and 3 keep a few units at full size at any time."""
+
+    flat: range
+    buckets: tuple[Bucket, ...]
+    chunk: int
+    group: ReduceGroup
+    frozen: bool
+
+
+def reused_buffer_sizes(units: Iterable[Unit]) -> dict[tuple[ReduceGroup, bool], int]:
+    """By group, and by whether frozen: the largest unit. A layer may use one unit of each such kind at a time."""
+    return {(unit.group, unit.frozen): len(unit.flat) for unit in sorted(units, key=lambda unit: len(unit.flat))}
+
+
+class Shard(NamedTuple):
+    """A rank's part of a bucket."""
+
+    flat: range
+    state: range  # In a row of the state; or if it is frozen, among the frozen shards laid back to back.
+
+
 class ParamRange(NamedTuple):
     """A range of one parameter whose optimizer state this rank keeps: where it lies in both kinds of buffer."""
 
@@ -137,8 +160,10 @@ class ParamRange(NamedTuple):
 class ShardMap:
     rank: int
     placements: tuple[Placement, ...]
-    buckets: tuple[Bucket, ...]  # In the order of the forward pass.
-    parameter_size: int  # Frozen parameters lie last, past the end of the gradient buffer.
+    buckets: tuple[Bucket, ...]  # Of the trained parameters, in the order of the forward pass.
+    units: tuple[Unit, ...]  # In flat order, in which the frozen parameters lie last.
+    shards: dict[Bucket, Shard]  # Of the frozen units' buckets too.
+    parameter_size: int  # This and the next two are the lengths of the buffers.
     gradient_size: int
     state_size: int
     state_ranges: dict[ReduceGroup, range]
@@ -153,6 +178,7 @@ class ShardMap:
     """Likewise for frozen parameters, with offsets into the parameter buffer."""
     replicas: dict[int, tuple[ParamRange, ...]]
     """Elements that another stage or tensor-parallel rank updates too, by that rank, in an order that both agree on."""
+    frozen_replicas: dict[int, tuple[ParamRange, ...]]
 
     @property
     def owned_extents(self) -> OwnedExtents:

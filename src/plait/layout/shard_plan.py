@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
-from plait.layout.degrees import REDUCE_AXES, SHARD_AXES, Layout, overlap, shifted, split
+from plait.layout.degrees import REDUCE_AXES, Layout, overlap, shifted, split
 from plait.layout.shard_map import Extent, ParamRange, Piece, Placement, ShardMap
 from plait.layout.specs import ParameterSpec, TensorSpec, tensors_of
 from plait.layout.stage_buffer import StageBuffer, aligned
@@ -25,6 +25,7 @@ class ShardPlan:
     parameters: tuple[ParameterSpec, ...]  # In the order of the forward pass.
     layout: Layout
     bucket_size: int = DEFAULT_BUCKET_SIZE  # In elements, at most.
+    sharding_stage: int = 1  # It settles which buffers are sharded, but not who owns what.
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:
@@ -37,50 +38,55 @@ class ShardPlan:
 
     def map(self, rank: int) -> ShardMap:
         layout, buffer = self.layout, self._stage_buffer(rank)
-        frozen = split(buffer.parameter_size - buffer.gradient_size, layout.size("dp", *SHARD_AXES))
-        my_frozen = shifted(frozen[layout.index(rank, "dp", *SHARD_AXES)], buffer.gradient_size)
+        my_shard = {group: layout.index(rank, *axes) for group, (axes, _) in REDUCE_AXES.items()}
         ranges, owned_ranges = [], []
         owned: list[Extent] = []
         owned_frozen: list[Extent] = []
         for placement in buffer.placements:
-            name, group = placement.spec.name, buffer.group_of(placement.spec)
-            (shard_axes, replica_axis), of_group = REDUCE_AXES[group], buffer.state_ranges[group]
-            shard = layout.index(rank, *shard_axes)
+            name, group, frozen = placement.spec.name, buffer.group_of(placement.spec), placement.spec.frozen
+            shard, replica_axis = my_shard[group], REDUCE_AXES[group][1]
+            of_group = (buffer.frozen_ranges if frozen else buffer.state_ranges)[group]
             # The replicas keep equal state, so each owns a part of it.
             share = split(len(of_group), layout.size(replica_axis))[layout.index(rank, replica_axis)]
             my_state, is_first = shifted(share, of_group.start), self._is_first_stage(rank, placement.spec)
-            ranges += buffer.ranges(name, range(placement.flat.start, aligned(placement.flat.stop)), shard)
+            if not frozen:
+                ranges += buffer.ranges(name, range(placement.flat.start, aligned(placement.flat.stop)), shard)
             for piece in placement.pieces if is_first else ():
-                first_held = _first_held(piece)
-                if part := overlap(first_held, my_frozen):
-                    owned_frozen += piece.extents(part, part.start)
-                for kept in buffer.ranges(name, first_held, shard):
-                    if state := overlap(kept.state, my_state):
-                        flat = shifted(state, kept.flat.start - kept.state.start)
+                for kept in buffer.ranges(name, _first_held(piece), shard):
+                    state = overlap(kept.state, my_state)
+                    flat = shifted(state, kept.flat.start - kept.state.start)
+                    if state and frozen:
+                        owned_frozen += piece.extents(flat, state.start if self.sharding_stage == 3 else flat.start)
+                    elif state:
                         owned_ranges.append(ParamRange(name, flat, state))
                         owned += piece.extents(flat, state.start)
+        buckets = tuple(bucket for unit in buffer.units if not unit.frozen for bucket in unit.buckets)
+        state_size, frozen_size = (sum(map(len, it.values())) for it in (buffer.state_ranges, buffer.frozen_ranges))
         return ShardMap(
             rank=rank,
             placements=tuple(buffer.placements),
-            buckets=tuple(buffer.buckets),
-            parameter_size=buffer.parameter_size,
-            gradient_size=buffer.gradient_size,
-            state_size=sum(map(len, buffer.state_ranges.values())),
+            buckets=buckets,
+            units=tuple(buffer.units),
+            shards={bucket: buffer.shard(bucket, my_shard[bucket.group]) for bucket in buffer.buckets},
+            parameter_size=frozen_size if self.sharding_stage == 3 else buffer.parameter_size,
+            gradient_size=state_size if self.sharding_stage > 1 else sum(len(bucket.flat) for bucket in buckets),
+            state_size=state_size,
             state_ranges=buffer.state_ranges,
             param_ranges=tuple(ranges),
             owned_ranges=tuple(sorted(owned_ranges, key=lambda it: it.state.start)),
             owned=tuple(sorted(owned, key=lambda extent: extent.offset)),
-            owned_frozen=tuple(owned_frozen),
-            replicas=self._replicas(rank),
+            owned_frozen=tuple(sorted(owned_frozen, key=lambda extent: extent.offset)),
+            replicas=self._replicas(rank, frozen=False),
+            frozen_replicas=self._replicas(rank, frozen=True),
         )
 
     def _is_first_stage(self, rank: int, parameter: ParameterSpec) -> bool:
         return self.layout.index(rank, "pp") == self._stages(parameter)[0]
 
-    def _replicas(self, rank: int) -> dict[int, tuple[ParamRange, ...]]:
+    def _replicas(self, rank: int, *, frozen: bool) -> dict[int, tuple[ParamRange, ...]]:
         """Tied weights, norms under tp, and KV heads that straddle a cut: all are simply held more than once."""
         buffer, replicas = self._stage_buffer(rank), defaultdict(list)
-        for placement in buffer.placements:
+        for placement in (it for it in buffer.placements if it.spec.frozen == frozen):
             name, shard_axes = placement.spec.name, REDUCE_AXES[buffer.group_of(placement.spec)][0]
             shard = self.layout.index(rank, *shard_axes)
             for piece, holder, mine, theirs in self._held_elsewhere(rank, placement):
@@ -96,8 +102,7 @@ class ShardPlan:
 
     def _held_elsewhere(self, rank: int, placement: Placement) -> Iterator[tuple[Piece, int, range, range]]:
         """Yield a piece, another holder of it, the common part within the piece, and that part in their buffer."""
-        stages = () if placement.spec.frozen else self._stages(placement.spec)
-        places = product(stages, range(self.layout.tp))
+        places = product(self._stages(placement.spec), range(self.layout.tp))
         holders = [(self.layout.move(rank, pp=stage, tp=tp_index), tp_index) for stage, tp_index in places]
         for (number, piece), (holder, tp_index) in product(enumerate(placement.pieces), holders):
             if piece.tensor.dim != 0 or holder == rank:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from plait.layout.degrees import Layout, ReduceGroup, overlap, shifted, split
-from plait.layout.shard_map import Bucket, ParamRange, Piece, Placement
+from plait.layout.shard_map import Bucket, ParamRange, Piece, Placement, Shard, Unit
 from plait.layout.specs import ParameterSpec
 
 # Every parameter and every shard of a bucket starts on a multiple of this. Matmuls want aligned operands, and
@@ -32,7 +32,7 @@ class StageBuffer:
         ep_index: int,
     ) -> None:
         self.placements: list[Placement] = []
-        self.buckets: list[Bucket] = []
+        self.units: list[Unit] = []
         self.parameter_size = 0
         self._tp_index, self._ep, self._ep_index = tp_index, layout.ep, ep_index
         self._shards = layout.shards
@@ -40,23 +40,19 @@ class StageBuffer:
         self._uses = uses  # The chunks of this stage that use each parameter.
         held = [spec for spec in parameters if uses[spec.name]]
 
-        def section(spec: ParameterSpec) -> tuple[int, int]:
+        def section(spec: ParameterSpec) -> tuple[bool, int, int]:
             # A tied weight has buckets of its own, so that both stages cut it alike. It comes first where it is the
             # embedding and last where it is the head.
             chunk = uses[spec.name][0]
-            return chunk, 0 if len(spec.chunks) == 1 else -1 if chunk == spec.chunks[0] else 1
+            return spec.frozen, chunk, 0 if len(spec.chunks) == 1 else -1 if chunk == spec.chunks[0] else 1
 
-        trained = sorted((spec for spec in held if not spec.frozen), key=section)
-        for (chunk, _), specs in groupby(trained, section):
-            self._place_section(list(specs), chunk, bucket_size)
-        self.gradient_size = self.parameter_size
-        for spec in held:
-            if spec.frozen:
-                assert self.group_of(spec) == "data", "frozen weights are divided as if all data ranks held them"
-                self._place(spec, uses=0)
+        for (frozen, chunk, _), specs in groupby(sorted(held, key=section), section):
+            self._place_section(list(specs), chunk, frozen, bucket_size)
+        self.buckets = [bucket for unit in self.units for bucket in unit.buckets]
         self.by_name = {placement.spec.name: placement for placement in self.placements}
         self._stops = [bucket.flat.stop for bucket in self.buckets]
-        self._place_state()
+        self._states: dict[Bucket, range] = {}  # Where a rank's shard of each bucket lies in a row of its state.
+        self.state_ranges, self.frozen_ranges = self._place_shards(frozen=False), self._place_shards(frozen=True)
 
     def group_of(self, spec: ParameterSpec) -> ReduceGroup:
         return "expert" if spec.experts and self._ep > 1 else "data"
@@ -73,51 +69,60 @@ class StageBuffer:
     def ranges(self, parameter: str, flat: range, shard: int) -> Iterator[ParamRange]:
         """One shard's parts of a range."""
         for bucket in self._buckets_of(flat):
-            state = self._states[bucket]
-            start = bucket.flat.start + shard * len(state)
-            if part := overlap(flat, range(start, start + len(state))):
-                yield ParamRange(parameter, part, shifted(part, state.start - start))
+            held = self.shard(bucket, shard)
+            if part := overlap(flat, held.flat):
+                yield ParamRange(parameter, part, shifted(part, held.state.start - held.flat.start))
+
+    def shard(self, bucket: Bucket, number: int) -> Shard:
+        state = self._states[bucket]
+        return Shard(bucket.flat[number * len(state) : (number + 1) * len(state)], state)
 
     def _buckets_of(self, flat: range) -> list[Bucket]:
         return self.buckets[bisect_right(self._stops, flat.start) : bisect_left(self._stops, flat.stop) + 1]
 
-    def _place_section(self, specs: list[ParameterSpec], chunk: int, bucket_size: int) -> None:
+    def _place_section(self, specs: list[ParameterSpec], chunk: int, frozen: bool, bucket_size: int) -> None:
         """Neighbouring layers share a bucket while they fit, so that small ones do not cost a collective each.
 
         A layer that is too large for one bucket is cut into equal ones, which it has to itself.
         """
         totals = {group: sum(self._size(it) for it in specs if self.group_of(it) == group) for group in self._shards}
+        # A layer's experts come last, so that they do not divide its other parameters between two units.
+        specs = [it for _, layer in groupby(specs, lambda spec: spec.layer) for it in sorted(layer, key=self.group_of)]
         for group, of_group in groupby(specs, self.group_of):
-            start, unit = self.parameter_size, self._unit(group)
-            limit = unit * max(1, bucket_size // unit, math.ceil(totals[group] / (unit * _MAX_BUCKETS)))
+            start, step = self.parameter_size, self._multiple(group)
+            limit = step * max(1, bucket_size // step, math.ceil(totals[group] / (step * _MAX_BUCKETS)))
             for layer in (list(layer) for _, layer in groupby(of_group, lambda spec: spec.layer)):
                 if self.parameter_size - start + sum(map(self._size, layer)) > limit:
-                    start = self._close_buckets(start, chunk, group, limit)
+                    start = self._close_unit(start, chunk, group, frozen, limit)
                 for spec in layer:
-                    self._place(spec, len(self._uses[spec.name]))
-            self._close_buckets(start, chunk, group, limit)
+                    self._place(spec, 0 if frozen else len(self._uses[spec.name]))
+            self._close_unit(start, chunk, group, frozen, limit)
 
-    def _close_buckets(self, start: int, chunk: int, group: ReduceGroup, limit: int) -> int:
+    def _close_unit(self, start: int, chunk: int, group: ReduceGroup, frozen: bool, limit: int) -> int:
         """Pad what was placed since `start` so that it shards evenly, and cut it into buckets. Returns their end."""
-        unit = self._unit(group)
-        if units := math.ceil((self.parameter_size - start) / unit):
-            for part in split(units, math.ceil(units * unit / limit)):
-                self.buckets.append(Bucket(range(start + part.start * unit, start + part.stop * unit), chunk, group))
-        self.parameter_size = start + units * unit
-        return self.parameter_size
+        step = self._multiple(group)
+        steps = math.ceil((self.parameter_size - start) / step)
+        if flat := range(start, start + steps * step):
+            parts = split(steps, math.ceil(len(flat) / limit))
+            buckets = tuple(Bucket(flat[part.start * step : part.stop * step], chunk, group) for part in parts)
+            self.units.append(Unit(flat, buckets, chunk, group, frozen))
+        self.parameter_size = flat.stop
+        return flat.stop
 
-    def _place_state(self) -> None:
-        self.state_ranges: dict[ReduceGroup, range] = {}
-        self._states: dict[Bucket, range] = {}  # Where a rank's shard of each bucket lies in a row of its state.
-        size = 0
+    def _place_shards(self, *, frozen: bool) -> dict[ReduceGroup, range]:
+        """Lay a rank's shards back to back. Returns where those of each group lie."""
+        ranges, size = {}, 0
         for group, shards in self._shards.items():
             start = size
-            for bucket in (bucket for bucket in self.buckets if bucket.group == group):
+            for bucket in (
+                it for unit in self.units for it in unit.buckets if (unit.group, unit.frozen) == (group, frozen)
+            ):
                 self._states[bucket] = shifted(range(len(bucket.flat) // shards), size)
                 size = self._states[bucket].stop
-            self.state_ranges[group] = range(start, size)
+            ranges[group] = range(start, size)
+        return ranges
 
-    def _unit(self, group: ReduceGroup) -> int:
+    def _multiple(self, group: ReduceGroup) -> int:
         """A bucket's size is a multiple of this."""
         return ALIGNMENT * self._shards[group]
 

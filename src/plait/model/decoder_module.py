@@ -116,6 +116,7 @@ def uses_cuda_graphs(setup: Setup, model: Architecture, device: torch.device) ->
     gradient_bytes = 4 * sum(spec.numel for spec in model.parameter_specs())
     return (
         setup.config.cuda_graphs
+        and setup.sharding_stage == 1  # The later stages run collectives within each pass.
         and stages.suits_cuda_graphs(model, setup.layout, *setup.size, gradient_bytes)
         and all(cuda_graphs.can_capture(device, setup.dtype, part.dim) for part in model.attentions)
         # Their plain forms read each expert's rows on the host.

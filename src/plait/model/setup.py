@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel
 
 from plait.config.train import TrainConfig, default_bucket_size, default_micro_batch_size
-from plait.layout.degrees import DATA_AXES, Layout
+from plait.layout.degrees import DATA_AXES, SHARD_AXES, Layout
 from plait.model.architecture import Architecture
 from plait.model.families import build_architecture
 from plait.state.buffers import DTYPES
@@ -43,6 +43,11 @@ class Setup(BaseModel):
         """The length of a sequence, and the most of them that a micro-batch really gets."""
         share = math.ceil(self.config.global_batch_size / self.layout.size(*DATA_AXES))
         return self.config.seq_len, min(self.micro_batch_size, share)
+
+    @property
+    def sharding_stage(self) -> int:
+        """With no ranks to shard over, a later stage would only add copies."""
+        return (self.config.sharding_stage or 1) if self.layout.size(*SHARD_AXES) > 1 else 1
 
     @property
     def bucket_size(self) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from plait.device import fast_paths
 from plait.device.kernel import with_triton
@@ -41,7 +42,8 @@ class Fp8Gradients(Matmuls):
     """The two backward products in 8 bits. It remembers each weight's cast, so it must not outlive the step."""
 
     def __init__(self) -> None:
-        self._weights: dict[Tensor, Cast] = {}
+        # A cast goes when its weight does. So ZeRO stage 3, whose weights come and go, casts at each use.
+        self._weights = WeakTensorKeyDictionary()
 
     def prepare(self, gradient: Tensor) -> Cast:
         return Cast.of(gradient, WIDE)

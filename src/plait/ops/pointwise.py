@@ -93,10 +93,9 @@ class AddAndNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, update: Tensor | None, weight: Weight, eps: float, offset: float
     ) -> tuple[Tensor, Tensor]:
-        ctx.gain = weight.value.float() + offset if offset else weight.value
-        total, normed, scale = kernels.add_and_norm(x, update, ctx.gain, eps)
+        total, normed, scale = kernels.add_and_norm(x, update, _gain(weight, offset), eps)
         total = total.detach()  # With no update it may be `x` itself.
-        ctx.weight, ctx.updated = weight, update is not None
+        ctx.weight, ctx.offset, ctx.updated = weight, offset, update is not None
         ctx.save_for_backward(total, scale)
         ctx.set_materialize_grads(False)
         return total, normed
@@ -104,9 +103,14 @@ class AddAndNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, residual: Tensor | None, gradient: Tensor) -> Gradients:
         total, scale = ctx.saved_tensors
-        gradient = kernels.norm_backward(gradient, residual, total, ctx.gain, scale, ctx.weight.gradient)
+        gain = _gain(ctx.weight, ctx.offset)
+        gradient = kernels.norm_backward(gradient, residual, total, gain, scale, ctx.weight.gradient)
         ctx.weight.gradient_ready()
         return gradient, gradient if ctx.updated else None, None, None, None
+
+
+def _gain(weight: Weight, offset: float) -> Tensor:
+    return weight.value.float() + offset if offset else weight.value
 
 
 class _Glu(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """The update: global norm, clipping and AdamW, on this rank's cut of the flat buffers."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +28,7 @@ class Operands(NamedTuple):
     gradient: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
-    weight: Tensor  # The master, rounded to the run's precision.
+    weight: Tensor  # The master, rounded to the run's precision. At stage 3 it is the master itself.
     updates: Tensor  # How many it has had, this one included.
 
 
@@ -45,12 +44,11 @@ class AdamW:
         self._operands: dict[str, list[Operands]] = {name: [] for name in self.names}
         for span in buffers.map.param_ranges:
             master, exp_avg, exp_avg_sq = part(buffers.state, span.state)
-            gradient, weight = part(buffers.gradients, span.flat), part(buffers.parameters, span.flat)
+            gradient, weight = buffers.gradient_of(span), buffers.weight_of(span)
             operands = Operands(master, gradient, exp_avg, exp_avg_sq, weight, counters[span.parameter])
             self._operands[span.parameter].append(operands)
-        edges = [range(0), *(span.flat for span in buffers.map.param_ranges), range(buffers.map.gradient_size, 0)]
-        self._of_other_ranks = [buffers.gradients[a.stop : b.start] for a, b in pairwise(edges) if a.stop < b.start]
-        self._owned = [part(buffers.gradients, span.flat) for span in buffers.map.owned_ranges]
+        self._of_other_ranks = buffers.gradient_gaps()
+        self._owned = [buffers.gradient_of(span) for span in buffers.map.owned_ranges]
         if self._device.type == "cpu":
             self._owned = [run for gradient in self._owned for run in gradient.split(_LONGEST_CPU_RUN)]
 

@@ -11,7 +11,7 @@ from plait.data.batch import MicroBatch
 from plait.parallel.group import Transfer
 from plait.pipeline.schedules import Action, Op
 from plait.pipeline.stage import Stage
-from plait.state.reducer import GradientReducer
+from plait.state.reducer import ChunkPass, GradientReducer
 
 # Beyond this many, the oldest send is awaited, which frees its tensor. No schedule deadlocks if a transfer blocks.
 SENDS_IN_FLIGHT = 4
@@ -46,8 +46,13 @@ class Executor:
         # By chunk and micro-batch. Each entry is dropped after its last action, which frees its tensors.
         last_use = {action[1:]: place for place, action in enumerate(actions)}
         flights = {key: _InFlight() for key in last_use}
+        passes = {action: chunk_pass for action in actions if (chunk_pass := _as_pass(action, defer))}
+        ahead = deque(passes.values())
         with torch.set_grad_enabled(self._scale is not None), self._stage.fixed_weights():
             for place, action in enumerate(actions):
+                if action in passes:  # Before the wait for its input, which then hides the first all-gather.
+                    self._reducer.begin_pass(ahead)
+                    ahead.popleft()
                 self._do(action, flights[action[1:]], defer)
                 if last_use[action[1:]] == place:
                     del flights[action[1:]]
@@ -111,3 +116,14 @@ class Executor:
     def _await_sends(self, leave: int) -> None:
         while len(self._sends) > leave:
             self._sends.popleft()[0].wait()
+
+
+def _as_pass(action: Action, defer: bool) -> ChunkPass | None:
+    match action.op:
+        case Op.FORWARD:
+            return ChunkPass(action.chunk, "forward")
+        case Op.BACKWARD:
+            return ChunkPass(action.chunk, "input_gradient" if defer else "backward")
+        case Op.WEIGHT_GRAD:
+            return ChunkPass(action.chunk, "weight_gradient")
+    return None

@@ -149,7 +149,8 @@ def table(buffers: FlatBuffers) -> Iterator[TableEntry]:
     for placement in buffers.map.placements:
         for tensor, tp_index, flat in placement.pieces:
             shape, dtype = tensor.local_shape(tp_index), torch_name(buffers.parameters.dtype)
-            yield TableEntry(tensor.name, "parameters", shape, dtype, flat.start, flat.stop)
+            if buffers.plan.sharding_stage < 3:  # Or else no rank keeps a whole weight.
+                yield TableEntry(tensor.name, "parameters", shape, dtype, flat.start, flat.stop)
             parts = [shifted(overlap(s.flat, flat), s.state.start - s.flat.start) for s in ranges[placement.spec.name]]
             if parts := [part for part in parts if part]:  # They follow each other in the state.
                 for number, row in enumerate(STATE_ROWS):

@@ -1,8 +1,11 @@
 """A rank's three flat buffers. They are allocated once, before any weight is loaded, and never rebuilt."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
+from plait.layout.shard_map import ParamRange, Shard
 from plait.layout.shard_plan import ShardPlan
 from plait.state.ipc import allocate_shareable
 
@@ -14,7 +17,8 @@ class FlatBuffers:
     """`parameters` in the run's precision, `gradients` in fp32, and `state`: this rank's shard of each of STATE_ROWS.
 
     The trained weights are always the masters, rounded. So the state and the frozen weights are all there is to save,
-    and with `shareable` another process can map those two buffers.
+    and with `shareable` another process can map those two buffers. What the first two hold depends on the sharding
+    stage, so find this rank's shards in them with the methods below.
     """
 
     def __init__(
@@ -27,15 +31,36 @@ class FlatBuffers:
         self.gradients = torch.zeros(self.map.gradient_size, dtype=torch.float32, device=device)
         rows, size = len(STATE_ROWS), self.map.state_size
         self.state = allocate(rows * size, dtype=torch.float32, device=device).view(rows, size)
+        # What stage 3 gathers the trained weights from, rounding them on the way. It needs no rounded copy.
+        self._weight_shards = self.master
 
     @property
     def master(self) -> Tensor:
         return self.state[0]
 
+    def gradient_of(self, held: Shard | ParamRange) -> Tensor:
+        """After the reduction it holds the sum over all ranks."""
+        return part(self.gradients, held.flat if self.plan.sharding_stage == 1 else held.state)
+
+    def weight_of(self, held: Shard | ParamRange) -> Tensor:
+        """Where the update leaves trained weights for the all-gather."""
+        is_sharded = self.plan.sharding_stage == 3
+        return part(self._weight_shards, held.state) if is_sharded else part(self.parameters, held.flat)
+
+    def frozen_of(self, held: Shard | ParamRange) -> Tensor:
+        return part(self.parameters, held.state if self.plan.sharding_stage == 3 else held.flat)
+
+    def gradient_gaps(self) -> list[Tensor]:
+        """The parts of the gradient buffer that a backward pass writes and the update does not clear."""
+        if self.plan.sharding_stage > 1:
+            return []
+        edges = [range(0), *(it.flat for it in self.map.param_ranges), range(len(self.gradients), 0)]
+        return [self.gradients[a.stop : b.start] for a, b in pairwise(edges) if a.stop < b.start]
+
     def round_masters(self) -> None:
         """Set this rank's shard of the weights from its masters."""
         for it in self.map.param_ranges:
-            part(self.parameters, it.flat).copy_(part(self.master, it.state))
+            self.weight_of(it).copy_(part(self.master, it.state))
 
 
 def part(buffer: Tensor, indices: range) -> Tensor:

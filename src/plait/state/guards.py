@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from plait import compat
 from plait.errors import PlaitError
 from plait.state.reducer import GradientReducer, Weight
+from plait.state.unit_buffers import count_views
 
 # Calls that read no values. Were they to wait, a `zero_grad()` after the step would undo all overlap.
 _DESCRIBING = {
@@ -57,7 +58,7 @@ class AllGatherGuard:
         parameter.__class__ = nn.Parameter
 
     def _count_views(self) -> int:
-        return torch._C._storage_Use_Count(self._reducer.buffers.parameters.untyped_storage()._cdata)
+        return count_views(self._reducer.buffers.parameters)
 
 
 def _awaited_class(wait: Callable[[nn.Parameter], None]) -> type[nn.Parameter]:

@@ -208,7 +208,7 @@ class BoundModule:
         return [
             it.parameter
             for it in buffers.map.param_ranges
-            if not _same_bits(part(buffers.parameters, it.flat), part(buffers.master, it.state))
+            if not _same_bits(buffers.weight_of(it), part(buffers.master, it.state))
         ]
 
 

@@ -1,18 +1,30 @@
-"""The gradient reducer: reduce-scatters overlap the last backward pass, and all-gathers the next forward pass."""
+"""The gradient reducer: reduce-scatters overlap the last backward pass, and all-gathers the next forward pass.
+
+This is ZeRO stage 1. stage2.py overrides where a gradient lies and how it is reduced; stage3.py does so for weights.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from plait.errors import PlaitError
 from plait.layout.degrees import ReduceGroup
-from plait.layout.shard_map import Bucket, Placement
+from plait.layout.shard_map import Bucket, Placement, Unit
 from plait.parallel.comm_stream import CommStream, Wait
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
 from plait.state.buffers import FlatBuffers, part
+
+
+class ChunkPass(NamedTuple):
+    """One micro-batch's way through one chunk. Zero-bubble divides the backward pass into the last two kinds."""
+
+    chunk: int
+    kind: Literal["forward", "backward", "input_gradient", "weight_gradient"]
 
 
 class GradientReducer:
@@ -31,6 +43,19 @@ class GradientReducer:
         self._unstarted: dict[tuple[int, ReduceGroup], list[int]] | None = None
         self._reductions: list[Wait] = []
         self._gathers: deque[tuple[int, Wait]] = deque()
+        self._value_view = cache(lambda weight: weight.view_in(buffers.parameters))
+        self._gradient_view = cache(lambda weight: weight.view_in(buffers.gradients))
+
+    def value_of(self, weight: "Weight") -> Tensor:
+        if weight.buckets:
+            self.await_gathers(weight.buckets[-1])
+        return self._value_view(weight)
+
+    def gradient_of(self, weight: "Weight") -> Tensor:
+        return self._gradient_view(weight)
+
+    def begin_pass(self, passes: Sequence[ChunkPass]) -> None:
+        """The first of `passes` begins now, and the others will follow. Only the later stages need to know."""
 
     def expect(self, backward_passes: int) -> None:
         """Announce that so many more backward passes complete the step's gradients."""
@@ -109,31 +134,49 @@ class GradientReducer:
 
 
 class Weight:
-    """A parameter's views into the flat buffers. Reading its value waits for its all-gather."""
+    """The one gate to a parameter's value and gradient, which waits for them if it must.
+
+    From stage 2 on they lie in buffers that the next layer reuses. So keep the `Weight`, and ask it again in each pass.
+    """
 
     def __init__(self, reducer: GradientReducer, place: Placement) -> None:
-        buffers, flat = reducer.buffers, place.flat
-        self.name, self.uses, self._reducer = place.spec.name, place.uses, reducer
-        self._value = part(buffers.parameters, flat).view(place.shape)
+        shard_map, flat = reducer.buffers.map, place.flat
+        self.name, self.shape, self.layer, self.uses = place.spec.name, place.shape, place.spec.layer, place.uses
+        self.trains, self.dtype, self.device = (
+            not place.spec.frozen,
+            reducer.buffers.parameters.dtype,
+            reducer.mesh.device,
+        )
+        self._reducer, self._flat = reducer, flat
+        self.unit = shard_map.units[bisect_right(shard_map.units, flat.start, key=_stop)] if flat else None
         self.buckets = range(0)
-        if not place.spec.frozen:
-            self.gradient = part(buffers.gradients, flat).view(place.shape)
-        if flat and not place.spec.frozen:
-            first = bisect_right(buffers.map.buckets, flat.start, key=lambda bucket: bucket.flat.stop)
-            self.buckets = range(
-                first, bisect_left(buffers.map.buckets, flat.stop, key=lambda bucket: bucket.flat.start)
-            )
+        if flat and self.trains:
+            first = bisect_right(shard_map.buckets, flat.start, key=_stop)
+            self.buckets = range(first, bisect_left(shard_map.buckets, flat.stop, key=lambda it: it.flat.start))
 
     @property
     def value(self) -> Tensor:
-        if self.buckets:
-            self._reducer.await_gathers(self.buckets[-1])
-        return self._value
+        return self._reducer.value_of(self)
+
+    @property
+    def gradient(self) -> Tensor:
+        """In fp32, to add to."""
+        assert self.trains, f"{self.name} is frozen"
+        return self._reducer.gradient_of(self)
 
     def add_gradient(self, gradient: Tensor) -> None:
-        self.gradient.add_(gradient)
-        self.gradient_ready()
+        if self.trains:
+            self.gradient.add_(gradient)
+            self.gradient_ready()
 
     def gradient_ready(self) -> None:
         """Report that one backward pass has added one use's gradient."""
         self._reducer.gradient_ready(self)
+
+    def view_in(self, buffer: Tensor, start: int = 0) -> Tensor:
+        """Its elements in a buffer that begins at the flat offset `start`."""
+        return buffer[self._flat.start - start : self._flat.stop - start].view(self.shape)
+
+
+def _stop(it: Bucket | Unit) -> int:
+    return it.flat.stop

@@ -13,7 +13,7 @@ _ELEMENTS_AT_ONCE = 1 << 24
 def sum_replica_gradients(buffers: FlatBuffers, mesh: Mesh) -> None:
     """Call after the reduction over the data ranks, so that the replicas end equal to the last bit."""
     replicas = buffers.map.replicas
-    _sum_replicas({peer: [part(buffers.gradients, it.flat) for it in replicas[peer]] for peer in replicas}, mesh.world)
+    _sum_replicas({peer: [buffers.gradient_of(it) for it in replicas[peer]] for peer in replicas}, mesh.world)
 
 
 def broadcast_owned(buffers: FlatBuffers, mesh: Mesh) -> None:
@@ -28,9 +28,18 @@ def broadcast_owned(buffers: FlatBuffers, mesh: Mesh) -> None:
                 for piece in part(row, state).split(_ELEMENTS_AT_ONCE):
                     dp.all_reduce(piece)
         _sum_replicas({peer: [part(row, it.state) for it in replicas[peer]] for peer in replicas}, mesh.world)
-    if buffers.plan.frozen:
-        for piece in buffers.parameters[buffers.map.gradient_size :].view(torch.int32).split(_ELEMENTS_AT_ONCE):
-            mesh.dp.all_reduce(mesh.shard.all_reduce(piece))
+    _broadcast_frozen(buffers, mesh)
+
+
+def _broadcast_frozen(buffers: FlatBuffers, mesh: Mesh) -> None:
+    buckets = [bucket for unit in buffers.map.units if unit.frozen for bucket in unit.buckets]
+    for bucket in buckets:
+        mesh.reducers[bucket.group][1].all_reduce(buffers.frozen_of(buffers.map.shards[bucket]).view(torch.int32))
+    replicas = buffers.map.frozen_replicas
+    shared = {peer: [buffers.frozen_of(it).view(torch.uint8) for it in replicas[peer]] for peer in replicas}
+    _sum_replicas(shared, mesh.world)
+    for bucket in buckets if buffers.plan.sharding_stage < 3 else ():
+        mesh.reducers[bucket.group][0].all_gather(part(buffers.parameters, bucket.flat))
 
 
 def _sum_replicas(shared: dict[int, list[Tensor]], world: Group) -> None:

@@ -54,7 +54,7 @@ def train(job_json: Any) -> None:
             logger.event("fast_paths", paths=taken, text=" ".join(path for path in taken if taken[path]))
         files = model_files(job, mesh.control, logger.notice)
         module = train_module_for(job)(job, mesh, logger.notice)
-        plan = ShardPlan(module.specs, job.layout, job.bucket_size)
+        plan = ShardPlan(module.specs, job.layout, job.bucket_size, job.sharding_stage)
         trace = partial(module.trace, job, notify=logger.notice)
         saving = Saving(config, config.output_dir, job.model.fingerprint, files, logger.saved, trace)
         state = TrainState(plan, job.dtype, mesh, saving, logger.notice, overlap=config.overlap)

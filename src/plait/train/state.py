@@ -23,6 +23,10 @@ from plait.state.buffers import FlatBuffers
 from plait.state.module import BoundModule
 from plait.state.reducer import GradientReducer
 from plait.state.replicas import broadcast_owned
+from plait.state.stage2 import Stage2Reducer
+from plait.state.stage3 import Stage3Reducer
+
+_REDUCERS = {1: GradientReducer, 2: Stage2Reducer, 3: Stage3Reducer}
 
 
 class TrainState:
@@ -45,7 +49,7 @@ class TrainState:
             # After the manager has forked its saver, so that the fork shares none of this memory.
             self.buffers = FlatBuffers(plan, mesh.rank, dtype, mesh.device, shareable=saving is not None)
             self.timeline = Timeline(mesh.device)
-            self.reducer = GradientReducer(self.buffers, mesh, self.timeline, enabled=overlap)
+            self.reducer = _REDUCERS[plan.sharding_stage](self.buffers, mesh, self.timeline, enabled=overlap)
             self.adamw = AdamW(self.buffers)
         except BaseException:
             self.abandon()

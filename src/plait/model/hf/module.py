@@ -53,6 +53,8 @@ class HfModule:
                 f"--{axis} is for the {', '.join(FAMILIES)} families; "
                 f"a {read_config(folder)['model_type']} model trains with --dp and --sharding"
             )
+        if setup.sharding_stage > 1:
+            raise PlaitError(f"--sharding-stage 2 and 3 are for the {', '.join(FAMILIES)} families")
         if config.precision == "fp8":
             raise PlaitError(f"--precision fp8 is for the {', '.join(FAMILIES)} families; use bf16")
         if flag := next((name for name in _BALANCING if getattr(config, name)), None):
