@@ -18,6 +18,7 @@ MULTIPLIERS = {
 
 CASES = [
     Case("gemma2", CAPS | {"sliding_window": 5, "query_pre_attn_scalar": 11, "attention_bias": True}, covering=True),
+    Case("gemma3_text", {"final_logit_softcapping": 1.5}, "capped"),
     Case("phi3", LONGROPE | {"sliding_window": 14}, covering=True),
     Case("olmo3", {"sliding_window": 5, "attention_bias": True, "rope_scaling": YARN}),
     Case("granite", MULTIPLIERS | {"attention_bias": True, "mlp_bias": True}),

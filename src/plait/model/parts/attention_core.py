@@ -125,7 +125,7 @@ class AttentionCore(Part):
         return Cost(
             saved=self._saved_by_kernel(sizes, heads, borrows=not kv_copies) - shared,
             saved_less_in_fp8=-shared,
-            temporary=temporary_bytes(self._shape(sizes), self._reach(sizes.seq_len), sizes.device) * blockwise,
+            temporary=temporary_bytes(self._shape(sizes), self._reach(sizes.seq_len), sizes.device) if blockwise else 0,
             attention_flops=4 * (self._seen(sizes.seq_len) - self._seen(1)) * queries * self.dim * sizes.tokens,
             heads=heads.fused,
             sep_calls=2,

@@ -7,6 +7,7 @@ own tokens, and the ranks gather the latents, which are much narrower than the r
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,20 @@ from plait.parallel.ulysses import HeadExchange
 
 _EPS = 1e-6  # Of the latents' norms, whatever the config's rms_norm_eps.
 _SHRUNK = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+
+
+class _Up(NamedTuple):
+    """A linear that makes heads of size `dim`, and the norm of the latent that it reads."""
+
+    name: str
+    inputs: int
+    dim: int
+    norm: Norm | None
+
+    def build(self, scope: Scope) -> Forward:
+        """From this rank's tokens to [all tp ranks' tokens, this rank's heads, dim]."""
+        norm, up = self.norm and self.norm.build_with_add(scope), linear.column_linear(scope, self.name, bias=False)
+        return lambda x, run: up(norm(x.contiguous(), None)[1] if norm else x, run).unflatten(1, (-1, self.dim))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +86,7 @@ class LatentAttention(AttentionCore):
         )
         if self.bias:
             yield Parameter("latents.bias", tuple(TensorSpec(f"{it}.bias", (n,)) for it, n in downs.items()), 0.0)
-        for norm, name, inputs, dim in self._ups():
+        for name, inputs, dim, norm in self._ups():
             yield from norm.parameters(tp) if norm else ()
             yield from linear.column_parameters(name, inputs, {name: cuts(dim)}, bias=False)
         yield from linear.row_parameters("self_attn.o_proj", cuts(self.value_dim), self.hidden, self.bias)
@@ -81,7 +96,7 @@ class LatentAttention(AttentionCore):
         projected, shares = self._heads(tp.size, sep.size, tp.index)
         exchange, heads = HeadExchange(sep, projected, shares, scope.mesh.device), len(shares[sep.index].query)
         to_latents, alone = linear.column_linear(scope, "latents", self.bias), Group()
-        to_query, to_kv = (_build_up(scope, norm, name, dim) for norm, name, _, dim in self._ups())
+        to_query, to_kv = (up.build(scope) for up in self._ups())
         rotate, attend = self._build_rotation(scope, heads, heads), self._build_attention(scope)
         output = linear.row_linear(scope, "self_attn.o_proj", self.bias)
 
@@ -103,7 +118,7 @@ class LatentAttention(AttentionCore):
         return torch.cat([F.pad(x, (0, self.dim - x.shape[2])) if x.shape[2] < self.dim else x for x in heads], 1)
 
     def flops(self, seq_len: int) -> float:
-        ups = sum(inputs * dim for _, _, inputs, dim in self._ups())
+        ups = sum(up.inputs * up.dim for up in self._ups())
         attention = self._seen(seq_len) * (self.plain_dim + self.rotary_dim + self.value_dim)
         return 2 * (self.hidden * self._latents + self.query_heads * (ups + attention + self.value_dim * self.hidden))
 
@@ -111,7 +126,7 @@ class LatentAttention(AttentionCore):
         heads = len(self._divided(sizes.tp)[sizes.tp_index].query)
         own, whole = sizes.segment // sizes.tp * sizes.itemsize, sizes.segment * sizes.itemsize  # Of one feature.
         normed = (self.query_rank or 0) + self.kv_rank
-        inputs, outputs = (sum(up[n] for up in self._ups()) for n in (2, 3))
+        inputs, outputs = sum(up.inputs for up in self._ups()), sum(up.dim for up in self._ups())
         attended = whole * heads * self.value_dim
         # fp8 saves each linear's input in 8 bits, but not one that tp has to gather again.
         halved = (own * self.hidden + attended + (own * inputs if sizes.tp == 1 else 0)) // 2
@@ -129,11 +144,11 @@ class LatentAttention(AttentionCore):
 
     def widths(self, sizes: Sizes) -> Widths:
         heads, own = len(self._divided(sizes.tp)[sizes.tp_index].query), sizes.segment // sizes.tp
-        ups = (LinearShape(sizes.segment, heads * dim, inputs) for _, _, inputs, dim in self._ups())
+        ups = (LinearShape(sizes.segment, heads * up.dim, up.inputs) for up in self._ups())
         output = LinearShape(sizes.segment, self.hidden, heads * self.value_dim)
         return self._core_widths(sizes, self._shape(sizes))._replace(
             linears=(LinearShape(own, self._latents, self.hidden), *ups, output),
-            norms=tuple(NormShape(own, norm.width, norm.eps) for norm, *_ in self._ups() if norm),
+            norms=tuple(NormShape(own, up.inputs, _EPS) for up in self._ups() if up.norm),
         )
 
     def shrunk(self, tp: int) -> dict[str, int]:
@@ -148,18 +163,10 @@ class LatentAttention(AttentionCore):
     def _latents(self) -> int:
         return (self.query_rank or 0) + self.kv_rank + self.rotary_dim
 
-    def _ups(self) -> Iterator[tuple[Norm | None, str, int, int]]:
-        """For the queries, then the keys and values: the latent's norm, and a linear with its inputs and head size."""
-        key_dim = self.plain_dim + self.rotary_dim
-        if self.query_rank:
-            yield Norm("self_attn.q_a_layernorm", self.query_rank, _EPS), "self_attn.q_b_proj", self.query_rank, key_dim
-        else:
-            yield None, "self_attn.q_proj", self.hidden, key_dim
-        kv_dim = self.plain_dim + self.value_dim
-        yield Norm("self_attn.kv_a_layernorm", self.kv_rank, _EPS), "self_attn.kv_b_proj", self.kv_rank, kv_dim
-
-
-def _build_up(scope: Scope, norm: Norm | None, name: str, dim: int) -> Forward:
-    """From a latent of this rank's tokens to [all tp ranks' tokens, this rank's heads, dim]."""
-    normalise, up = norm and norm.build_with_add(scope), linear.column_linear(scope, name, bias=False)
-    return lambda x, run: up(normalise(x.contiguous(), None)[1] if normalise else x, run).unflatten(1, (-1, dim))
+    def _ups(self) -> tuple[_Up, _Up]:
+        """That of the queries, and that of the keys and values."""
+        query = _Up("self_attn.q_proj", self.hidden, self.plain_dim + self.rotary_dim, None)
+        if rank := self.query_rank:
+            query = _Up("self_attn.q_b_proj", rank, query.dim, Norm("self_attn.q_a_layernorm", rank, _EPS))
+        norm = Norm("self_attn.kv_a_layernorm", self.kv_rank, _EPS)
+        return query, _Up("self_attn.kv_b_proj", self.kv_rank, self.plain_dim + self.value_dim, norm)
