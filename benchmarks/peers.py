@@ -25,17 +25,21 @@ def next_token_loss(logits: Tensor, ids: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), F.pad(ids[:, 1:], (0, 1), value=-100).flatten())
 
 
-def hugging_face_model(work: Work, device: torch.device) -> Any:
+def hugging_face_model(work: Work, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     options = {"experts_implementation": "grouped_mm"} if "num_experts" in work.config else {}
+    config = AutoConfig.for_model(**work.config, use_cache=False)
     with device:
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**work.config, use_cache=False), **options)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
 
 
 def compiled_transformers(work: Work, device: torch.device) -> Step:
+    return compiled_blocks(hugging_face_model(work, device), work)
+
+
+def compiled_blocks(model: Any, work: Work) -> Step:
     """Each block, and the head with its loss, under torch.compile."""
-    model = hugging_face_model(work, device)
     for block in model.model.layers:
         block.compile()
     head_loss = torch.compile(lambda hidden, ids: next_token_loss(model.lm_head(hidden), ids))
@@ -49,6 +53,21 @@ def compiled_transformers_with_experts(work: Work, device: torch.device) -> Step
     grouped_mm = moe._grouped_mm
     moe._grouped_mm = lambda rows, weight, offs: grouped_mm(rows.bfloat16(), weight.bfloat16(), offs)
     return compiled_transformers(work, device)
+
+
+def with_peft(work: Work, device: torch.device, compiled: bool = False) -> Step:
+    """As peft has it by default: fp32 adapters, on a GPU beside bf16 weights and under autocast."""
+    from peft import LoraConfig, get_peft_model
+
+    model = hugging_face_model(work, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    if work.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    get_peft_model(model, LoraConfig(r=work.lora_r, lora_alpha=2 * work.lora_r, target_modules="all-linear"))
+    if device.type == "cpu":
+        return under_ddp(model, torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], **ADAMW), work)
+    if compiled:
+        return compiled_blocks(model, work)
+    return under_autocast(model, lambda ids: next_token_loss(model(ids).logits, ids), work)
 
 
 def torchtitan(work: Work, device: torch.device, in_a_graph: bool = False) -> Step:
@@ -136,9 +155,12 @@ def ddp(work: Work, device: torch.device, with_zero: bool = False) -> Step:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     model = hugging_face_model(work, device)
-    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     sharded = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, parameters_as_bucket_view=True)
-    optimizer = (sharded if with_zero else torch.optim.AdamW)(model.parameters(), **ADAMW)
+    return under_ddp(model, (sharded if with_zero else torch.optim.AdamW)(model.parameters(), **ADAMW), work)
+
+
+def under_ddp(model: nn.Module, optimizer: torch.optim.Optimizer, work: Work) -> Step:
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def step(batch: Tensor) -> None:
         *early, last = parts = batch.chunk(dist.get_world_size())[dist.get_rank()].split(work.micro_batch)
@@ -232,6 +254,8 @@ PEERS: dict[str, Callable[[Work, torch.device], Step]] = {
     "torch pipelining, 1F1B": partial(torch_pipelining, chunks_per_rank=1),
     "torch pipelining, interleaved": partial(torch_pipelining, chunks_per_rank=2),
     "DTensor": dtensor,
+    "peft": with_peft,
+    "peft, compiled": partial(with_peft, compiled=True),
 }
 
 

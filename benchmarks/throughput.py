@@ -2,6 +2,7 @@
 
 python benchmarks/throughput.py cpu-25m    # two CPU ranks
 python benchmarks/throughput.py 1b         # one GPU; also 8b-layers and smollm2
+python benchmarks/throughput.py 1b-lora    # against peft; also cpu-25m-lora and 8b-lora
 """
 
 import argparse
@@ -29,7 +30,10 @@ WORKS = {
     "1b": Work(llama(2048, 16, 32, 8, 8192, 128256, tied=True), seq_len=4096, batch=16, micro_batch=2),
     "8b-layers": Work(llama(4096, 8, 32, 8, 14336, 128256, tied=False), seq_len=8192, batch=8, micro_batch=1),
     "smollm2": Work(llama(576, 30, 9, 3, 1536, 49152, tied=True), seq_len=2048, batch=32, micro_batch=4),
+    # Llama 3.1 8B, at the batch of torchtune's published figures.
+    "8b-lora": Work(llama(4096, 32, 32, 8, 14336, 128256, tied=False), 2048, 2, 2, lora_r=8, recompute=True),
 }
+WORKS |= {f"{name}-lora": dataclasses.replace(WORKS[name], lora_r=16) for name in ("cpu-25m", "1b")}
 CPU_RIVALS = {
     "DDP + ZeroRedundancyOptimizer": "--sharding 2",
     "torch pipelining, 1F1B": "--pp 2",
@@ -42,6 +46,8 @@ GPU_RIVALS = [
     *("transformers, compiled", "torchtitan, compiled", "torchtitan, in a CUDA graph"),
     *(PACKED, "--precision fp8", "--deterministic", "--no-cuda-graphs"),
 ]
+LORA_CPU_RIVALS = {"peft": "--sharding 2"}
+LORA_GPU_RIVALS = ["peft", "peft, compiled", "--lora-dropout 0.05"]
 WARM_UP_STEPS = 2
 KINDS = {
     "attention": ("attention", "flash", "sdpa", "fmha", "cudnn"),
@@ -143,14 +149,15 @@ def main() -> None:
     PRELOADED.extend(["transformers.models.llama.modeling_llama", "torch._inductor.compile_fx"])
     work, steps, on_cpu = WORKS[args.work], WARM_UP_STEPS + args.steps, args.work.startswith("cpu")
     flags = "--sharding 2 --device cpu" if on_cpu else "--sharding 1 --device cuda"
-    rivals = [name for name in (CPU_RIVALS if on_cpu else GPU_RIVALS) if any(word in name for word in args.against)]
+    of_cpus, of_gpu = (LORA_CPU_RIVALS, LORA_GPU_RIVALS) if work.lora_r else (CPU_RIVALS, GPU_RIVALS)
+    rivals = [name for name in (of_cpus if on_cpu else of_gpu) if any(word in name for word in args.against)]
     if args.profile is not None:
         work.train(WARM_UP_STEPS + 2, f"{flags} {args.profile}", [save_nothing, partial(profile, WARM_UP_STEPS + 1)])
     elif args.start:
         cold, *warm = work.seconds_to_first_step(flags, 1 + args.rounds)
         print(f"{cold:.1f} s at first, and {spread(warm, '.1f')} with warm caches")
     elif on_cpu:
-        contest_on_cpus(work, [(peer, CPU_RIVALS[peer]) for peer in rivals], steps)
+        contest_on_cpus(work, [(peer, of_cpus[peer]) for peer in rivals], steps)
     else:
         contest_on_a_gpu(work, rivals, steps, args.rounds)
 

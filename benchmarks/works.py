@@ -18,8 +18,12 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
+from safetensors.torch import save_file
 
 from plait.cli.main import main
+from plait.layout.specs import tensors_of
+from plait.model.families import read_architecture
 from plait.monitor.metrics import Record, read_events, read_metrics
 from plait.train import loop
 
@@ -45,6 +49,8 @@ class Work:
     batch: int
     micro_batch: int
     mixed_lengths: bool = False
+    lora_r: int = 0  # With a rank, an adapter on every linear layer trains, with twice that for alpha.
+    recompute: bool = False
 
     def rows(self, steps: int) -> Iterator[list[int]]:
         """Documents that climb through the vocabulary by small random strides, so that there is something to learn."""
@@ -55,7 +61,7 @@ class Work:
             yield from (document.tolist() for document in np.split(ids, cuts))
 
     def train(self, steps: int, flags: str, hooks: Sequence[Callable[[], None]] = ()) -> list[Record]:
-        """Train from scratch and return the metrics. Each of `hooks` is first called in every rank."""
+        """Train from random weights, and return the metrics. Each of `hooks` is first called in every rank."""
         with self._command(steps, flags) as (words, run), _silenced():
             with mock.patch.object(loop, "train", partial(_train_after, hooks)):
                 if main(words):
@@ -81,11 +87,25 @@ class Work:
             (folder / "config.json").write_text(json.dumps(self.config))
             (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": r}) + "\n" for r in self.rows(steps)))
             command = (
-                f"train --model {folder} --from-scratch --data {folder}/rows.jsonl --output-dir {folder}/run "
+                f"train --model {folder} --data {folder}/rows.jsonl --output-dir {folder}/run "
                 f"--max-steps {steps} --seq-len {self.seq_len} --global-batch-size {self.batch} --weight-decay 0.1 "
-                f"--micro-batch-size {self.micro_batch} --learning-rate 1e-3 --save-only-model {flags}"
+                f"--micro-batch-size {self.micro_batch} --learning-rate 1e-3 --save-only-model "
+                f"{self._start_from(folder)} {'--recompute' * self.recompute} {flags}"
             )
             yield shlex.split(command), folder / "run"
+
+    def _start_from(self, folder: Path) -> str:
+        """An adapter needs a model in files. One block of random values serves for every matrix."""
+        if not self.lora_r:
+            return "--from-scratch"
+        specs = tensors_of(read_architecture(self.config).parameter_specs())
+        values = (torch.randn(1 << 20) / 50).bfloat16()
+        tensors = {
+            name: values.repeat(it.numel // len(values) + 1)[: it.numel].view(it.shape).add_(len(it.shape) == 1)
+            for name, it in specs.items()
+        }
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return f"--lora-r {self.lora_r} --lora-alpha {2 * self.lora_r} --lora-target-modules all-linear"
 
 
 def train_on_real_text(folder: Path, name: str, flags: str) -> Path:

@@ -10,7 +10,7 @@ from plait.device.comparison import Comparison
 from plait.device.self_check import judge
 from plait.ops import fp8, kernels
 from plait.ops.kernel_calls import copy_of, kernel_calls
-from plait.ops.widths import HeadShape, LinearShape, LogitShape, NormShape, RotaryShape, Widths
+from plait.ops.widths import DropoutShape, HeadShape, LinearShape, LogitShape, NormShape, RotaryShape, Widths
 from plait.optim.adamw import Hyperparameters, Operands, fused_adamw
 from plait.optim.checks import adamw_check
 from plait.triton_kernels import norm
@@ -29,6 +29,7 @@ def widths(hidden, heads, head_dim, inner, vocabulary, qk_norm=False, offset=0, 
         norms=(NormShape(63, hidden, 1e-5, offset),),
         head_norms=((shape, 1e-5, offset),) * qk_norm,
         glus=((kernels.swiglu, 5, inner), (kernels.geglu, 5, inner)),
+        dropouts=(DropoutShape(37, hidden, 0.05),),
         rotations=(RotaryShape(shape, *rotary or (head_dim,)),),
     )
 

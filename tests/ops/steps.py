@@ -49,7 +49,8 @@ class SmallDecoder:
 def _weight(shape, dtype):
     gradient = torch.zeros(shape)
     value = (torch.randn(shape) / 10).to(dtype)
-    return SimpleNamespace(value=value, gradient=gradient, add_gradient=gradient.add_, gradient_ready=lambda: None)
+    described = {"shape": shape, "device": CPU, "trains": True, "value": value, "gradient": gradient}
+    return SimpleNamespace(**described, add_gradient=gradient.add_, gradient_ready=lambda: None)
 
 
 def logits_with_minus_infinity(vocabulary, dtype):

@@ -61,7 +61,7 @@ def test_softcaps_and_sinks_have_the_gradients_of_their_formulas(device, dtype, 
     narrow, wide = [x.clone().requires_grad_() for x in qkv], [x.double().requires_grad_() for x in qkv]
     value, ready = torch.randn(9, device=device).to(dtype), []
     weight = SimpleNamespace(
-        value=value, gradient=torch.zeros(9, device=device), gradient_ready=lambda: ready.append(1)
+        value=value, gradient=torch.zeros(9, device=device), trains=True, gradient_ready=lambda: ready.append(1)
     )
     exact_sinks = value.double().requires_grad_()
     got = attend_blockwise(*narrow, batch_of(lengths, device), window, softcap, Sinks(weight, 2) if has_sinks else None)

@@ -18,7 +18,7 @@ from tests.ranks import run_on_ranks
 
 def weight_of(value):
     gradient = torch.zeros(value.shape)
-    return SimpleNamespace(value=value, gradient=gradient, add_gradient=gradient.add_)
+    return SimpleNamespace(value=value, gradient=gradient, add_gradient=gradient.add_, trains=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -22,6 +22,7 @@ def test_the_head_gives_the_whole_gradient_a_slice_of_logits_at_a_time(monkeypat
     monkeypatch.setitem(vocabulary.LOGITS_AT_ONCE, "cpu", 256 * 101)
     monkeypatch.setattr(kernels, "logit_statistics", lambda *args: rows.append(len(args[0])) or statistics(*args))
     weight = SimpleNamespace(value=matrix.detach(), gradient=torch.zeros(101, 12), gradient_ready=lambda: None)
+    weight.trains, weight.device = True, matrix.device
     loss, gradient = vocabulary.HeadAndLoss(weight, Group(), 101)(hidden, batch, 0.5)
     assert max(rows) == 256
     assert loss.item() == pytest.approx(expected.item(), rel=1e-6)

@@ -17,6 +17,7 @@ from pydantic import (
 from plait.config.base import Settings
 from plait.config.data import DataSettings
 from plait.config.snapshot import FlashSettings
+from plait.config.tuning import TuningSettings
 from plait.errors import PlaitError
 from plait.layout.degrees import AXES, Layout
 
@@ -119,7 +120,9 @@ class MonitorSettings(Settings):
     """The first and last step to trace (default: the eight after the first)."""
 
 
-class TrainConfig(DataSettings, OptimizerSettings, ExpertSettings, LayoutSettings, FlashSettings, MonitorSettings):
+class TrainConfig(
+    DataSettings, OptimizerSettings, TuningSettings, ExpertSettings, LayoutSettings, FlashSettings, MonitorSettings
+):
     """The run."""
 
     model: str | None = None

@@ -7,15 +7,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from plait.checkpoint.format.regions import Form
 from plait.layout.alignment import token_multiple
 from plait.layout.degrees import Layout
-from plait.layout.specs import ParameterSpec
+from plait.layout.specs import ParameterSpec, tensors_of
 from plait.model.config import Config
 from plait.model.parts import Layer, Norm, Rotary
 from plait.model.parts.attention_core import AttentionCore
 from plait.model.parts.part import Buffer, Draw, Parameter, Part, Shapes, Sizes, full_name
+from plait.model.parts.tuning import UNTUNED, Tuning
 from plait.model.parts.vocabulary import Embedding, Head
-from plait.model.stored import Stored
+from plait.model.stored import Stored, stacked_experts
 from plait.ops.widths import Widths
 
 
@@ -28,6 +30,7 @@ class Architecture:
     max_position_embeddings: int
     initializer_range: float
     stored: tuple[Stored, ...] = ()  # Where `save_pretrained` does not store the tensors as the parts name them.
+    tuning: Tuning = UNTUNED  # Of the embedding, the final norm and the head. Each layer has its own.
 
     @classmethod
     def of(
@@ -105,6 +108,13 @@ class Architecture:
         """The most that a layer has."""
         return max(parameter.experts for part in self.parts for parameter in part.parameters(1))
 
+    @cached_property
+    def first_trained(self) -> int:
+        """The backward pass ends in this layer. The embedding counts as -1, and the final norm and the head go on."""
+        embedding, norm = (self.tuning.parameters(part.parameters(1)) for part in (self.embedding, self.final_norm))
+        in_order = enumerate([embedding, *(layer.parameters(1) for layer in self.layers), norm], -1)
+        return next((place for place, its in in_order if not all(it.frozen for it in its)), len(self.layers) + 1)
+
     def initial_buffers(self, device: torch.device) -> dict[str, Tensor]:
         return {
             name: torch.full(it.shape, it.initial, dtype=torch.float32, device=device)
@@ -117,17 +127,30 @@ class Architecture:
             name = full_name(parameter.name, layer)
             tensors = tuple(replace(tensor, name=full_name(tensor.name, layer)) for tensor in parameter.tensors)
             earlier = specs[name].chunks if name in specs else ()  # A tied weight comes twice.
-            specs[name] = ParameterSpec(name, tensors, (*earlier, chunk), layer=layer, experts=parameter.experts)
+            specs[name] = ParameterSpec(name, tensors, (*earlier, chunk), parameter.frozen, layer, parameter.experts)
         return tuple(specs.values())
 
     def _parameters(self, tp: int, chunk_layers: Sequence[range]) -> Iterator[tuple[Parameter, int | None, int]]:
         """Each with its layer and its chunk."""
-        yield from ((it, None, 0) for it in self.embedding.parameters(tp))
+        yield from ((it, None, 0) for it in self.tuning.parameters(self.embedding.parameters(tp)))
         of_kind = {kind: list(kind.parameters(tp)) for kind in self.kinds}
         for chunk, layers in enumerate(chunk_layers):
             yield from ((it, layer, chunk) for layer in layers for it in of_kind[self.layers[layer]])
-        for parameter in (*self.final_norm.parameters(tp), *self.head.parameters(tp)):
+        for parameter in self.tuning.parameters((*self.final_norm.parameters(tp), *self.head.parameters(tp))):
             yield parameter, None, len(chunk_layers) - 1
+
+    def forms(self, layer: Layer) -> list[Form]:
+        """All the forms that a layer's tensors may have. That of `save_pretrained` comes first for each."""
+        specs = (ParameterSpec(it.name, it.tensors, experts=it.experts) for it in layer.untuned_parameters(1))
+        shapes = {name: tensor.shape for name, tensor in tensors_of(specs).items()}
+        shapes |= {buffer.name: buffer.shape for part in layer.parts for buffer in part.buffers()}
+        declared = [form for rule in self.stored for form in rule.forms(shapes)]
+        experts = [name.removesuffix(".0.up_proj.weight") for name in shapes if name.endswith(".0.up_proj.weight")]
+        stacked = [form for name in experts for rule in stacked_experts(name) for form in rule.forms(shapes)]
+        # A name that the family declares means only that: gpt-oss's stacked experts are transposed.
+        keys = {form.key for form in declared}
+        others = [Form.plain(name, shape) for name, shape in shapes.items()] + stacked
+        return declared + [form for form in others if form.key not in keys]
 
     def carried(self, sizes: Sizes, layer: int) -> Shapes:
         """What was written before that layer, and is read in it or later. It travels with the residual stream."""
@@ -148,8 +171,13 @@ class Architecture:
         return sum(flops) / len(self.layers)
 
     def training_flops(self, seq_len: int) -> float:
-        """Per token. The backward pass takes twice as many as the forward pass."""
-        return 3 * (len(self.layers) * self.layer_flops(seq_len) + self.embedding.flops(seq_len) + self.head.flops())
+        """Per token. The backward pass takes twice as many as the forward pass, but half that for a frozen matrix."""
+        total = self.embedding.flops(seq_len) * (3 if self.first_trained < 0 else 1)
+        for layer, numbers in self.kinds.items():
+            forward, matmuls = (sum(part.flops(length) for part in layer.parts) for length in (seq_len, 1))
+            backward = 2 * forward - matmuls * layer.frozen_share()
+            total += sum(forward + backward * (number >= self.first_trained) for number in numbers)
+        return total + self.head.flops() * (3 - self.head.frozen)
 
     def sizes(self, layout: Layout, rank: int, size: tuple[int, int], precision: str, device: str) -> Sizes:
         """`size` is the length of a sequence, and how many make a micro-batch."""
@@ -160,4 +188,6 @@ class Architecture:
         return Sizes(*place, seq_len, tokens, self.head.hidden, itemsize, device, fp8, *experts)
 
     def widths(self, sizes: Sizes) -> Widths:
-        return Widths.union(self.head.widths(sizes), *(part.widths(sizes) for part in self.parts))
+        tuned = [self.tuning.widths(sizes, self.embedding.parameters(sizes.tp))]
+        tuned += [layer.tuning.widths(sizes, layer.untuned_parameters(sizes.tp)) for layer in self.kinds]
+        return Widths.union(self.head.widths(sizes), *(part.widths(sizes) for part in self.parts), *tuned)

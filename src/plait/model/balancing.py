@@ -8,6 +8,7 @@ from plait.errors import Notify, PlaitError
 from plait.model.architecture import Architecture
 from plait.model.parts import Experts, Router
 from plait.model.parts.part import full_name
+from plait.model.selection import freezes
 from plait.model.setup import Setup
 from plait.ops.balance import Balance
 from plait.parallel.mesh import Mesh
@@ -39,6 +40,21 @@ def check_experts(setup: Setup, model: Architecture, notify: Notify) -> None:
         notify("warning: nothing balances the experts, so a few may get most tokens; give --router-aux-loss-coef")
     if routers and setup.precision == "fp8":
         notify("the routed experts and the routers multiply in bf16, since the grouped matmul has no fp8 form")
+
+
+def check_moving_biases(setup: Setup, model: Architecture) -> None:
+    """A bias that the run moves must not be frozen, and must be among what an adapter's file holds."""
+    if not _rates(setup, routers := _routers(model))[1]:
+        return
+    is_frozen, biases = (
+        freezes(setup.config.freeze),
+        {full_name(it.balancing_bias or "", n) for n, it in routers.items()},
+    )
+    for name, placed in setup.class_view().tensors.items():
+        is_fixed = is_frozen(name) or (setup.adapter and not setup.adapter.saves(name))
+        if is_fixed and full_name(placed.form.key, placed.layer) in biases:
+            remedy = ", or add --lora-modules-to-save gate" if setup.adapter else ""
+            raise PlaitError(f"balancing would move {name}, which is frozen; give --router-bias-update-rate 0{remedy}")
 
 
 def _rates(setup: Setup, routers: Mapping[int, Router]) -> tuple[float, float]:

@@ -55,7 +55,7 @@ class Decoder:
         self._layers = {layer: model.layers[layer].build(replace(scope, layer=layer)) for layer in mine}
         self._carried_names = [(it.reads(n), list(it.writes(self._sizes))) for n, it in enumerate(model.layers)]
         if mesh.pp.index == 0:
-            self._embedding = model.embedding.build(scope)
+            self._embedding = model.embedding.build(model.tuning.bind(scope, model.embedding.parameters(mesh.tp.size)))
         if mesh.pp.index == mesh.pp.size - 1:
             self._final_norm, self._head = model.final_norm.build_with_add(scope), model.head.build(scope)
 
@@ -79,23 +79,33 @@ class Decoder:
     ) -> Tensor:
         """The first chunk takes no input. The last ends before the head, with [this rank's tokens, hidden]."""
         angles = [table[rotary.rows(batch)] for rotary, table in self._rotary_tables.items()]
-        training = torch.is_grad_enabled()
+        training, first_trained = torch.is_grad_enabled(), self._model.first_trained
+        if received is not None and self._chunk_layers[chunk].start <= first_trained:
+            received = received.detach()
         carried = {} if received is None else _unpacked(received, self._inputs(chunk, batch))
         first = Pass(batch, angles, self._tp, self._comm_stream, self._matmuls[0], deferred, training, carried=carried)
         runs = first, replace(first, matmuls=self._matmuls[1])
-        hidden = self._embedding(batch.input_ids[batch.segment], first) if received is None else carried.pop(_HIDDEN)
-        stream: Stream = hidden, None
+        with torch.set_grad_enabled(training and first_trained < 0):
+            ids = batch.input_ids[batch.segment]
+            stream: Stream = self._embedding(ids, first) if received is None else carried.pop(_HIDDEN), None
         for layer in self._chunk_layers[chunk]:
-            run = runs[layer == self._last_layer]
+            run, stream = runs[layer == self._last_layer], self._entering(layer, stream)
             stream = self._recomputed(layer, stream[0], run) if self._recompute else self._layers[layer](stream, run)
         values = _emptied(carried)
         if chunk == len(self._chunk_layers) - 1:
-            return self._final_norm(*stream)[1]
+            hidden = self._final_norm(*self._entering(self._last_layer + 1, stream))[1]
+            return self._entering(self._last_layer + 2, (hidden, None))[0]
         values[_HIDDEN] = settled(stream)
         return _packed([values[name] for name in self._inputs(chunk + 1, batch)])
 
     def loss(self, hidden: Tensor, batch: MicroBatch, scale: Scale | None) -> tuple[Tensor, Tensor | None]:
-        return self._head(hidden, batch, scale)
+        return self._head(hidden, batch, scale, trains_alone=self._model.first_trained > self._last_layer + 1)
+
+    def _entering(self, layer: int, stream: Stream) -> Stream:
+        """Weights are no leaves of autograd. So it records nothing until the stream is made one, and goes no lower."""
+        if layer != self._model.first_trained or not torch.is_grad_enabled():
+            return stream
+        return settled(stream).detach().requires_grad_(), None
 
     def _inputs(self, chunk: int, batch: MicroBatch) -> Shapes:
         """Of a chunk after the first. They travel end to end, as one tensor."""

@@ -6,17 +6,20 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from plait.checkpoint.format.regions import Form
 from plait.checkpoint.format.source_map import Shapes, Traced
 from plait.data.batch import MicroBatch, MicroBatches
 from plait.device import fast_paths
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
+from plait.layout.specs import ParameterSpec
 from plait.model import scratch, stages
 from plait.model.architecture import Architecture
-from plait.model.balancing import check_experts, make_balance
+from plait.model.balancing import check_experts, check_moving_biases, make_balance
 from plait.model.cuda_graph_checks import graph_check
 from plait.model.decoder import Decoder
 from plait.model.decoder_source import DecoderSource
+from plait.model.selection import Names
 from plait.model.setup import Setup
 from plait.ops import attention, expert_checks
 from plait.ops.attention_checks import AttentionShape, attention_checks, blockwise_checks
@@ -26,7 +29,7 @@ from plait.optim.checks import adamw_check
 from plait.parallel.mesh import Mesh
 from plait.pipeline import cuda_graphs
 from plait.pipeline.executor import Executor
-from plait.pipeline.schedules import build_schedule
+from plait.pipeline.schedules import build_schedule, stopping_at
 from plait.state.buffers import FlatBuffers
 from plait.state.reducer import GradientReducer
 
@@ -44,6 +47,7 @@ class DecoderModule:
         self.balance = make_balance(setup, model, self.buffers, mesh)
         self.flops_per_token = model.training_flops(config.seq_len)
         self._schedule = cache(partial(build_schedule, config.schedule_name, layout.pp, layout.vpp))
+        self._first_trained_chunk = stages.first_trained_chunk(model, self._chunk_layers)
 
     @staticmethod
     def check(setup: Setup, has_weights: bool, notify: Notify) -> int:
@@ -61,6 +65,21 @@ class DecoderModule:
         return model.head.vocabulary
 
     @staticmethod
+    def tuned_specs(setup: Setup) -> tuple[ParameterSpec, ...]:
+        check_moving_biases(setup, model := setup.architecture())
+        return model.parameter_specs()
+
+    @staticmethod
+    def names(setup: Setup) -> Names:
+        view = setup.class_view()
+        return Names(view.matrices(), view.tensors.keys(), view.all_names.keys())
+
+    @staticmethod
+    def adapter_forms(setup: Setup) -> dict[str, Form]:
+        assert setup.adapter is not None
+        return setup.class_view().adapter_forms(setup.adapter)
+
+    @staticmethod
     def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
         return DecoderSource(setup, stored).traced()
 
@@ -76,6 +95,7 @@ class DecoderModule:
             scratch.initialise(self._model, buffers, seed=self._setup.config.seed)
         else:
             DecoderSource.of_folder(self._setup).load(buffers, self.buffers)
+            scratch.initialise_adapter(buffers, self._setup.config.seed)
 
     def attach(self, reducer: GradientReducer, extras: Mapping[str, Tensor] | None) -> None:
         setup, config = self._setup, self._setup.config
@@ -109,11 +129,11 @@ class DecoderModule:
         if scale is not None:
             reducer.expect(len(batches))
         actions = self._schedule(len(batches), forward_only=scale is None)[mesh.pp.index]
-        return Executor(self._decoder, reducer, batches, scale).run(actions)
+        return Executor(self._decoder, reducer, batches, scale).run(stopping_at(self._first_trained_chunk, actions))
 
 
 def uses_cuda_graphs(setup: Setup, model: Architecture, device: torch.device) -> bool:
-    gradient_bytes = 4 * sum(spec.numel for spec in model.parameter_specs())
+    gradient_bytes = 4 * sum(spec.numel for spec in model.parameter_specs() if not spec.frozen)
     return (
         setup.config.cuda_graphs
         and setup.sharding_stage == 1  # The later stages run collectives within each pass.

@@ -9,11 +9,9 @@ from plait.checkpoint.format.regions import Form
 from plait.checkpoint.format.source_map import Shapes, Traced
 from plait.checkpoint.hf.pretrained import are_different, check_model, load_model, stored_tensors
 from plait.errors import PlaitError
-from plait.layout.specs import ParameterSpec, TensorSpec, tensors_of
-from plait.model.parts import Layer
+from plait.layout.specs import TensorSpec, tensors_of
 from plait.model.parts.vocabulary import EMBEDDING, HEAD
 from plait.model.setup import Setup
-from plait.model.stored import stacked_experts
 from plait.model.wrappers import PREFIXES, WRAPPERS, head_beside
 from plait.state.buffers import FlatBuffers
 
@@ -22,7 +20,8 @@ class DecoderSource:
     """For files whose tensors have the `stored` shapes. With none, for the files that `save_pretrained` would write."""
 
     def __init__(self, setup: Setup, stored: Shapes | None) -> None:
-        self._model = model = setup.architecture()
+        self._model = model = setup.untuned_architecture()
+        self._tuned = setup.architecture()
         self._folder, self._config, self._stored = setup.model_folder, setup.decoder_config or {}, stored or {}
         saved = WRAPPERS.get(self._config["source_type"], "model.")
         self._body = next((it for it in (saved, *PREFIXES) if f"{it}norm.weight" in self._stored), saved)
@@ -34,7 +33,7 @@ class DecoderSource:
             key = self._head if name == HEAD else self._body + name.removeprefix("model.")
             self._expected[key] = Form.plain(name, tensor.shape)
         for layer, numbers in model.kinds.items():
-            forms = self._forms(layer)
+            forms = model.forms(layer)
             for number in numbers:
                 self._expect(number, forms)
 
@@ -53,7 +52,11 @@ class DecoderSource:
             )
 
     def load(self, buffers: FlatBuffers, extras: Mapping[str, Tensor]) -> None:
-        load_model(self._folder, buffers, self._expected, extras)
+        forms, key = self._expected, self._body + "embed_tokens.weight"
+        if self._model.head.tied != self._tuned.head.tied:  # An adapter gives the head its own copy.
+            (region,) = forms[key].regions
+            forms = forms | {key: forms[key]._replace(regions=(region, region._replace(name=HEAD)))}
+        load_model(self._folder, buffers, forms, extras)
 
     def traced(self) -> Traced:
         """A stored tensor that contradicts the config is left out."""
@@ -64,20 +67,8 @@ class DecoderSource:
             key: forms[key].regions for key, shape in stored.items() if key in forms and forms[key].shape == shape
         }
         regions |= {key: () for key in stored if key not in forms and self._is_beside(key)}
-        return Traced(stored, regions, self._shapes, buffers=self._model.buffers.keys())
-
-    def _forms(self, layer: Layer) -> list[Form]:
-        """All the forms that a layer's tensors may have. That of `save_pretrained` comes first for each."""
-        specs = (ParameterSpec(it.name, it.tensors, experts=it.experts) for it in layer.parameters(1))
-        shapes = {name: tensor.shape for name, tensor in tensors_of(specs).items()}
-        shapes |= {buffer.name: buffer.shape for part in layer.parts for buffer in part.buffers()}
-        declared = [form for rule in self._model.stored for form in rule.forms(shapes)]
-        experts = [name.removesuffix(".0.up_proj.weight") for name in shapes if name.endswith(".0.up_proj.weight")]
-        stacked = [form for name in experts for rule in stacked_experts(name) for form in rule.forms(shapes)]
-        # A name that the family declares means only that: gpt-oss's stacked experts are transposed.
-        keys = {form.key for form in declared}
-        others = [Form.plain(name, shape) for name, shape in shapes.items()] + stacked
-        return declared + [form for form in others if form.key not in keys]
+        frozen = tensors_of(spec for spec in self._tuned.parameter_specs() if spec.frozen).keys() & self._shapes
+        return Traced(stored, regions, self._shapes, frozen, self._model.buffers.keys())
 
     def _expect(self, layer: int, forms: Iterable[Form]) -> None:
         """Give each tensor the first form that the files have. One that they lack is expected in its first form."""

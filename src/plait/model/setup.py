@@ -7,9 +7,11 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel
 
+from plait.config.adapter import Adapter
 from plait.config.train import TrainConfig, default_bucket_size, default_micro_batch_size
 from plait.layout.degrees import DATA_AXES, SHARD_AXES, Layout
 from plait.model.architecture import Architecture
+from plait.model.decoder_tuning import ClassView
 from plait.model.families import build_architecture
 from plait.state.buffers import DTYPES
 
@@ -20,8 +22,17 @@ class Setup(BaseModel):
     device: Literal["cuda", "cpu"]
     model_folder: Path
     decoder_config: dict[str, Any] | None = None  # As transformers resolved it. None if its own class trains the model.
+    adapter: Adapter | None = None
 
     def architecture(self) -> Architecture:
+        if self.adapter or self.config.freeze:
+            return self.class_view().tuned(self.adapter, self.config.freeze)
+        return self.untuned_architecture()
+
+    def class_view(self) -> ClassView:
+        return ClassView(self.untuned_architecture(), self.decoder_config or {})
+
+    def untuned_architecture(self) -> Architecture:
         assert self.decoder_config is not None
         return build_architecture(self.decoder_config)
 

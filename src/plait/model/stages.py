@@ -1,5 +1,6 @@
 """Which layouts a model fits, and which layers each chunk of a pipeline gets."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise, product
@@ -22,6 +23,7 @@ def suits_cuda_graphs(model: Architecture, layout: Layout, seq_len: int, sequenc
     return (
         layout.size("pp", "tp", "sep") * layout.ep == 1
         and all(part.suits_cuda_graphs for part in model.parts)
+        and not any(it.tuning.dropout for it in (model, *model.kinds))
         and all(suits_flash(part.dim) and not part.dropout for part in model.attentions)
         and 3 * model.layer_flops(seq_len) * seq_len * sequences < _FLOPS_THAT_HIDE_LAUNCHES
         and (layout.world_size == 1 or gradient_bytes <= _GRADIENT_BYTES_WORTH_EXPOSING)
@@ -77,6 +79,11 @@ def _even_out(counts: list[int], layer_costs: list[float], pp: int) -> list[int]
         if (best := min(choices, key=lambda it: sorted(stage_costs(it), reverse=True))) == counts:
             return counts
         counts = best
+
+
+def first_trained_chunk(model: Architecture, chunk_layers: Sequence[range]) -> int:
+    stops = [layers.stop for layers in chunk_layers[:-1]]
+    return bisect_right(stops, model.first_trained)
 
 
 def fits(model: Architecture, layout: Layout) -> bool:

@@ -6,8 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from plait.checkpoint.format.regions import Form
 from plait.checkpoint.format.source_map import Shapes, Traced
+from plait.checkpoint.hf.pretrained import stored_tensors
 from plait.checkpoint.hf.quantized import quantization
+from plait.config.train import TrainConfig
 from plait.data.batch import MicroBatches
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
@@ -15,6 +18,7 @@ from plait.hub.download import read_config
 from plait.layout.specs import ParameterSpec
 from plait.model.decoder_module import DecoderModule
 from plait.model.families import NO_FALLBACK, has_family, resolve_config
+from plait.model.selection import Names, check_adapter, check_freeze, choose_adapter, freezes, refuse_stray_flags
 from plait.model.setup import Setup
 from plait.model.wrappers import ALIASES
 from plait.parallel.mesh import Mesh
@@ -35,6 +39,18 @@ class TrainModule(Protocol):
     @staticmethod
     def check(setup: Setup, has_weights: bool, notify: Notify) -> int:
         """Refuse what cannot be trained, before any rank starts. Returns the size of the vocabulary."""
+
+    @staticmethod
+    def tuned_specs(setup: Setup) -> tuple[ParameterSpec, ...]:
+        """The whole model's `specs`, before any rank starts. It refuses what cannot be adapted or frozen so."""
+
+    @staticmethod
+    def names(setup: Setup) -> Names:
+        """What LoRA's patterns and --freeze may name."""
+
+    @staticmethod
+    def adapter_forms(setup: Setup) -> dict[str, Form]:
+        """The tensors of peft's file, but for its "base_model.model.", as regions of the model's tensors."""
 
     @staticmethod
     def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
@@ -73,8 +89,9 @@ def choose_module(setup: Setup, has_weights: bool, notify: Notify, resumed: Shap
     if has_family(stored):
         try:
             chosen = setup.model_copy(update={"decoder_config": resolve_config(stored)})
-            _check_all_are_held(chosen, resumed or {}, notify)
-            return chosen, DecoderModule.check(chosen, has_weights, notify)
+            untuned = chosen.model_copy(update={"adapter": None, "config": _without_freeze(setup.config)})
+            _check_all_are_held(untuned, resumed or {}, notify)
+            vocab_size = DecoderModule.check(untuned, has_weights, notify)
         except PlaitError as error:
             balances = setup.config.router_aux_loss_coef or setup.config.router_bias_update_rate
             if stored["model_type"] in (*NO_FALLBACK, *ALIASES) or quantization(stored) or balances:
@@ -83,12 +100,44 @@ def choose_module(setup: Setup, has_weights: bool, notify: Notify, resumed: Shap
                 remedy = "With only --dp and --sharding, and not in fp8, transformers' own class may train it"
                 raise PlaitError(f"{error}. {remedy}") from None
             refusal = error
+        else:
+            return _tuned(chosen, has_weights, notify), vocab_size
     if layout.ep > 1:
         raise PlaitError(f"--ep is for Plait's own families; a {stored['model_type']} model takes --dp and --sharding")
     vocab_size = train_module_for(setup).check(setup, has_weights, notify)
     if refusal:
         notify(f"transformers' own class trains this model, on dp and sharding alone, since {refusal}")
-    return setup, vocab_size
+    return _tuned(setup, has_weights, notify), vocab_size
+
+
+def _without_freeze(config: TrainConfig) -> TrainConfig:
+    return config.model_copy(update={"freeze": []})
+
+
+def _tuned(setup: Setup, has_weights: bool, notify: Notify) -> Setup:
+    """With the adapter that the flags describe, unless it has one already."""
+    config, adapter, module = setup.config, setup.adapter, train_module_for(setup)
+    if not (adapter or config.lora_r):
+        refuse_stray_flags(config)
+        if not config.freeze:
+            return setup
+    elif config.from_scratch:
+        raise PlaitError("an adapter needs a trained model to go with; drop --from-scratch, or the --lora flags")
+    names = module.names(setup)
+    # The files may hold a vision tower, which never trains. To name it is no mistake.
+    in_files = stored_tensors(setup.model_folder)[1] if has_weights else {}
+    check_freeze(config.freeze, dict.fromkeys([*names.freezable, *in_files]))
+    if not adapter and config.lora_r:
+        adapter = choose_adapter(config, names)
+    if adapter:
+        check_adapter(adapter, list(filter(freezes(config.freeze), names.tensors)))
+    setup = setup.model_copy(update={"adapter": adapter})
+    specs = module.tuned_specs(setup)
+    if not (trained := sum(spec.numel for spec in specs if not spec.frozen)):
+        raise PlaitError("--freeze leaves no tensor to train; name fewer")
+    adapted = f", with adapters on {len(adapter.targets)} matrices" if adapter else ""
+    notify(f"{trained:,} of {sum(spec.numel for spec in specs):,} parameters train{adapted}")
+    return setup
 
 
 def _check_all_are_held(setup: Setup, resumed: Shapes, notify: Notify) -> None:

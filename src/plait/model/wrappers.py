@@ -20,6 +20,13 @@ WRAPPERS = {name: prefix for prefix, names in _BY_PREFIX.items() for name in nam
 PREFIXES = ("model.", *_BY_PREFIX, "language_model.")  # Files may have any. The decoder's own names have the first.
 
 
+def prefix_in_class(kind: str) -> str:
+    """Of the text model's tensors in the class that opens a model of that type for text."""
+    if kind not in WRAPPERS or kind.startswith("qwen3_5"):
+        return "model."
+    return "model.text_model." if WRAPPERS[kind] == "model.text_model." else "model.language_model."
+
+
 def head_beside(prefix: str) -> str:
     """The name of the head in files that keep the rest of the text model under `prefix`."""
     return f"{'' if prefix.startswith('model.') else prefix.removesuffix('model.')}lm_head.weight"

@@ -84,7 +84,7 @@ class _Blockwise(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         *operands, log_totals, first = ctx.saved_tensors
         *gradients, along = blockwise_attention_backward(gradient, *operands, log_totals, first, ctx.reach, ctx.softcap)
-        if sinks := ctx.sinks:  # A sink is a key whose value is zero.
+        if (sinks := ctx.sinks) and sinks.weight.trains:  # A sink is a key whose value is zero.
             taken = ((ctx.scores[:, None] - log_totals).exp() * along).sum(1)
             sinks.weight.gradient.narrow(0, sinks.start, len(taken)).sub_(taken)
             sinks.weight.gradient_ready()

@@ -8,23 +8,24 @@ from torch import Tensor
 
 from plait.ops import grouped
 from plait.ops.dispatch import Sorting
-from plait.ops.linear import ColumnLinear, Gradients, Pass, RowLinear
+from plait.ops.linear import Gradients, Pass
+from plait.ops.lora import Linear
 from plait.ops.matmuls import Kept, Matmuls, add_matmul
 from plait.ops.pointwise import pointwise
 from plait.parallel.group import Group
 from plait.state.reducer import Weight
 
 
-def fp32_logits(x: Tensor, weight: Weight, run: Pass) -> Tensor:
+def fp32_logits(x: Tensor, linear: Linear, run: Pass) -> Tensor:
     """A linear layer that every tp rank holds whole. Rounding its result to 16 bits would make experts tie."""
-    return ColumnLinear.apply(x, weight, _on_this_rank(run, _WideMatmuls(x.dtype)))
+    return linear.column(x, _on_this_rank(run, _WideMatmuls(x.dtype)))
 
 
 class HeldExperts(NamedTuple):
     """Each weight has a first dimension of experts. Under tp, the result is this rank's term of a sum."""
 
-    gate_up: Weight
-    down: Weight
+    gate_up: Linear
+    down: Linear
     gate_up_bias: Weight | None
     down_bias: Weight | None
     glu: grouped.Glu
@@ -35,10 +36,10 @@ class HeldExperts(NamedTuple):
 
         The weights are applied before the last matmul, so that their gradient does not need its wide output saved.
         """
-        sorting = Sorting.of(chosen, len(self.down.value))
-        gate_up = ColumnLinear.apply(x, self.gate_up, _on_this_rank(run, _ToRows(sorting, self.gate_up_bias)))
+        sorting = Sorting.of(chosen, self.down.blocks[0].shape[0])
+        gate_up = self.gate_up.column(x, _on_this_rank(run, _ToRows(sorting, self.gate_up_bias)))
         inner = _WeightedGlu.apply(gate_up, sorting.sorted(weights), self.glu)
-        output = RowLinear.apply(inner, self.down, _on_this_rank(run, _ToTokens(sorting, skip)))
+        output = self.down.row(inner, _on_this_rank(run, _ToTokens(sorting, skip)))
         if self.down_bias:
             output = output + pointwise(self._weighted_biases, weights, chosen, self.down_bias, dtype=x.dtype)
         return output
@@ -63,8 +64,30 @@ class _WideMatmuls(Matmuls):
     def prepare(self, gradient: Tensor) -> Tensor:
         return gradient.to(self._dtype)
 
+    def for_adapters(self) -> tuple[Matmuls, Matmuls]:
+        return Matmuls(), self
 
-class _ToRows(Matmuls):
+
+class _OfRows(Matmuls):
+    """Each row is multiplied by its own expert's matrix."""
+
+    def __init__(self, sorting: Sorting) -> None:
+        self._sorting = sorting
+
+    def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Kept]:
+        return grouped.grouped_matmul(x, weight.mT, self._sorting.offsets, None), Kept(x)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        return grouped.grouped_matmul(gradient, weight, self._sorting.offsets, None)
+
+    def add_weight_gradient(self, total: Tensor, gradient: Tensor, x: Kept) -> None:
+        grouped.add_grouped_products(gradient, x.values, self._sorting.offsets, total)
+
+    def add_product(self, total: Tensor, x: Tensor, weight: Tensor) -> None:
+        total += self.forward(x, weight)[0]
+
+
+class _ToRows(_OfRows):
     """From tokens to their rows. It keeps the tokens, and copies them to the rows again for the weight's gradient."""
 
     def __init__(self, sorting: Sorting, bias: Weight | None) -> None:
@@ -74,19 +97,25 @@ class _ToRows(Matmuls):
         sorting, bias = self._sorting, self._bias.value if self._bias else None
         return grouped.grouped_matmul(sorting.spread(x), weight.mT, sorting.offsets, bias), Kept(x)
 
+    def prepare(self, gradient: Tensor) -> Tensor:
+        """The bias gets its gradient here, since it may train while the matrix does not."""
+        if (bias := self._bias) and bias.trains:  # It is the weight of an input that is always one.
+            ones = gradient.new_ones(len(gradient), 1)
+            grouped.add_grouped_products(gradient, ones, self._sorting.offsets, bias.gradient[..., None])
+            bias.gradient_ready()
+        return gradient
+
     def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
-        return self._sorting.collect(grouped.grouped_matmul(gradient, weight, self._sorting.offsets, None))
+        return self._sorting.collect(super().input_gradient(gradient, weight))
 
     def add_weight_gradient(self, total: Tensor, gradient: Tensor, x: Kept) -> None:
-        offsets = self._sorting.offsets
-        grouped.add_grouped_products(gradient, self._sorting.spread(x.values), offsets, total)
-        if bias := self._bias:  # It is the weight of an input that is always one.
-            ones = gradient.new_ones(len(gradient), 1)
-            grouped.add_grouped_products(gradient, ones, offsets, bias.gradient[..., None])
-            bias.gradient_ready()
+        super().add_weight_gradient(total, gradient, Kept(self._sorting.spread(x.values)))
+
+    def for_adapters(self) -> tuple[Matmuls, Matmuls]:
+        return _ToRows(self._sorting, None), _OfRows(self._sorting)
 
 
-class _ToTokens(Matmuls):
+class _ToTokens(_OfRows):
     """From rows to each token's sum of them."""
 
     def __init__(self, sorting: Sorting, skip: bool) -> None:
@@ -96,16 +125,17 @@ class _ToTokens(Matmuls):
         sorting = self._sorting
         if self._skip:
             return x.new_zeros(()).expand(len(sorting.places), weight.shape[1]), Kept(x)
-        return sorting.collect(grouped.grouped_matmul(x, weight.mT, sorting.offsets, None)), Kept(x)
+        return sorting.collect(super().forward(x, weight)[0]), Kept(x)
 
     def prepare(self, gradient: Tensor) -> Tensor:
         return self._sorting.spread(gradient)
 
-    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
-        return grouped.grouped_matmul(gradient, weight, self._sorting.offsets, None)
+    def for_adapters(self) -> tuple[Matmuls, Matmuls]:
+        return _OfRows(self._sorting), self
 
-    def add_weight_gradient(self, total: Tensor, gradient: Tensor, x: Kept) -> None:
-        grouped.add_grouped_products(gradient, x.values, self._sorting.offsets, total)
+    def add_product(self, total: Tensor, x: Tensor, weight: Tensor) -> None:
+        if not self._skip:
+            super().add_product(total, x, weight)
 
 
 class _WeightedGlu(torch.autograd.Function):

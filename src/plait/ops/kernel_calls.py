@@ -14,8 +14,8 @@ from torch import Tensor
 from plait.device.comparison import normal
 from plait.device.kernel import Kernel
 from plait.layout.alignment import FP8_ALIGNMENT
+from plait.ops import dropout, kernels
 from plait.ops import fp8 as casts
-from plait.ops import kernels
 from plait.ops.widths import HeadShape, Widths
 
 Calls = Iterator[tuple[Any, ...]]
@@ -32,6 +32,7 @@ def kernel_calls(widths: Widths, dtype: torch.dtype, fp8: bool, device: torch.de
         (widths.norms or widths.head_norms, (kernels.add_and_norm, kernels.norm_backward)),
         (widths.rotations, (kernels.split_and_rotate, kernels.split_and_rotate_backward)),
         (widths.logits, (kernels.logit_statistics, kernels.logits_to_gradient)),
+        (widths.dropouts, (dropout.dropout,)),
         (fp8, (casts.cast,)),
     ):
         calls |= {kernel: getattr(samples, kernel.name)() for kernel in its_kernels if shapes}
@@ -89,6 +90,12 @@ class _Samples:
             log_total = kernels.logit_statistics.plain(logits, columns, *form)[0]
             columns[::3] -= logits.shape[1]  # These targets belong to another rank.
             yield logits, log_total, columns, self._normal(1, len(logits)).float(), *form
+
+    def dropout(self) -> Calls:
+        for tokens, width, rate in self._widths.dropouts:
+            x = self._rows(0, tokens, width)
+            keys = dropout.token_keys(0, [(0, 0)], [len(x)], self._device)
+            yield x, keys, dropout.feature_keys(0, "", range(width), self._device), rate
 
     def cast(self) -> Calls:
         # A width that needs padding takes other code.

@@ -24,12 +24,13 @@ def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -
 
 @with_triton("norm")
 def norm_backward(
-    gradient: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, scale: Tensor, weight_gradient: Tensor
+    gradient: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, scale: Tensor, weight_gradient: Tensor | None
 ) -> Tensor:
     """The input's gradient, plus that which came by the `residual` path. The weight's is added to `weight_gradient`."""
     unit, wide, gain = x.float() * scale, gradient.float(), weight.float()
     product = wide * unit
-    weight_gradient.add_(product.flatten(0, -2).sum(0))
+    if weight_gradient is not None:
+        weight_gradient.add_(product.flatten(0, -2).sum(0))
     along = (product * gain).mean(-1, keepdim=True)
     through = (wide * gain).addcmul_(unit, -along).mul_(scale)
     return (through if residual is None else through.add_(residual)).to(x.dtype)

@@ -65,12 +65,15 @@ class ColumnLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Weight, run: Pass) -> Tensor:
         ctx.weight, ctx.run = weight, run
         product, kept = run.matmuls.forward(run.tp.concatenate(x), weight.value)
-        ctx.save_for_backward(*(kept if run.tp.size == 1 else Kept(x)))  # The other ranks' tokens are gathered again.
+        _keep(ctx, kept if run.tp.size == 1 else Kept(x))  # The other ranks' tokens are gathered again.
         return product
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         weight, run, tp = ctx.weight, ctx.run, ctx.run.tp
+        if not weight.trains:
+            partial = run.matmuls.input_gradient(run.matmuls.prepare(gradient), weight.value)
+            return tp.reduce_scatter(partial), None, None
         kept = _kept(ctx)
         inputs = tp.widen(kept.values)
         gathered = run.overlapped(tp.all_gather, inputs)
@@ -90,14 +93,15 @@ class RowLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Weight, run: Pass) -> Tensor:
         ctx.weight, ctx.run = weight, run
         product, kept = run.matmuls.forward(x, weight.value)
-        ctx.save_for_backward(*kept)
+        _keep(ctx, kept)
         return run.tp.reduce_scatter(product)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         weight, run = ctx.weight, ctx.run
         prepared = run.matmuls.prepare(run.tp.concatenate(gradient))
-        run.weight_gradient(weight, prepared, _kept(ctx))
+        if weight.trains:
+            run.weight_gradient(weight, prepared, _kept(ctx))
         return run.matmuls.input_gradient(prepared, weight.value), None, None
 
 
@@ -107,7 +111,7 @@ class SkippedRowLinear(RowLinear):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, run: Pass) -> Tensor:
         ctx.weight, ctx.run = weight, run
-        ctx.save_for_backward(*Kept(x))
+        _keep(ctx, Kept(x))
         return x.new_zeros(()).expand(len(x) // run.tp.size, len(weight.value))
 
 
@@ -122,6 +126,12 @@ class GatherTokens(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         return ctx.tp.reduce_scatter(gradient.clone(memory_format=torch.contiguous_format)), None
+
+
+def _keep(ctx: Any, kept: Kept) -> None:
+    """Only the weight's gradient needs the input."""
+    if ctx.weight.trains:
+        ctx.save_for_backward(*kept)
 
 
 def _kept(ctx: Any) -> Kept:
@@ -154,5 +164,6 @@ class AddBias(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        ctx.bias.add_gradient(gradient.sum(0, dtype=torch.float32))
+        if ctx.bias.trains:
+            ctx.bias.add_gradient(gradient.sum(0, dtype=torch.float32))
         return gradient, None

@@ -33,6 +33,19 @@ class Matmuls:
     def add_weight_gradient(self, total: Tensor, gradient: Any, x: Kept) -> None:
         add_matmul(total, gradient.T, x.values)
 
+    def for_adapters(self) -> tuple["Matmuls", "Matmuls"]:
+        """The products of A and of B beside a linear with these. They are never in fp8, being too narrow to gain."""
+        return Matmuls(), Matmuls()
+
+    def add_product(self, total: Tensor, x: Tensor, weight: Tensor) -> None:
+        """B's forward product, which is added to the linear's output as it is made."""
+        if total.dtype == torch.float32:
+            add_matmul(total, x, weight.T)
+        elif total.is_cuda:
+            total.addmm_(x, weight.T)
+        else:
+            total += torch.mm(x.float(), weight.T.float())
+
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda:

@@ -38,7 +38,7 @@ class _Pointwise(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         values = (weight.value if weight else x for x, weight in zip(ctx.saved_tensors, ctx.weights, strict=True))
         inputs = [x.detach() for x in _in_fp32(values)]
-        wanted = [place for place, weight in enumerate(ctx.weights) if weight or ctx.needs_input_grad[2 + place]]
+        wanted = [n for n, it in enumerate(ctx.weights) if (it.trains if it else ctx.needs_input_grad[2 + n])]
         leaves = [inputs[place].requires_grad_() for place in wanted]
         with torch.enable_grad():
             output = ctx.function(*inputs)
@@ -102,10 +102,11 @@ class AddAndNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, residual: Tensor | None, gradient: Tensor) -> Gradients:
-        total, scale = ctx.saved_tensors
-        gain = _gain(ctx.weight, ctx.offset)
-        gradient = kernels.norm_backward(gradient, residual, total, gain, scale, ctx.weight.gradient)
-        ctx.weight.gradient_ready()
+        (total, scale), weight = ctx.saved_tensors, ctx.weight
+        of_weight = weight.gradient if weight.trains else None
+        gradient = kernels.norm_backward(gradient, residual, total, _gain(weight, ctx.offset), scale, of_weight)
+        if weight.trains:
+            weight.gradient_ready()
         return gradient, gradient if ctx.updated else None, None, None, None
 
 

@@ -15,14 +15,16 @@ from plait.state.reducer import Weight
 
 # Logits held at once. Each slice of rows reads and writes the head's whole gradient, so a GPU wants them large.
 LOGITS_AT_ONCE = {"cuda": 1 << 29, "cpu": 1 << 22}
+_FROZEN_LOGITS_AT_ONCE = 1 << 27  # A frozen head has no such gradient.
 
 Scale = float | Tensor
 
 
-def logit_rows(vocab_size: int, tp: int, device: str) -> int:
+def logit_rows(vocab_size: int, tp: int, device: str, frozen: bool = False) -> int:
     """How many tokens' logits exist at once. It goes by the widest share, since all tp ranks must slice alike."""
     widest = max(map(len, aligned_split(vocab_size, tp)))
-    return max(256, LOGITS_AT_ONCE[device] // widest // 256 * 256)
+    logits = min(LOGITS_AT_ONCE[device], _FROZEN_LOGITS_AT_ONCE) if frozen else LOGITS_AT_ONCE[device]
+    return max(256, logits // widest // 256 * 256)
 
 
 class LookUp:
@@ -47,7 +49,8 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        table = ctx.table
+        if not (table := ctx.table).weight.trains:
+            return None, None, None
         gradient = table.tp.concatenate(gradient).float().masked_fill(~ctx.trained[:, None], 0)
         table.weight.gradient.index_add_(0, ctx.rows, gradient)
         table.weight.gradient_ready()
@@ -64,14 +67,16 @@ class HeadAndLoss:
         self.tp = tp
         self._form = logit_scale, softcap
         self.columns = aligned_split(vocab_size, tp.size)[tp.index]
-        self._at_once = logit_rows(vocab_size, tp.size, weight.value.device.type)
+        self._at_once = logit_rows(vocab_size, tp.size, weight.device.type, not weight.trains)
 
     @torch.no_grad()
-    def __call__(self, hidden: Tensor, batch: MicroBatch, scale: Scale | None) -> tuple[Tensor, Tensor | None]:
+    def __call__(
+        self, hidden: Tensor, batch: MicroBatch, scale: Scale | None, *, trains_alone: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
         """This rank's part of the summed loss.
 
         With a `scale`, the gradient of `scale * loss` is made at the same time: the weight's is added to its
-        buffer, and that of `hidden` is returned.
+        buffer, and that of `hidden` is returned. If the head `trains_alone`, zeros stand for that.
         """
         everything, targets = self.tp.concatenate(hidden.detach()), batch.targets[batch.segment]
         matrix, picked = self.weight.value, batch.target_rows
@@ -80,16 +85,21 @@ class HeadAndLoss:
         gradient = torch.empty_like(inputs)
         for start in range(0, len(inputs), self._at_once):
             rows = slice(start, start + self._at_once)
-            loss += self._loss_of_rows(matrix, inputs[rows], targets[rows], scale, gradient[rows])
+            loss += self._loss_of_rows(
+                matrix, inputs[rows], targets[rows], scale, None if trains_alone else gradient[rows]
+            )
         if scale is None:
             return loss, None
-        self.weight.gradient_ready()
+        if self.weight.trains:
+            self.weight.gradient_ready()
+        if trains_alone:
+            return loss, torch.zeros_like(hidden)
         if picked is not None:
             gradient = torch.zeros_like(everything).index_copy_(0, picked, gradient)
         return loss, self.tp.reduce_scatter(gradient)
 
     def _loss_of_rows(
-        self, matrix: Tensor, inputs: Tensor, targets: Tensor, scale: Scale | None, input_gradient: Tensor
+        self, matrix: Tensor, inputs: Tensor, targets: Tensor, scale: Scale | None, input_gradient: Tensor | None
     ) -> Tensor:
         logits = matmul(inputs, matrix.T)
         columns, here = _within(targets, self.columns)
@@ -99,8 +109,10 @@ class HeadAndLoss:
         if scale is not None:
             weights = (targets != IGNORED) * scale
             kernels.logits_to_gradient(logits, log_total, targets - self.columns.start, weights, *self._form)
-            input_gradient.copy_(matmul(logits, matrix))
-            add_matmul(self.weight.gradient, logits.T, inputs)
+            if input_gradient is not None:
+                input_gradient.copy_(matmul(logits, matrix))
+            if self.weight.trains:
+                add_matmul(self.weight.gradient, logits.T, inputs)
         return torch.where(here, log_total - target_logit, 0).sum(dtype=torch.float64)
 
 

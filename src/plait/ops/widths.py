@@ -80,6 +80,12 @@ class DeltaShape(NamedTuple):
         return sum(self.columns[:3])
 
 
+class DropoutShape(NamedTuple):
+    tokens: int
+    width: int
+    rate: float
+
+
 class Widths(NamedTuple):
     linears: tuple[LinearShape, ...] = ()
     logits: tuple[LogitShape, ...] = ()
@@ -91,6 +97,7 @@ class Widths(NamedTuple):
     blockwise: tuple[BlockwiseShape, ...] = ()
     experts: tuple[ExpertShape, ...] = ()
     deltas: tuple[DeltaShape, ...] = ()
+    dropouts: tuple[DropoutShape, ...] = ()
 
     @classmethod
     def union(cls, *widths: "Widths") -> "Widths":

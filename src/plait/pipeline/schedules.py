@@ -67,6 +67,12 @@ def build_schedule(
     ]
 
 
+def stopping_at(chunk: int, actions: list[Action]) -> list[Action]:
+    """For a model in which nothing trains before that chunk. Both ends of a transfer go, so no deadlock can arise."""
+    forward = Op.FORWARD, Op.SEND_ACTIVATION, Op.RECV_ACTIVATION
+    return [it for it in actions if it.op in forward or it.chunk - (it.op is Op.SEND_GRADIENT) >= chunk]
+
+
 def _rounds(pp: int, micro_batches: int) -> list[range]:
     """The groups of micro-batches that pass through a chunk together, longest first.
 

@@ -35,7 +35,7 @@ def memory(work: Workload, rank: int) -> Memory:
     shard_map, shards = work.shard_map(rank), work.layout.shards
     held, peak = Activations(work, rank).play(work.layout.index(rank, "pp"))
     if work.device == "cpu":  # A reduction receives the other ranks' cuts beside the bucket; NCCL's is in place.
-        peak += 4 * max(len(it.flat) - len(it.flat) // shards[it.group] for it in shard_map.buckets)
+        peak += 4 * max((len(it.flat) - len(it.flat) // shards[it.group] for it in shard_map.buckets), default=0)
     # After the last backward pass, ranks that hold the same weights sum their gradients: one fp32 copy out, one in.
     summing = 8 * replicated(shard_map)
     saving = min(_STREAMING, 16 * shard_map.parameter_size) if work.device == "cpu" else 0

@@ -54,6 +54,7 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     resumed = irreplaceable(preview, has_source=has_source) if preview and not config.from_scratch else {}
     setup = Setup(config=config, layout=layout, device=device, model_folder=folder)
     setup, vocab_size = choose_module(setup, from_weights, notify, resumed)
+    _refuse_unsaved_adapter(setup)
     config = fit_to_memory(setup, notify)
     model = _identify(config, source, earlier)
     if preview and described:
@@ -63,6 +64,11 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     model = model.model_copy(update={"commits": commits})
     settled = dict(setup.model_copy(update={"config": config}))
     return Job(**settled, model=model, data=data, saved_files=described, resumes_engine=bool(preview and not saved))
+
+
+def _refuse_unsaved_adapter(setup: Setup) -> None:
+    if setup.adapter:
+        raise PlaitError("checkpoints cannot hold an adapter yet; drop --lora-r")
 
 
 def _choose_device(config: TrainConfig) -> Literal["cuda", "cpu"]:

@@ -20,17 +20,18 @@ def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -
 
 
 def norm_backward(
-    gradient: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, scale: Tensor, weight_gradient: Tensor
+    gradient: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, scale: Tensor, weight_gradient: Tensor | None
 ) -> Tensor:
     x, gradient, (rows, tiles, sizes) = _with_dense_tokens(x), _with_dense_tokens(gradient), _tiling(x)
     residual = None if residual is None else residual.contiguous()
     width, programs = len(weight), min(tiles, _PARTIAL_SUMS)
-    through, sums = x.new_empty(x.shape), weight_gradient.new_empty((programs, width))
+    through, sums = x.new_empty(x.shape), scale.new_empty((programs, width))
     strides = {"X_STRIDE": x.stride(0), "GRADIENT_STRIDE": gradient.stride(0)}
     _norm_backward[(programs,)](gradient, residual, x, weight, scale, through, sums, rows, **strides, **sizes)
-    _norm_weight_gradient[(triton.cdiv(width, _SUMMED_COLUMNS),)](
-        sums, weight_gradient, programs, width, _PARTIAL_SUMS, _SUMMED_COLUMNS, num_warps=8
-    )
+    if weight_gradient is not None:
+        _norm_weight_gradient[(triton.cdiv(width, _SUMMED_COLUMNS),)](
+            sums, weight_gradient, programs, width, _PARTIAL_SUMS, _SUMMED_COLUMNS, num_warps=8
+        )
     return through
 
 

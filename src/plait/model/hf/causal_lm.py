@@ -1,6 +1,6 @@
 """A causal language model outside our own families, as transformers builds it. No code of the model's own ever runs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -140,6 +140,7 @@ def recompute_layers(model: Any) -> None:
         raise PlaitError(f"{type(model).__name__} cannot recompute its layers; drop --recompute")
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # Only reentrant checkpointing needs a backward pass through frozen layers.
 
 
 @torch.no_grad()
@@ -179,8 +180,8 @@ def short_length(config: Any) -> int | None:
     return rope.get("original_max_position_embeddings") if "longrope" in _rope_kinds(text) else None
 
 
-def training_flops(model: Any, seq_len: int) -> float:
-    """An estimate per token: six for each weight that it is multiplied by, and causal attention in every layer."""
+def training_flops(model: Any, seq_len: int, frozen: Collection[str] = ()) -> float:
+    """An estimate per token: six for each weight that it meets, or four if frozen, and causal attention."""
     text = model.config.get_text_config()
     tables = {id(inner.weight) for inner in model.modules() if isinstance(inner, torch.nn.Embedding)}
     tables.discard(id(getattr(model.get_output_embeddings(), "weight", None)))
@@ -189,7 +190,8 @@ def training_flops(model: Any, seq_len: int) -> float:
     for name, weight in model.named_parameters():
         if weight.ndim > 1 and id(weight) not in tables and name in trained:
             is_routed = weight.ndim == 3 and "expert" in name and isinstance(chosen, int)
-            weights += weight.numel() * (chosen / len(weight) if is_routed else 1)  # type: ignore[operator]
+            share = chosen / len(weight) if is_routed else 1  # type: ignore[operator]
+            weights += weight.numel() * share * (2 / 3 if name in frozen else 1)
     attends = bool(getattr(text, "num_attention_heads", 0))
     return 6 * weights + 6 * attends * getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0) * seq_len
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
 
 from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.format.regions import Form
 from plait.checkpoint.format.source_map import Shapes, Traced
 from plait.checkpoint.hf.pretrained import check_model
 from plait.config.base import flag_of
@@ -16,12 +18,17 @@ from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
 from plait.layout.degrees import AXES, DATA_AXES
+from plait.layout.specs import ParameterSpec
+from plait.model import scratch
 from plait.model.families import FAMILIES
-from plait.model.hf import causal_lm, names
+from plait.model.hf import causal_lm, names, tuning
 from plait.model.hf.loss import CausalLoss, Document, group_by_length, unpack
+from plait.model.selection import Names
 from plait.model.setup import Setup
 from plait.ops import attention
 from plait.ops.attention_checks import AttentionShape, attention_checks
+from plait.ops.checks import kernel_checks
+from plait.ops.widths import DropoutShape, Widths
 from plait.optim.checks import adamw_check
 from plait.parallel.mesh import Mesh
 from plait.state.buffers import FlatBuffers
@@ -39,9 +46,11 @@ class HfModule:
         causal_lm.check_reopening(self.model, notify)
         if setup.config.recompute:
             causal_lm.recompute_layers(self.model)
-        self.specs = parameter_specs(self.model, causal_lm.trained_names(self.model))
+        frozen = tuning.frozen_names(self.model, setup.adapter, setup.config.freeze)
+        self.flops_per_token = causal_lm.training_flops(self.model, setup.config.seq_len, frozen)
+        self._tuned = _tune(self.model, setup)
+        self.specs = parameter_specs(self.model, self._tuned.trained)
         self.no_decay = norms_and_biases(self.model)
-        self.flops_per_token = causal_lm.training_flops(self.model, setup.config.seq_len)
         self._short_length = causal_lm.short_length(self.model.config)
         self._initial: dict[str, Tensor] = {}  # On rank 0, from `load_initial` until `attach`.
 
@@ -68,10 +77,23 @@ class HfModule:
         return int(model_config.get_text_config().vocab_size)
 
     @staticmethod
+    def tuned_specs(setup: Setup) -> tuple[ParameterSpec, ...]:
+        model = causal_lm.build_meta(setup.model_folder)
+        return parameter_specs(model, _tune(model, setup).trained)
+
+    @staticmethod
+    def names(setup: Setup) -> Names:
+        return tuning.offered_names(causal_lm.build_meta(setup.model_folder))
+
+    @staticmethod
+    def adapter_forms(setup: Setup) -> dict[str, Form]:
+        return _tune(causal_lm.build_meta(setup.model_folder), setup).adapter_forms()
+
+    @staticmethod
     def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
         folder = setup.model_folder
         model = causal_lm.build_meta(folder)
-        frozen = dict(model.named_parameters()).keys() - causal_lm.trained_names(model)
+        frozen = tuning.frozen_names(model, setup.adapter, setup.config.freeze)
         if stored is None:
             stored = names.saved_shapes(causal_lm.build_meta(folder, with_towers=True))
         return names.trace(model, stored, frozen, notify)
@@ -91,7 +113,9 @@ class HfModule:
                 self._initial = causal_lm.stored_weights(folder) | names.stored_buffers(self.model, folder)
 
         all_or_fail(mesh.control, read)
-        take_first_ranks_weights(self._initial, mesh, buffers)
+        adapters = {name: torch.zeros(it.shape) for name, it in buffers.plan.tensors.items() if ".lora_" in name}
+        take_first_ranks_weights(self._initial | adapters, mesh, buffers)
+        scratch.initialise_adapter(buffers, config.seed)
 
     def attach(self, reducer: GradientReducer, extras: Mapping[str, Tensor] | None) -> BoundModule:
         self._bound = BoundModule(self.model, reducer, self._initial if extras is None else extras)
@@ -106,6 +130,7 @@ class HfModule:
         total = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
         for documents in passes:
             self._seed_dropout(documents[0])
+            self._tuned.begin_pass([document.origin for document in documents])
             backward = None if scale is None else partial(self._backward, scale, documents is passes[-1])
             total += self._loss(documents, backward)
         return total
@@ -130,6 +155,10 @@ class HfModule:
             self._bound.backward(scaled, last=last and is_last_batch)
 
 
+def _tune(model: Any, setup: Setup) -> tuning.Tuned:
+    return tuning.Tuned(model, setup.adapter, setup.config.freeze, setup.config.seed)
+
+
 def _checks(setup: Setup, device: torch.device) -> Iterator[Check]:
     text, (seq_len, sequences) = causal_lm.load_config(setup.model_folder).get_text_config(), setup.size
 
@@ -143,4 +172,7 @@ def _checks(setup: Setup, device: torch.device) -> Iterator[Check]:
         # Any model may hand attention a mask, and a window stands for it here.
         shape = AttentionShape.of(seq_len, sequences, queries, keys, size("head_dim", hidden // queries), (window,))
         yield from attention_checks([attention.FLASH, attention.EFFICIENT], shape, setup.dtype, device)
+    if (adapter := setup.adapter) and adapter.dropout:
+        shapes = {DropoutShape(seq_len * sequences, it.matrix.inputs, adapter.dropout) for it in adapter.targets}
+        yield from kernel_checks(Widths(dropouts=tuple(sorted(shapes))), setup.dtype, False, device)
     yield adamw_check(hidden * hidden, setup.dtype, device)

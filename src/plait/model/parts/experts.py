@@ -75,7 +75,7 @@ class Experts(Part):
     def _build_routed(self, scope: Scope) -> Callable[[Tensor, Tensor, Tensor, Pass], Callable[[], Tensor]]:
         """It starts the tokens on their way, and gives what finishes their pass through the experts."""
         tp, ep, names = scope.mesh.tp, scope.mesh.ep, (_GATE_UP, self._tensor("down_proj"))
-        gate_up, down = (scope.weight(f"{name}.weight") for name in names)
+        gate_up, down = (scope.linear(f"{name}.weight") for name in names)
         gate_up_bias, down_bias = (scope.weight(f"{name}.bias") if self.bias else None for name in names)
         held = HeldExperts(gate_up, down, gate_up_bias, down_bias, self.glu, is_first_term=tp.index == 0)
 

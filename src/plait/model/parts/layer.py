@@ -8,6 +8,7 @@ from torch import Tensor
 from plait.model.parts.chain import Chain
 from plait.model.parts.norm import AddThenNorm, Norm
 from plait.model.parts.part import Cost, Forward, Parameter, Part, Scope, Shapes, Sizes
+from plait.model.parts.tuning import UNTUNED, Tuning
 from plait.ops.linear import Pass
 
 # The residual stream, and the last branch's output, which is yet to be added to it. If the next branch starts with
@@ -21,6 +22,7 @@ class Layer:
 
     branches: tuple[tuple[Part, ...], ...]
     ending: Part | None = None
+    tuning: Tuning = UNTUNED
 
     @classmethod
     def of(cls, *branches: Sequence[Part], ending: Part | None = None) -> "Layer":
@@ -31,9 +33,13 @@ class Layer:
         return [part for branch in self.branches for part in branch] + ([self.ending] if self.ending else [])
 
     def parameters(self, tp: int) -> Iterator[Parameter]:
+        return self.tuning.parameters(self.untuned_parameters(tp))
+
+    def untuned_parameters(self, tp: int) -> Iterator[Parameter]:
         return (parameter for part in self.parts for parameter in part.parameters(tp))
 
     def build(self, scope: Scope) -> Callable[[Stream, Pass], Stream]:
+        scope = self.tuning.bind(scope, self.untuned_parameters(scope.mesh.tp.size))
         branches = [_build_branch(branch, scope, ends_layer=False) for branch in self.branches[:-1]]
         branches.append(_build_branch(self.branches[-1], scope, ends_layer=not self.ending))
         ending = self.ending.build(scope) if self.ending else None
@@ -45,6 +51,11 @@ class Layer:
             return (ending(settled(stream), run), None) if ending else stream
 
         return forward
+
+    def frozen_share(self) -> float:
+        """Of its weights, with one expert standing for all."""
+        sizes = [(it.frozen, sum(tensor.numel for tensor in it.tensors)) for it in self.parameters(1)]
+        return sum(size for frozen, size in sizes if frozen) / sum(size for _, size in sizes)
 
     def writes(self, sizes: Sizes) -> Shapes:
         return {name: shape for part in self.parts for name, shape in part.writes(sizes).items()}

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from plait.layout.specs import TensorSpec
 from plait.model.parts.part import Cost, Cuts, Forward, Parameter, Scope, Sizes
-from plait.ops.linear import AddBias, ColumnLinear, Pass, RowLinear, SkippedRowLinear
+from plait.ops.linear import AddBias, Pass
 
 
 def column_parameters(name: str, inputs: int, outputs: Mapping[str, Cuts], bias: bool) -> Iterator[Parameter]:
@@ -27,18 +28,13 @@ def row_parameters(name: str, inputs: Cuts, outputs: int, bias: bool) -> Iterato
 
 
 def column_linear(scope: Scope, name: str, bias: bool) -> Forward:
-    weight = scope.weight(f"{name}.weight")
-    return _with_bias(lambda x, run: ColumnLinear.apply(x, weight, run), scope, name, bias)
+    return _with_bias(scope.linear(f"{name}.weight").column, scope, name, bias)
 
 
 def row_linear(scope: Scope, name: str, bias: bool, *, skippable: bool = False) -> Forward:
     """If `skippable`, nothing reads its output in recomputation."""
-    weight = scope.weight(f"{name}.weight")
-
-    def forward(x: Tensor, run: Pass) -> Tensor:
-        return (SkippedRowLinear if skippable and run.recomputing else RowLinear).apply(x, weight, run)
-
-    return _with_bias(forward, scope, name, bias)
+    linear = scope.linear(f"{name}.weight")
+    return _with_bias(lambda x, run: linear.row(x, run, skip=skippable and run.recomputing), scope, name, bias)
 
 
 def pair_cost(sizes: Sizes, produced: int, consumed: int) -> Cost:
@@ -59,5 +55,12 @@ def pair_cost(sizes: Sizes, produced: int, consumed: int) -> Cost:
 def _with_bias(linear: Forward, scope: Scope, name: str, bias: bool) -> Forward:
     if not bias:
         return linear
-    weight = scope.weight(f"{name}.bias")
-    return lambda x, run: AddBias.apply(linear(x, run), weight)
+    blocks = scope.blocks(f"{name}.bias")
+    if len(blocks) == 1:
+        return lambda x, run: AddBias.apply(linear(x, run), blocks[0])
+
+    def forward(x: Tensor, run: Pass) -> Tensor:
+        outputs = linear(x, run).split([block.shape[0] for block in blocks], 1)
+        return torch.cat([AddBias.apply(*pair) for pair in zip(outputs, blocks, strict=True)], 1)
+
+    return forward

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from plait.layout.specs import TensorSpec
 from plait.model.parts.rotary import Rotary
 from plait.ops.balance import Balance
 from plait.ops.linear import Pass
+from plait.ops.lora import Adapters, Linear
 from plait.ops.widths import Widths
 from plait.parallel.mesh import Mesh
 from plait.state.reducer import Weight
@@ -32,6 +34,7 @@ class Parameter(NamedTuple):
     constant: float | None = None  # What a norm or a bias starts from. Matrices are drawn at random, and decay.
     experts: int = 0  # If so many experts each have the `tensors`, whose names then hold "{expert}". ep divides them.
     draw: Draw | None = None  # For a vector that starts from random values of its own kind. It does not decay.
+    frozen: bool = False  # Parts leave this to `Tuning`.
 
     @classmethod
     def vector(cls, name: str, size: int, constant: float, cuts: Cuts = ()) -> "Parameter":
@@ -60,9 +63,20 @@ class Scope:
     ends_layer: bool = False  # Then recomputation does not need the part's output.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     balance: Balance | None = None  # Routers report to it.
+    adapters: Mapping[str, Adapters] = field(default_factory=dict)  # By the name of the weight.
 
     def weight(self, name: str) -> Weight:
         return self.weights[full_name(name, self.layer)]
+
+    def blocks(self, name: str) -> list[Weight]:
+        """A parameter, or its runs of tensors if some of them are frozen and some are not."""
+        if (whole := self.weights.get(name := full_name(name, self.layer))) is not None:
+            return [whole]
+        names = (block_name(name, number) for number in count())
+        return [self.weights[it] for it in takewhile(self.weights.__contains__, names)]
+
+    def linear(self, name: str) -> Linear:
+        return Linear(self.blocks(name), self.adapters.get(name))
 
     def buffer(self, name: str) -> Tensor:
         return self.buffers[full_name(name, self.layer)]
@@ -195,6 +209,10 @@ class Part(ABC):
 
 def full_name(name: str, layer: int | None) -> str:
     return name if layer is None else f"model.layers.{layer}.{name}"
+
+
+def block_name(parameter: str, number: int) -> str:
+    return f"{parameter}#{number}"
 
 
 def cuts_of(shares: Sequence[range], unit: int = 1) -> Cuts:

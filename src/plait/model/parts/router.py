@@ -70,7 +70,7 @@ class Router:
             yield Buffer(self.balancing_bias, (self.experts,))
 
     def build(self, scope: Scope) -> Route:
-        norm, matrix = self.norm.build(scope) if self.norm else None, scope.weight(f"{self.name}.weight")
+        norm, matrix = self.norm.build(scope) if self.norm else None, scope.linear(f"{self.name}.weight")
         bias = scope.weight(f"{self.name}.bias") if self.bias else None
         scales = [scope.weight(self.expert_scales)] if self.expert_scales else []
         balancing_bias = scope.buffer(self.balancing_bias) if self.balancing_bias else None

@@ -43,7 +43,7 @@ class SharedExperts(Part):
     def build(self, scope: Scope) -> Forward:
         if not self.gate:
             return self.mlp.build(scope)
-        mlp, gate = self.mlp.build(replace(scope, ends_layer=False)), scope.weight(f"{self.gate}.weight")
+        mlp, gate = self.mlp.build(replace(scope, ends_layer=False)), scope.linear(f"{self.gate}.weight")
         # Under tp the MLP's output is a view of all ranks' tokens, and saving it would keep them all alive.
         copies = scope.mesh.tp.size > 1
 

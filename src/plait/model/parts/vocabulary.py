@@ -63,6 +63,7 @@ class Head:
     tied: bool
     scale: float = 1
     softcap: float | None = None  # The scaled logits become `softcap * tanh(logit / softcap)`.
+    frozen: bool = False  # It then makes fewer logits at once.
 
     def __post_init__(self) -> None:
         if self.softcap is not None and self.softcap <= 0:
@@ -80,7 +81,7 @@ class Head:
 
     def cost(self, sizes: Sizes) -> Cost:
         columns = self._columns(sizes)
-        logits = columns * min(sizes.segment, logit_rows(columns, 1, sizes.device))
+        logits = columns * min(sizes.segment, logit_rows(columns, 1, sizes.device, self.frozen))
         size = logits * (sizes.itemsize + (0 if sizes.device == "cuda" else 13 if self.softcap else 9))
         if sizes.copies_to_fp32:
             size = max(size, 4 * columns * self.hidden + 6 * logits)
@@ -91,7 +92,7 @@ class Head:
         )
 
     def widths(self, sizes: Sizes) -> Widths:
-        rows = min(sizes.segment, logit_rows(self.vocabulary, sizes.tp, sizes.device))
+        rows = min(sizes.segment, logit_rows(self.vocabulary, sizes.tp, sizes.device, self.frozen))
         shape = LinearShape(rows, self._columns(sizes), self.hidden)
         return Widths(logits=(LogitShape(shape, self.scale, self.softcap),))
 
