@@ -93,7 +93,7 @@ def test_files_pass_through_the_checkpoint_of_a_run_from_scratch(tmp_path, sourc
 
 def test_a_run_from_scratch_says_that_it_has_no_tower(tmp_path, data, capsys):
     Run(tmp_path / "run", make_tiny(tmp_path / "source", "qwen3_5"), data, f"{FLAGS} --from-scratch").train_here()
-    assert "such as model.visual." in capsys.readouterr().out
+    assert "has no vision tower, so checkpoints and exports lack that" in capsys.readouterr().out
 
 
 def test_a_tensor_that_a_shard_holds_and_the_index_omits_is_kept(tmp_path, source, data):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from plait.model.families import FAMILIES
 from tests.model.hf.architectures import make_tiny
 from tests.train.exports import tensors_in
 from tests.train.runs import Run, write_rows
@@ -16,7 +17,8 @@ from tests.train.runs import Run, write_rows
         ("inkling_text", ()),  # Its embedding's class is called "normed", and is no norm.
     ],
 )
-def test_with_no_gradient_only_the_matrices_shrink(tmp_path, family, wide):
+def test_with_no_gradient_only_the_matrices_shrink(tmp_path, monkeypatch, family, wide):
+    monkeypatch.delitem(FAMILIES, family, raising=False)  # The decoder's parts say for themselves what decays.
     source = make_tiny(tmp_path / "source", family)
     rows = [{"input_ids": [8, 9, 10], "labels": [-100] * 3}, {"input_ids": [8, 9, 10]}]
     flags = "--global-batch-size 1 --stop-at-step 1 --learning-rate 0.5 --weight-decay 1 --bucket-size 1000000"

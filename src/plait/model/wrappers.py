@@ -10,8 +10,8 @@ ALIASES = {"kimi_k2": "deepseek_v3"}  # transformers has no class under the firs
 _BY_PREFIX = {
     "model.language_model.": "gemma4 qwen3_5 qwen3_5_moe deepseek_vl deepseek_vl_hybrid janus lighton_ocr minicpm_ocr "
     "minicpmv4_6 minicpmv4_7 moss_transcribe_diarize ovis2 video_llama_3",
-    "language_model.model.": "gemma3 mistral3 got_ocr2 internvl kimi_k25 llava llava_next llava_next_video "
-    "llava_onevision pp_chart2table qianfan_ocr video_llava vipllava",
+    "language_model.model.": "gemma3 mistral3 got_ocr2 internvl llava llava_next llava_next_video "
+    "llava_onevision pp_chart2table video_llava vipllava",
     "model.text_model.": "idefics2 idefics3 smolvlm",
     "model.model.": "llava_onevision1_5",
     "llm.model.": "ovis2_5",

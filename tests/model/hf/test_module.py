@@ -47,12 +47,24 @@ MODELS = {
 }
 
 
+def forget_families(patch):
+    """So that these train through transformers' classes, as they do when the decoder refuses one of their settings."""
+    for family in MODELS:
+        patch.delitem(FAMILIES, family, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def without_the_decoder(monkeypatch):
+    forget_families(monkeypatch)
+
+
 def tiny(folder, family, **changes):
     return make_model(folder / f"{family}-model", family, **{"num_hidden_layers": 2} | MODELS.get(family, {}) | changes)
 
 
 def train_each(commands):
     """With logits in slices and collectives that act late. Returns how many steps left their gathers running."""
+    forget_families(pytest.MonkeyPatch())
     loss.LOGITS_AT_ONCE["cpu"], reducer.CommStream = 13 * VOCAB, lambda device: LateCommStream()
     with mock.patch.object(AllGatherGuard, "watch", autospec=True, side_effect=AllGatherGuard.watch) as watch:
         for words in commands:
@@ -216,6 +228,7 @@ def test_files_with_no_prefix_load_and_code_that_comes_with_a_model_never_runs(t
         ("gpt2", lambda it: edit_config(it, n_inner=7), "", "of another shape"),
         ("gpt2", lambda it: (it / "model.safetensors").rename(it / "pytorch_model.bin"), "", "pickle"),
         ("phi3", lambda it: edit_config(it, tie_word_embeddings=True), "", "two different tensors"),
+        ("mixtral", None, "--router-aux-loss-coef 0.1", "--router-aux-loss-coef is for Plait's own"),
         ("bert", None, "", "lets tokens see later ones"),
         ("xlnet", None, "", "lets tokens see later ones"),  # Its look-up takes the ids transposed.
         ("xmod", None, "", "a trial pass of XmodForCausalLM failed with .*language unknown"),

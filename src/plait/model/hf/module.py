@@ -11,14 +11,14 @@ from torch import Tensor
 from plait.checkpoint.coordination import all_or_fail
 from plait.checkpoint.format.regions import Form
 from plait.checkpoint.format.source_map import Shapes, Traced
-from plait.checkpoint.hf.pretrained import check_model
+from plait.checkpoint.hf.pretrained import check_model, stored_tensors
 from plait.config.base import flag_of
 from plait.data.batch import MicroBatches
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
 from plait.layout.degrees import AXES, DATA_AXES
-from plait.layout.specs import ParameterSpec
+from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.model import scratch
 from plait.model.families import FAMILIES
 from plait.model.hf import causal_lm, names, tuning
@@ -71,7 +71,10 @@ class HfModule:
         model_config = causal_lm.load_config(folder)
         causal_lm.check_length(model_config, config.seq_len, notify)
         if has_weights:
-            check_model(folder, {}, ignore=lambda name: True)
+            # from_pretrained would take fp8 codes for values, if the config does not say that they have scales.
+            stored = stored_tensors(folder)[1]
+            codes = [key for key, it in stored.items() if it.dtype.startswith("F8") and key.endswith("weight")]
+            check_model(folder, {key: TensorSpec(key, stored[key].shape) for key in codes}, ignore=lambda name: True)
         if getattr(model_config.get_text_config(), "num_experts_per_tok", None):
             notify("the loss is the cross entropy alone: no term is added to balance the experts")
         return int(model_config.get_text_config().vocab_size)
