@@ -45,7 +45,17 @@ TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "gradient": 1e-3, "update": 1
 _STEPS = 2  # The second shows that the first one's update reached every rank.
 _SEQ_LEN = 48
 _MOST_ATTEMPTS = 30  # At rows in which no router nearly ties. A few are enough, unless a model ties by design.
-_CARRIED = ("schedule", "overlap", "recompute", "packing", "max_grad_norm", "weight_decay", "seed", "ddp_timeout")
+_CARRIED = (
+    "schedule",
+    "overlap",
+    "recompute",
+    "packing",
+    "max_grad_norm",
+    "weight_decay",
+    "seed",
+    "ddp_timeout",
+    "sharding_stage",
+)
 # With no momentum, the saved exp_avg is the last gradient. A large epsilon keeps Adam from magnifying rounding errors.
 _OPTIMIZER = {"adam_beta1": 0, "adam_epsilon": 1e-4, "learning_rate": 1e-3, "lr_scheduler_type": "constant"}
 
@@ -186,7 +196,7 @@ def _draw_rows_and_train(model: Any, config: TrainConfig, lengths: Lengths) -> "
         labels = ([IGNORED] * prompt + ids[prompt:] for ids, prompt in zip(rows, prompts, strict=True))
         lines = (json.dumps({"input_ids": ids, "labels": its}) + "\n" for ids, its in zip(rows, labels, strict=True))
         Path(config.data[0]).write_text("".join(lines))
-        samples = prepare(config, Path(config.model), len(vocabulary), lambda _: None).train()
+        samples = prepare(config, Path(str(config.model)), len(vocabulary), lambda _: None).train()
         steps = [[samples[step * batch + place] for place in range(batch)] for step in range(_STEPS)]
         return reference.train(model, steps, config, lengths.threshold, wary=wary)
 
