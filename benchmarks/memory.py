@@ -104,8 +104,9 @@ def write_model(folder: Path, family: str, hidden: int, layers: int, vocabulary:
     """Returns its count of parameters."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": hidden // 8, "vocab_size": vocabulary}
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": vocabulary}
     sizes |= {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
+    sizes |= {"head_dim": max(8, hidden // 8)}  # Some families rotate only a quarter of it.
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **sizes | sizes_of(family, hidden))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -125,8 +125,7 @@ class Experts(Part):
             routed_weights=3 * matrix,
             saved=tokens + 3 * inner + 4 * rows - same_input * sizes.residual * (not self.router.norm),
             deferred=tokens + 3 * inner + rows * row,
-            # Rows of the hidden width, twice; and the activation's backward pass, in fp32 if it is not fused.
-            temporary=2 * rows * row + (2 * inner if sizes.device == "cuda" else 24 * rows * shape.inner),
+            temporary=self._temporary(sizes, rows, rows * shape.inner),
             tp_calls=4,
             tp_forward=2 * sizes.collective + 4 * (choices - choices // sizes.tp),
             # The choices, like their counts below, are not sent again in recomputation, so they count here.
@@ -145,6 +144,15 @@ class Experts(Part):
         if self.output_norm:
             return total._replace(skipped_weights=0, skipped_tp=0, skipped_ep=0)
         return total.plus(Cost(skipped_weights=matrix, skipped_tp=sizes.collective))
+
+    def _temporary(self, sizes: Sizes, rows: int, elements: int) -> int:
+        """`elements` are those of the activation's output."""
+        wide = rows * self.router.hidden
+        if sizes.device == "cuda":  # Rows of the hidden width, twice, and the gradient of gate and up.
+            return 2 * (wide + elements) * sizes.itemsize
+        # The CPU works in fp32. It peaks either in the activation's backward pass or in gate_up's.
+        activation = elements * ((30 if sizes.copies_to_fp32 else 24) + 12 * (self.glu.limit is not None))
+        return max(activation, 6 * wide + 12 * elements if sizes.copies_to_fp32 else 4 * wide + 8 * elements)
 
     def widths(self, sizes: Sizes) -> Widths:
         parts = filter(None, (self.router.norm, *self._parts))
