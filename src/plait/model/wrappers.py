@@ -18,6 +18,8 @@ _BY_PREFIX = {
 }
 WRAPPERS = {name: prefix for prefix, names in _BY_PREFIX.items() for name in names.split()}
 PREFIXES = ("model.", *_BY_PREFIX, "language_model.")  # Files may have any. The decoder's own names have the first.
+# A wrapper has a head of its own. For each key that changes a text model's: its neutral value, and who else heeds it.
+_OF_THE_HEAD = {"final_logit_softcapping": (None, ("gemma4",)), "logits_scaling": (1.0, ("llava_next",))}
 
 
 def prefix_in_class(kind: str) -> str:
@@ -49,6 +51,8 @@ def text_config(stored: Mapping[str, Any]) -> dict[str, Any]:
     text, tied = whole.text_config.to_dict(), bool(getattr(whole, "tie_word_embeddings", False))
     if kind.startswith("qwen3_5"):  # transformers opens these as causal models by their text's config alone.
         tied = tied or text["tie_word_embeddings"]
-    if kind == "gemma3":  # Unlike the text model's class, the wrapper's never caps its logits.
-        text["final_logit_softcapping"] = None
+    # Its class ties by default, for Ministral 3B's sake. The larger models' files say nothing here, and hold a head.
+    if kind == "mistral3" and "tie_word_embeddings" not in stored:
+        tied = text["tie_word_embeddings"]
+    text |= {key: neutral for key, (neutral, heeding) in _OF_THE_HEAD.items() if key in text and kind not in heeding}
     return text | {"tie_word_embeddings": tied}
