@@ -33,8 +33,11 @@ class Copier:
     ) -> None:
         self._slots, self._has_ema, self._has_frozen, self._warn = slots, has_ema, has_frozen, warn
         self._state, self._parameters = state, parameters
-        self._stream = torch.cuda.Stream(parameters.device) if parameters.is_cuda else None
-        self._can_pin = pin and parameters.is_cuda
+        # Either may be empty, and the saver is then given a host tensor for it.
+        gpu = next((buffer.device for buffer in (state, parameters) if buffer.is_cuda), None)
+        self.reads_a_gpu = gpu is not None
+        self._stream = torch.cuda.Stream(gpu) if self.reads_a_gpu else None
+        self._can_pin = pin and self.reads_a_gpu
         self._pinned: list[Tensor] = []
         self._preparer = ThreadPoolExecutor(1, "plait-reserve")
         self._prepared = {number: self._preparer.submit(self._prepare, number) for number in reversed(numbers)}

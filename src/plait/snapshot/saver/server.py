@@ -161,8 +161,8 @@ class Saver:
                 state, parameters = map(open_handle, handles)
                 if sample(state) != expected:
                     raise RuntimeError("the mapped memory holds other values")
-                self._on_gpu = parameters.is_cuda
                 self._copier = self._config.copier(self._slots, state, parameters, self._warn)
+                self._on_gpu = self._copier.reads_a_gpu
         except Exception as error:  # Whatever it is: torch's IPC calls are private, and may change.
             problem = first_line(error)
         self._channel.send("ready", problem=problem)
