@@ -37,10 +37,10 @@ SMALL = qwen3_moe(llama(64, 3, 4, 2, 128, 1024, tied=True), 16, 16, 2, 32) | {"e
 SMALL_GLM = SMALL | {"model_type": "glm4_moe", "n_routed_experts": 16, "first_k_dense_replace": 0}
 BALANCING = {
     "Qwen3-MoE, none": (SMALL, "--router-aux-loss-coef 0"),
-    "Qwen3-MoE, default term": (SMALL, ""),
-    "Qwen3-MoE, larger term": (SMALL, "--router-aux-loss-coef 0.01"),
+    "Qwen3-MoE, term": (SMALL, "--router-aux-loss-coef 0.05"),
     "GLM-4.5, none": (SMALL_GLM, "--router-bias-update-rate 0"),
     "GLM-4.5, default bias": (SMALL_GLM, ""),
+    "GLM-4.5, faster bias": (SMALL_GLM, "--router-bias-update-rate 0.005"),
 }
 LAST_STEPS = 50
 
@@ -85,16 +85,18 @@ def compare_balancing(folder: Path, steps: int, names: list[str]) -> None:
         f"--from-scratch --max-steps {steps} --seq-len 128 --global-batch-size 32 --learning-rate 3e-3 "
         "--warmup-steps 20 --eval-share 0.1 --device cpu --sharding 1 --flash-steps 0"
     )
-    print(
-        "| Model and balancing | First loss | Held-out loss | Busiest expert | At worst | Idlest |\n" + "|---" * 6 + "|"
-    )
+    table = [
+        "| Model and balancing | First loss | Held-out loss | Busiest expert | At worst | Idlest |",
+        "|---" * 6 + "|",
+    ]
     for name in names:
         config, balancing = BALANCING[name]
         model = small_model(folder / config["model_type"], config)
         records = read_metrics(train_on_real_text(folder, name, f"--model {model} {flags} {balancing}"))
         most, least = ([it[f"expert_load_{end}"] for it in records[-LAST_STEPS:]] for end in ("max", "min"))
         figures = records[0]["loss"], records[-1]["eval_loss"], np.median(most), max(most), np.median(least)
-        print(f"| {name} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
+        table.append(f"| {name} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
+    print(*table, sep="\n")
 
 
 def small_model(folder: Path, config: dict[str, Any]) -> Path:

@@ -1,5 +1,6 @@
-"""The experts that one rank holds, and the router's matmul. They are linear layers with other kinds of product."""
+"""A layer's experts, and the router's matmul. They are linear layers with other kinds of product."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor
 
 from plait.ops import grouped
-from plait.ops.dispatch import Sorting
-from plait.ops.linear import Gradients, Pass
+from plait.ops.dispatch import Exchange, Move, Sorting, moved
+from plait.ops.linear import GatherTokens, Gradients, Pass
 from plait.ops.lora import Linear
 from plait.ops.matmuls import Kept, Matmuls, add_matmul
 from plait.ops.pointwise import pointwise
@@ -46,6 +47,38 @@ class HeldExperts(NamedTuple):
 
     def _weighted_biases(self, weights: Tensor, chosen: Tensor, biases: Tensor) -> Tensor:
         return weights.new_zeros(len(weights), len(biases)).scatter(1, chosen, weights * self.is_first_term) @ biases
+
+
+class RoutedExperts:
+    """All of a layer's `count` experts, over the ep and tp ranks. If it `ends_layer`, recomputation needs no output."""
+
+    def __init__(self, held: HeldExperts, count: int, tp: Group, ep: Group, ends_layer: bool) -> None:
+        self._held, self._count, self._tp, self._ep, self._ends_layer = held, count, tp, ep, ends_layer
+
+    def start(self, x: Tensor, chosen: Tensor, weights: Tensor, run: Pass) -> Callable[[], Tensor]:
+        """Send this rank's tokens on their way. Call the result for each one's weighted sum over its experts."""
+        tp, shape, skip = self._tp, x.shape, self._ends_layer and run.recomputing
+        if tp.size > 1:  # Every tp rank has a part of each expert, and so needs the tokens of all.
+            x, weights = GatherTokens.apply(x, tp), GatherTokens.apply(weights, tp)
+
+        def returned(output: Tensor, to_tokens: Move, to_experts: Move) -> Tensor:
+            return moved(output, (lambda it: it.new_zeros(()).expand(shape)) if skip else to_tokens, to_experts)
+
+        if self._ep.size == 1:
+            output = self._held(x, tp.concatenate(chosen), weights, run, skip=skip)
+            return lambda: returned(output, tp.reduce_scatter, tp.concatenate)
+        exchange = run.once(self, lambda: Exchange(self._ep, run.comm_stream, tp.concatenate(chosen), self._count))
+        arrival = exchange.start(x, weights)
+
+        def finish() -> Tensor:
+            rows, their_weights = arrival()
+            return returned(
+                self._held(rows, exchange.chosen, their_weights, run, skip=skip),
+                lambda output: tp.reduce_scatter(exchange.collect(output)),
+                lambda gradient: exchange.spread(tp.concatenate(gradient)),
+            )
+
+        return finish
 
 
 def _on_this_rank(run: Pass, matmuls: Matmuls) -> Pass:

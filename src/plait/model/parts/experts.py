@@ -1,6 +1,6 @@
 """A mixture of experts that drops no token. ep deals out the experts, and tp cuts each as it cuts an MLP."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,9 @@ from plait.model.config import Config
 from plait.model.parts import linear
 from plait.model.parts.part import Buffer, Cost, Forward, Parameter, Part, Scope, Sizes, cuts_of, narrowed
 from plait.model.parts.router import Router
-from plait.ops.dispatch import Exchange, moved
-from plait.ops.experts import HeldExperts
+from plait.ops.experts import HeldExperts, RoutedExperts
 from plait.ops.grouped import SWIGLU, Glu
-from plait.ops.linear import GatherTokens, Pass
+from plait.ops.linear import Pass
 from plait.ops.widths import ExpertShape, Widths
 
 _SHRUNK_WIDTH = 21
@@ -60,53 +59,24 @@ class Experts(Part):
     def build(self, scope: Scope) -> Forward:
         inside = replace(scope, ends_layer=False)
         route, input_norm = self.router.build(inside), _build(self.input_norm, inside)
-        dispatch = self._build_routed(inside if self.output_norm else scope)
+        routed = self._build_routed(inside if self.output_norm else scope)
         shared, output_norm = self.shared.build(scope) if self.shared else None, _build(self.output_norm, inside)
 
         def forward(x: Tensor, run: Pass) -> Tensor:
             chosen, weights = route(x, run)
-            finish = dispatch(input_norm(x, run), chosen, weights, run)
+            finish = routed.start(input_norm(x, run), chosen, weights, run)
             if shared is None:
                 return output_norm(finish(), run)
             return shared(x, run) + output_norm(finish(), run)
 
         return forward
 
-    def _build_routed(self, scope: Scope) -> Callable[[Tensor, Tensor, Tensor, Pass], Callable[[], Tensor]]:
-        """It starts the tokens on their way, and gives what finishes their pass through the experts."""
-        tp, ep, names = scope.mesh.tp, scope.mesh.ep, (_GATE_UP, self._tensor("down_proj"))
+    def _build_routed(self, scope: Scope) -> RoutedExperts:
+        mesh, names = scope.mesh, (_GATE_UP, self._tensor("down_proj"))
         gate_up, down = (scope.linear(f"{name}.weight") for name in names)
         gate_up_bias, down_bias = (scope.weight(f"{name}.bias") if self.bias else None for name in names)
-        held = HeldExperts(gate_up, down, gate_up_bias, down_bias, self.glu, is_first_term=tp.index == 0)
-
-        def start(x: Tensor, chosen: Tensor, weights: Tensor, run: Pass) -> Callable[[], Tensor]:
-            skip, own = scope.ends_layer and run.recomputing, x.shape
-
-            def unless_skipped(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-                return (lambda output: output.new_zeros(()).expand(own)) if skip else move
-
-            # Every tp rank has a part of each expert, and so needs the tokens of all.
-            x, weights = (GatherTokens.apply(it, tp) if tp.size > 1 else it for it in (x, weights))
-            if ep.size == 1:
-                output = held(x, tp.concatenate(chosen), weights, run, skip=skip)
-                return lambda: moved(output, unless_skipped(tp.reduce_scatter), tp.concatenate)
-            exchange = run.once(
-                (scope.layer, "exchange"),
-                lambda: Exchange(ep, run.comm_stream, tp.concatenate(chosen), self.router.experts),
-            )
-            arrival = exchange.start(x, weights)
-
-            def finish() -> Tensor:
-                rows, their_weights = arrival()
-                return moved(
-                    held(rows, exchange.chosen, their_weights, run, skip=skip),
-                    unless_skipped(lambda output: tp.reduce_scatter(exchange.collect(output))),
-                    lambda gradient: exchange.spread(tp.concatenate(gradient)),
-                )
-
-            return finish
-
-        return start
+        held = HeldExperts(gate_up, down, gate_up_bias, down_bias, self.glu, is_first_term=mesh.tp.index == 0)
+        return RoutedExperts(held, self.router.experts, mesh.tp, mesh.ep, scope.ends_layer)
 
     def flops(self, seq_len: int) -> float:
         router = self.router
