@@ -1,20 +1,18 @@
 """Training with peft and torch.optim.AdamW in one process, to hold Plait's adapters against."""
 
+import re
 import warnings
 
 import torch
 from safetensors.torch import load_file
 
+from tests.train.exports import export, tensors_in
 from tests.train.reference import FP32, decays, load, mean_loss, relative_error
 from tests.train.runs import BATCH, OPTIMIZER
 
 
 def adapter_of(run):
-    if (run.checkpoint / "adapter_model.safetensors").exists():
-        return load_file(run.checkpoint / "adapter_model.safetensors")
-    from tests.tuning.interim import adapter_of
-
-    return adapter_of(run)
+    return load_file(run.checkpoint / "adapter_model.safetensors")
 
 
 def flags_of(options):
@@ -32,6 +30,20 @@ def wrapped(model_folder, options):
 
     with warnings.catch_warnings(action="ignore"):
         return peft.get_peft_model(load(model_folder), peft.LoraConfig(**options)).train()
+
+
+def opened(model_folder, adapter_folder):
+    import peft
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = peft.PeftModel.from_pretrained(load(model_folder), adapter_folder)
+    assert [str(it.message) for it in caught if re.search("missing|unexpected", str(it.message), re.I)] == []
+    return model
+
+
+@torch.no_grad()
+def logits(model):
+    return model.eval()(torch.arange(8, 24)[None], use_cache=False).logits
 
 
 def train(model, rows):
@@ -73,8 +85,10 @@ def assert_matches_peft(run, model_folder, options, first, rows):
 
     assert {name: it.shape for name, it in first.items()} == {name: it.shape for name, it in state().items()}
     for name, tensor in state().items():
-        if ".lora_" in name:
-            tensor.copy_(first[name])
-        else:
-            assert torch.equal(tensor, first[name])
+        tensor.copy_(first[name])
     assert_same_training(run, train(model, rows), first, adapter_of(run), state())
+    expected = logits(model)
+    torch.testing.assert_close(logits(opened(model_folder, run.checkpoint)), expected, rtol=0, atol=2e-5)
+    merged = export(run.folder, "--merge")
+    torch.testing.assert_close(logits(load(merged)), expected, rtol=0, atol=2e-5)
+    assert tensors_in(merged).keys() - {"lm_head.weight"} == tensors_in(model_folder).keys() - {"lm_head.weight"}

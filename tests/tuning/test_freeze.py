@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from plait.model.families import FAMILIES
 from plait.ops.matmuls import Matmuls
 from tests.model.family_cases import Case
 from tests.sweeps import sweep
+from tests.train import hooks
+from tests.train.exports import export, tensors_in
 from tests.train.reference import load
-from tests.train.runs import BATCH, random_rows, read_tensors
+from tests.train.runs import BATCH, OPTIMIZER, assert_bit_equal, random_rows, read_tensors
 from tests.tuning.peft_reference import assert_same_training, train
 from tests.tuning.test_lora import CASES, EVERY_AXIS, LLAMA, new_run, train_legs
 
@@ -48,6 +51,58 @@ def test_frozen_tensors_stay_and_the_rest_train_as_in_transformers(tmp_path, cas
     assert_same_training(run, metrics, first, got, dict(model.named_parameters()))
     moments = sum(it.numel() for it in read_tensors(run.checkpoint, "optimizer").values())
     assert moments == 2 * sum(it.numel() for it in model.parameters() if it.requires_grad)
+
+
+@pytest.mark.parametrize("case", [LLAMA, sweep(GPT2)], ids=str)
+def test_a_resume_or_a_run_from_a_checkpoint_may_freeze_other_tensors(tmp_path, case):
+    def changed(before, after):
+        pairs = zip(load(before).named_parameters(), load(after).parameters(), strict=True)
+        return {re.search(r"mlp|attn|$", name)[0] for (name, old), new in pairs if not torch.equal(old, new)}
+
+    rows = random_rows(3 * BATCH)
+    run = new_run(tmp_path, before := case.save(tmp_path / "model"), rows, "--max-steps 3")
+    for step, (frozen, trained) in enumerate([("mlp", "attn"), ("*attn", "mlp"), ("mlp", "attn")], 1):
+        after = run.train_here(f"--stop-at-step {step} --freeze {frozen}").checkpoint
+        assert changed(before, after) == {trained, ""}
+        before = after
+    first = run.folder / "checkpoint-1"
+    assert changed(first, new_run(tmp_path, first, rows, "", "next").train_here().checkpoint) == {"attn", "mlp", ""}
+
+
+def test_a_tensor_that_begins_to_train_gets_adams_first_step(tmp_path):
+    """Whatever its gradient, that is the learning rate. With the run's count of updates it would be 0.58 of it."""
+    model, rows = LLAMA.save(tmp_path / "model"), random_rows(4 * BATCH)
+    run = new_run(tmp_path, model, rows, "--from-scratch --weight-decay 0 --adam-epsilon 1e-12")
+    before = read_tensors(run.train_here("--stop-at-step 3 --freeze mlp").checkpoint, "model")
+    after = read_tensors(run.train_here().checkpoint, "model")
+    steps = {name: (after[name] - it).abs().median().item() / OPTIMIZER["lr"] for name, it in before.items()}
+    assert {name for name, it in steps.items() if abs(it - 1) < 1e-3} == {name for name in steps if "mlp" in name}
+
+
+@pytest.mark.sweep
+def test_a_kill_changes_no_bit_with_a_frozen_stage_experts_and_moving_biases_at_stage_3(tmp_path):
+    case = CASES["deepseek_v3"]
+    flags = (
+        f"{case.flags} --pp 2 --sharding 2 --ep 2 --sharding-stage 3 --precision bf16 --flash-steps 1 --ema-decay 0.5 "
+        "--freeze embed_tokens 'layers.[01].*.weight' --pp-split 2 2 --router-bias-update-rate 0.01"
+    )
+    model, rows = case.save(tmp_path / "model", num_hidden_layers=4, tie_word_embeddings=False), random_rows(3 * BATCH)
+    plain, killed = (new_run(tmp_path, model, rows, flags, name) for name in ("plain", "killed"))
+    assert killed.status(hooks=[partial(hooks.misbehave, 1, 3, "SIGKILL")]) == 1
+    assert_bit_equal(plain.train(), killed.train())
+    for part in ("model", "ema"):
+        torch.testing.assert_close(*(read_tensors(it.checkpoint, part) for it in (plain, killed)), rtol=0, atol=0)
+    first, last = read_tensors(model, "model"), read_tensors(plain.checkpoint, "model")
+    assert all(not torch.equal(it, last[name]) for name, it in first.items() if "correction_bias" in name)
+
+
+def test_a_bf16_run_exports_frozen_tensors_as_they_came(tmp_path):
+    run = new_run(tmp_path, model := LLAMA.save(tmp_path / "model"), random_rows(BATCH), "--precision bf16")
+    run.train_here("--freeze k_proj")
+    exported, source = tensors_in(export(run.folder, "--dtype", "source")), tensors_in(model)
+    assert {name for name, it in source.items() if torch.equal(exported[name], it)} == {
+        name for name in source if "k_proj" in name
+    }
 
 
 def test_frozen_tensors_start_from_scratch_as_trained_ones_do(tmp_path):

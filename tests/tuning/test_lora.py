@@ -9,6 +9,7 @@ import torch
 from plait.model.families import FAMILIES
 from tests.model.family_cases import Case, all_cases
 from tests.sweeps import sweep
+from tests.train.reference import load
 from tests.train.runs import BATCH, Run, random_rows, write_rows
 from tests.tuning.peft_reference import adapter_of, assert_matches_peft, flags_of
 
@@ -42,6 +43,9 @@ def assert_parity(tmp_path, case, options, legs, **changes):
     flags = f"{case.flags} {flags_of(options)}"
     first = adapter_of(new_run(tmp_path, model, rows, flags, "first").train_here("--max-steps 1 --learning-rate 0"))
     run = train_legs(new_run(tmp_path, model, rows, flags), legs, case.has_experts)
+    base = load(model).state_dict()
+    for key in (key for key in first if ".lora_" not in key):
+        assert torch.equal(first[key], base[key.removeprefix("base_model.model.")])
     assert_matches_peft(run, model, options, first, rows)
 
 

@@ -11,8 +11,10 @@ from rich.filesize import decimal
 from plait.checkpoint import tools
 from plait.checkpoint.hf.export import export as export_model
 from plait.checkpoint.history.health import Health
+from plait.errors import PlaitError
 from plait.host.waiting import to_stderr
 from plait.state.buffers import DTYPES
+from plait.train.merge import merge
 
 
 def inspect(args: argparse.Namespace) -> int:
@@ -55,7 +57,13 @@ def export(args: argparse.Namespace) -> int:
         symptom = "or gradient was not finite" if health.is_failing else "was far above the usual"
         to_stderr(f"warning: {folder} may have diverged, since its loss {symptom}; name an earlier checkpoint if so")
     out = args.out or Path(f"model-{folder.manifest.step}")
-    export_model(folder, out, DTYPES.get(args.dtype, args.dtype), args.ema)
+    dtype = DTYPES.get(args.dtype, args.dtype)
+    if args.merge:
+        merge(folder, out, args.base, dtype, args.ema)
+    elif args.base:
+        raise PlaitError("--base is for --merge; add that, or leave it out")
+    else:
+        export_model(folder, out, dtype, args.ema)
     print(f"exported {folder} to {out}")
     return 0
 

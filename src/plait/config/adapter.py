@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from functools import cached_property
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 
 class Matrix(BaseModel, frozen=True):
@@ -45,10 +45,9 @@ class Target(BaseModel, frozen=True):
 class Adapter(BaseModel, frozen=True):
     targets: tuple[Target, ...]  # Within a module, in the order of its parameters.
     use_rslora: bool = False
-    dropout: float = 0.0
-    # The full names of modules that train as a whole. Each gets its own copy of a tied weight, unless `keeps_ties`.
+    dropout: float = Field(0.0, ge=0, lt=1)
+    # The full names of modules that train as a whole. Each gets its own copy of a tied weight.
     modules_to_save: tuple[str, ...] = ()
-    keeps_ties: bool = False  # peft's `ensure_weight_tying`.
 
     def scale(self, target: Target) -> float:
         return target.alpha / (math.sqrt(target.rank) if self.use_rslora else target.rank)

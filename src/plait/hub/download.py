@@ -27,6 +27,7 @@ DESCRIPTION_FILES = (
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")  # Each can change the tokens.
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # All else in a model's repository is fetched, since exports carry it on.
 _NEVER_FETCHED = [*NOT_COPIED, ".*/*", "checkpoint-*/*", "last-checkpoint/*", "global_step*/*"]
 _ONLY_WITH_WEIGHTS = ["*.safetensors", _INDEX]
@@ -100,7 +101,7 @@ def _id_and_revision(name: str) -> tuple[str, str | None]:
 
 
 def _checked(name: str, folder: Path) -> Path:
-    if not os.path.isfile(folder / "config.json"):
+    if not any(os.path.isfile(folder / file) for file in ("config.json", _ADAPTER_CONFIG)):
         raise PlaitError(f"--model {name} has no config.json; give a Hugging Face model's folder or Hub id")
     return folder.resolve()
 
@@ -135,7 +136,8 @@ def _missing_weights(snapshot: Path) -> list[str]:
         names = set(json.loads((snapshot / _INDEX).read_bytes())["weight_map"].values())
         missing = sorted(name for name in names if not (snapshot / name).is_file())
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        missing = [_SINGLE_FILE]
+        single = _ADAPTER_WEIGHTS if (snapshot / _ADAPTER_CONFIG).is_file() else _SINGLE_FILE
+        missing = [] if (snapshot / single).is_file() else [single]
     return [] if (snapshot / _SINGLE_FILE).is_file() else missing
 
 

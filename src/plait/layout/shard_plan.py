@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import product
 
 from plait.layout.degrees import REDUCE_AXES, Layout, overlap, shifted, split
-from plait.layout.shard_map import Extent, ParamRange, Piece, Placement, ShardMap
+from plait.layout.shard_map import Extent, OwnedExtents, ParamRange, Piece, Placement, ShardMap
 from plait.layout.specs import ParameterSpec, TensorSpec, tensors_of
 from plait.layout.stage_buffer import StageBuffer, aligned
 
@@ -26,6 +26,7 @@ class ShardPlan:
     layout: Layout
     bucket_size: int = DEFAULT_BUCKET_SIZE  # In elements, at most.
     sharding_stage: int = 1  # It settles which buffers are sharded, but not who owns what.
+    omits_frozen: bool = False  # From checkpoints and snapshots. They are an adapter's base, and loaded from that.
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:
@@ -35,6 +36,13 @@ class ShardPlan:
     def frozen(self) -> frozenset[str]:
         """The names of the tensors that have no gradient and no optimizer state."""
         return frozenset(tensors_of(parameter for parameter in self.parameters if parameter.frozen))
+
+    @cached_property
+    def saved_tensors(self) -> dict[str, TensorSpec]:
+        return {name: it for name, it in self.tensors.items() if not (self.omits_frozen and name in self.frozen)}
+
+    def saved_extents(self, shard_map: ShardMap) -> OwnedExtents:
+        return OwnedExtents(shard_map.owned, () if self.omits_frozen else shard_map.owned_frozen)
 
     def map(self, rank: int) -> ShardMap:
         layout, buffer = self.layout, self._stage_buffer(rank)

@@ -80,6 +80,10 @@ class DecoderModule:
         return setup.class_view().adapter_forms(setup.adapter)
 
     @staticmethod
+    def class_forms(setup: Setup) -> dict[str, Form]:
+        return setup.class_view().class_forms()
+
+    @staticmethod
     def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
         return DecoderSource(setup, stored).traced()
 
@@ -100,8 +104,9 @@ class DecoderModule:
     def attach(self, reducer: GradientReducer, extras: Mapping[str, Tensor] | None) -> None:
         setup, config = self._setup, self._setup.config
         self._reducer = reducer
-        for name, buffer in self.buffers.items() if extras is not None else ():
-            buffer.copy_(extras[name])
+        for name, buffer in self.buffers.items():
+            if extras is not None and (name in extras or not setup.adapter):  # An adapter leaves most to its base.
+                buffer.copy_(extras[name])
         self._decoder = Decoder(
             self._model,
             self._chunk_layers,

@@ -98,12 +98,14 @@ class ClassView:
     def adapter_forms(self, adapter: Adapter) -> dict[str, Form]:
         """The tensors of peft's file, but for its "base_model.model.", as regions of the tuned model's tensors."""
         forms = [form for it in adapter.targets for form in self._target_forms(it, adapter.paths[it.matrix.name])]
-        for name, placed in self.tensors.items():
-            if adapter.saves(name):
-                is_tied = placed.form.key == HEAD and self._model.head.tied and not self._unties(adapter)
-                held = Placed(None, Form.plain(EMBEDDING, placed.form.shape)) if is_tied else placed
-                forms.append(held.as_form(name))
+        forms += [placed.as_form(name) for name, placed in self.tensors.items() if adapter.saves(name)]
         return {form.key: form for form in forms}
+
+    def class_forms(self) -> dict[str, Form]:
+        """The class's tensors as regions of the untuned model's."""
+        tied = {HEAD: Placed(None, Form.plain(EMBEDDING, (self._model.head.vocabulary, self._model.head.hidden)))}
+        held = tied if self._model.head.tied else {}
+        return {name: held.get(it.form.key, it).as_form(name) for name, it in self.tensors.items()}
 
     def _named(self, prefix: str, forms: Mapping[Layer, Sequence[Form]]) -> Iterator[tuple[str, Placed]]:
         """The head has its own name even if it is tied."""
@@ -117,7 +119,7 @@ class ClassView:
 
     def _unties(self, adapter: Adapter | None) -> bool:
         ends = (name for name, it in self.tensors.items() if it.layer is None and it.form.key in (EMBEDDING, HEAD))
-        return adapter is not None and not adapter.keeps_ties and any(map(adapter.saves, ends))
+        return adapter is not None and any(map(adapter.saves, ends))
 
     def _frozen(self, adapter: Adapter | None, freeze: Sequence[str]) -> dict[int | None, tuple[str, ...]]:
         """By layer. One name stands for that tensor of all experts."""
@@ -125,10 +127,8 @@ class ClassView:
         named = [it for name, it in self.all_names.items() if is_frozen(name)] if freeze else []
         for it in named + [it for name, it in self.tensors.items() if adapter and not adapter.saves(name)]:
             frozen.setdefault(it.layer, set()).update(it.tensors)
-        if self._model.head.tied and not self._unties(adapter):
-            # Either name freezes the one matrix. But with an adapter, either name lets it train.
-            outside, both = frozen.get(None, set()), {EMBEDDING, HEAD}
-            frozen[None] = outside | both if (both <= outside if adapter else both & outside) else outside - both
+        if self._model.head.tied and not self._unties(adapter) and HEAD in frozen.get(None, ()):
+            frozen[None].add(EMBEDDING)
         for name, it in self.tensors.items() if freeze else ():
             if len({tensor in frozen.get(it.layer, ()) for tensor in it.tensors}) > 1:
                 example = next(tensor for tensor in it.tensors if tensor in frozen[it.layer])
@@ -154,7 +154,10 @@ class ClassView:
                 (groups, rows, _), (group_stride, row_stride, _) = region.shape, region.stored.strides
                 first, steps = offset // row_stride, (group_stride // row_stride, 1)
             stored = Strided(first * width + expert, (steps[0] * width, steps[1] * width, experts))
-            ups.append(Region(up_name(region.name), (groups, rows, rank), stored, Strided(0, (rows * rank, rank, 1))))
+            up = Region(up_name(region.name), (groups, rows, rank), stored, Strided(0, (rows * rank, rank, 1)))
+            ups.append(
+                up if groups * experts > 1 else Region(up.name, (up.numel,), Strided(stored.offset, (1,)), whole)
+            )
         yield Placed(placed.layer, Form("", target.shapes[1], tuple(ups))).as_form(path + B)
 
 

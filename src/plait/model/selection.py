@@ -42,9 +42,8 @@ def former_names(parameter: str, convention: str | None) -> tuple[str, ...]:
 
 def refuse_stray_flags(settings: TuningSettings) -> None:
     """For a run with no adapter."""
-    for name in (name for name in TuningSettings.model_fields if name != "freeze"):
-        if getattr(settings, name) != getattr(TuningSettings(), name):
-            raise PlaitError(f"{flag_of(name)} is for LoRA, which --lora-r turns on; add that, as in --lora-r 8")
+    for name in _given(settings):
+        raise PlaitError(f"{flag_of(name)} is for LoRA, which --lora-r turns on; add that, as in --lora-r 8")
 
 
 def choose_adapter(settings: TuningSettings, names: Names) -> Adapter:
@@ -61,6 +60,27 @@ def choose_adapter(settings: TuningSettings, names: Names) -> Adapter:
     if not targets:
         raise PlaitError("--freeze and --lora-modules-to-save leave no matrix for the adapter; name fewer there")
     return adapter.model_copy(update={"targets": tuple(targets)})
+
+
+def continued_adapter(adapter: Adapter, settings: TuningSettings, names: Names) -> Adapter:
+    """One that exists already needs no flags. Any that are given must describe it, but may change its dropout."""
+
+    def outline(it: Adapter) -> object:
+        targets = {(target.matrix.name, target.rank, it.scale(target)) for target in it.targets}
+        return targets, set(filter(it.saves, names.tensors))
+
+    if settings.lora_r is None:
+        if stray := next((name for name in _given(settings) if name != "lora_dropout"), None):
+            raise PlaitError(f"the adapter that the run goes on from settles {flag_of(stray)}; leave that out")
+        return adapter.model_copy(update={"dropout": settings.lora_dropout or adapter.dropout})
+    if outline(choose_adapter(settings, names)) != outline(adapter):
+        first, saved = adapter.targets[0], listed(adapter.modules_to_save) or "nothing"
+        raise PlaitError(
+            f"the --lora flags describe another adapter than the run goes on from, which has rank {first.rank} and "
+            f"scale {adapter.scale(first):g}, adapts {listed(it.matrix.name for it in adapter.targets)}, and saves "
+            f"{saved} whole. Leave the flags out to train that one, or start a new run from the base"
+        )
+    return adapter.model_copy(update={"dropout": settings.lora_dropout})
 
 
 def check_adapter(adapter: Adapter, frozen: Collection[str]) -> None:
@@ -84,7 +104,12 @@ def freezes(patterns: Iterable[str]) -> Callable[[str], bool]:
 def check_freeze(patterns: Iterable[str], tensors: Collection[str]) -> None:
     for pattern in patterns:
         if not any(map(freezes([pattern]), tensors)):
-            raise PlaitError(f"--freeze {pattern} matches no tensor. The model has {_listed(tensors)}")
+            raise PlaitError(f"--freeze {pattern} matches no tensor. The model has {listed(tensors)}")
+
+
+def _given(settings: TuningSettings) -> list[str]:
+    defaults = TuningSettings.parse({})
+    return [name for name, default in defaults if name != "freeze" and getattr(settings, name) != default]
 
 
 def _targeted(settings: TuningSettings, matrices: Sequence[Matrix]) -> list[tuple[Matrix, int]]:
@@ -101,7 +126,7 @@ def _targeted(settings: TuningSettings, matrices: Sequence[Matrix]) -> list[tupl
         if not (found := next(filter(None, finds), None)):
             raise PlaitError(
                 f"{flag} {pattern} matches nothing that can be adapted. The model has "
-                f"{_listed(it.name for it in matrices)}. The embedding and the head train with --lora-modules-to-save"
+                f"{listed(it.name for it in matrices)}. The embedding and the head train with --lora-modules-to-save"
             )
         for matrix, name in found:
             named.setdefault(matrix, set()).add(name)
@@ -132,7 +157,7 @@ def _modules_to_save(patterns: Iterable[str], tensors: Collection[str]) -> tuple
     modules = dict.fromkeys(name[: dot.start()] for name in tensors for dot in re.finditer(r"\.", name))
     for pattern in patterns:
         if pattern == ALL_LINEAR or not any(_names(pattern, module) for module in modules):
-            raise PlaitError(f"--lora-modules-to-save {pattern} matches no module. The model has {_listed(modules)}")
+            raise PlaitError(f"--lora-modules-to-save {pattern} matches no module. The model has {listed(modules)}")
     return tuple(module for module in modules if any(_names(pattern, module) for pattern in patterns))
 
 
@@ -154,5 +179,5 @@ def _compiled(expression: str) -> re.Pattern[str]:
         raise PlaitError(f"{expression} is no valid regular expression: {error}") from None
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in names))

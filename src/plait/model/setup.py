@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel
@@ -23,11 +23,15 @@ class Setup(BaseModel):
     model_folder: Path
     decoder_config: dict[str, Any] | None = None  # As transformers resolved it. None if its own class trains the model.
     adapter: Adapter | None = None
+    initial_adapter: Path | None = None  # The folder that a new run takes its values from. `model_folder` is its base.
 
     def architecture(self) -> Architecture:
         if self.adapter or self.config.freeze:
             return self.class_view().tuned(self.adapter, self.config.freeze)
         return self.untuned_architecture()
+
+    def without_freeze(self) -> Self:
+        return self.model_copy(update={"config": self.config.model_copy(update={"freeze": []})})
 
     def class_view(self) -> ClassView:
         return ClassView(self.untuned_architecture(), self.decoder_config or {})

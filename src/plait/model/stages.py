@@ -23,7 +23,7 @@ def suits_cuda_graphs(model: Architecture, layout: Layout, seq_len: int, sequenc
     return (
         layout.size("pp", "tp", "sep") * layout.ep == 1
         and all(part.suits_cuda_graphs for part in model.parts)
-        and not any(it.tuning.dropout for it in (model, *model.kinds))
+        and not (model.tuning.dropout or any(layer.tuning.dropout for layer in model.kinds))
         and all(suits_flash(part.dim) and not part.dropout for part in model.attentions)
         and 3 * model.layer_flops(seq_len) * seq_len * sequences < _FLOPS_THAT_HIDE_LAUNCHES
         and (layout.world_size == 1 or gradient_bytes <= _GRADIENT_BYTES_WORTH_EXPOSING)

@@ -1,6 +1,7 @@
 """What training needs of a model, and the choice between Plait's own decoder and the classes of transformers."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -8,17 +9,27 @@ from torch import Tensor
 
 from plait.checkpoint.format.regions import Form
 from plait.checkpoint.format.source_map import Shapes, Traced
+from plait.checkpoint.hf.adapter import adapter_shapes, read_adapter
 from plait.checkpoint.hf.pretrained import stored_tensors
 from plait.checkpoint.hf.quantized import quantization
-from plait.config.train import TrainConfig
+from plait.checkpoint.loading.load import tensor_differences
 from plait.data.batch import MicroBatches
 from plait.device.self_check import Check
 from plait.errors import Notify, PlaitError
 from plait.hub.download import read_config
-from plait.layout.specs import ParameterSpec
+from plait.layout.specs import ParameterSpec, TensorSpec
 from plait.model.decoder_module import DecoderModule
 from plait.model.families import NO_FALLBACK, has_family, resolve_config
-from plait.model.selection import Names, check_adapter, check_freeze, choose_adapter, freezes, refuse_stray_flags
+from plait.model.selection import (
+    Names,
+    check_adapter,
+    check_freeze,
+    choose_adapter,
+    continued_adapter,
+    freezes,
+    listed,
+    refuse_stray_flags,
+)
 from plait.model.setup import Setup
 from plait.model.wrappers import ALIASES
 from plait.parallel.mesh import Mesh
@@ -51,6 +62,10 @@ class TrainModule(Protocol):
     @staticmethod
     def adapter_forms(setup: Setup) -> dict[str, Form]:
         """The tensors of peft's file, but for its "base_model.model.", as regions of the model's tensors."""
+
+    @staticmethod
+    def class_forms(setup: Setup) -> dict[str, Form]:
+        """The tensors of transformers' class, as regions of the untuned model's."""
 
     @staticmethod
     def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
@@ -89,7 +104,7 @@ def choose_module(setup: Setup, has_weights: bool, notify: Notify, resumed: Shap
     if has_family(stored):
         try:
             chosen = setup.model_copy(update={"decoder_config": resolve_config(stored)})
-            untuned = chosen.model_copy(update={"adapter": None, "config": _without_freeze(setup.config)})
+            untuned = chosen.without_freeze().model_copy(update={"adapter": None})
             _check_all_are_held(untuned, resumed or {}, notify)
             vocab_size = DecoderModule.check(untuned, has_weights, notify)
         except PlaitError as error:
@@ -110,14 +125,10 @@ def choose_module(setup: Setup, has_weights: bool, notify: Notify, resumed: Shap
     return _tuned(setup, has_weights, notify), vocab_size
 
 
-def _without_freeze(config: TrainConfig) -> TrainConfig:
-    return config.model_copy(update={"freeze": []})
-
-
 def _tuned(setup: Setup, has_weights: bool, notify: Notify) -> Setup:
-    """With the adapter that the flags describe, unless it has one already."""
+    """With the adapter that it resumes, starts from, or has flags for."""
     config, adapter, module = setup.config, setup.adapter, train_module_for(setup)
-    if not (adapter or config.lora_r):
+    if not (adapter or setup.initial_adapter or config.lora_r):
         refuse_stray_flags(config)
         if not config.freeze:
             return setup
@@ -127,7 +138,12 @@ def _tuned(setup: Setup, has_weights: bool, notify: Notify) -> Setup:
     # The files may hold a vision tower, which never trains. To name it is no mistake.
     in_files = stored_tensors(setup.model_folder)[1] if has_weights else {}
     check_freeze(config.freeze, dict.fromkeys([*names.freezable, *in_files]))
-    if not adapter and config.lora_r:
+    if setup.initial_adapter:
+        adapter = read_adapter(setup.initial_adapter, names.matrices, names.tensors)
+        _check_fit(setup.model_copy(update={"adapter": adapter}), setup.initial_adapter, names)
+    if adapter:
+        adapter = continued_adapter(adapter, config, names)
+    elif config.lora_r:
         adapter = choose_adapter(config, names)
     if adapter:
         check_adapter(adapter, list(filter(freezes(config.freeze), names.tensors)))
@@ -138,6 +154,17 @@ def _tuned(setup: Setup, has_weights: bool, notify: Notify) -> Setup:
     adapted = f", with adapters on {len(adapter.targets)} matrices" if adapter else ""
     notify(f"{trained:,} of {sum(spec.numel for spec in specs):,} parameters train{adapted}")
     return setup
+
+
+def _check_fit(setup: Setup, folder: Path, names: Names) -> None:
+    expected = {key: TensorSpec(key, it.shape) for key, it in train_module_for(setup).adapter_forms(setup).items()}
+    stored = {key: TensorSpec(key, shape) for key, shape in adapter_shapes(folder).items()}
+    differences = tensor_differences(stored, expected, ignore=lambda name: False)
+    if differences or not (setup.adapter and setup.adapter.targets):
+        raise PlaitError(
+            f"the adapter in {folder} does not fit its base, or Plait cannot train it: {differences or 'it has no A'}. "
+            f"What can be adapted is {listed(f'{it.name} [{it.outputs}, {it.inputs}]' for it in names.matrices)}"
+        )
 
 
 def _check_all_are_held(setup: Setup, resumed: Shapes, notify: Notify) -> None:

@@ -83,7 +83,7 @@ class CheckpointManager:
         try:
             self._shm, self._source = choose_directories(self._history.history, self._job, self._peers, notify)
             shard_map = plan.map(mesh.rank)
-            self._ring = Ring(self._shm, Slots(self._shm.rank_folder(mesh.rank), shard_map.owned_extents, dtype))
+            self._ring = Ring(self._shm, Slots(self._shm.rank_folder(mesh.rank), plan.saved_extents(shard_map), dtype))
             self._nodes = NodeTopology(self._shm, self._peers)
             self._nodes.wait_for_old_savers(run_folder, settings.save_timeout, notify)
             self._start_saver(host_bytes(shard_map, dtype, mesh.device))
@@ -254,7 +254,7 @@ class CheckpointManager:
             shm=self._shm.path,
             rank=rank,
             metadata=metadata,
-            extents=self._buffers.map.owned_extents,
+            extents=self._buffers.saved_extents,
             slots=ring.order,
             has_ema=settings.has_ema,
             has_frozen=ring.newest is not None,

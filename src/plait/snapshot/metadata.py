@@ -54,7 +54,7 @@ class SnapshotMetadata(BaseModel):
             run_id=run_id,
             identity=identity,
             plan=buffers.plan,
-            extents=buffers.map.owned_extents.packed(),
+            extents=buffers.saved_extents.packed(),
             dtype=torch_name(buffers.parameters.dtype),
             settings=settings,
             run=history.lineage.run,

@@ -66,13 +66,13 @@ class Snapshot:
         same_dtype = self.metadata.dtype == torch_name(buffers.parameters.dtype)
         if not (is_home and same_dtype and _outline(self.metadata.plan) == _outline(buffers.plan)):
             return "has another layout"
-        same_extents = self.local[buffers.map.rank].metadata.extents.packs_like(buffers.map.owned_extents)
+        same_extents = self.local[buffers.map.rank].metadata.extents.packs_like(buffers.saved_extents)
         return None if all(peers.gather_json(same_extents)) else "was cut into other buckets"
 
     def load(self, buffers: FlatBuffers) -> int:
         """Fill the extents that this rank owns, if there is no `misfit`. Returns the slot that they came from."""
         slot = self.local[buffers.map.rank]
-        trained, frozen = Packing(buffers.map.owned), Packing(buffers.map.owned_frozen)
+        trained, frozen = Packing(buffers.map.owned), Packing(buffers.saved_extents.frozen)
         for row, packed in zip(buffers.state, slot.files.rows(slot.number, has_ema=False), strict=True):
             for target, source in trained.pairs(row, packed):
                 target.copy_(source)

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from plait.layout.shard_map import ParamRange, Shard
+from plait.layout.shard_map import OwnedExtents, ParamRange, Shard
 from plait.layout.shard_plan import ShardPlan
 from plait.state.ipc import allocate_shareable
 
@@ -33,6 +33,10 @@ class FlatBuffers:
         self.state = allocate(rows * size, dtype=torch.float32, device=device).view(rows, size)
         # What stage 3 gathers the trained weights from, rounding them on the way. It needs no rounded copy.
         self._weight_shards = self.master
+
+    @property
+    def saved_extents(self) -> OwnedExtents:
+        return self.plan.saved_extents(self.map)
 
     @property
     def master(self) -> Tensor:

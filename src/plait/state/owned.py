@@ -28,7 +28,7 @@ class Owned:
     @classmethod
     def of(cls, buffers: FlatBuffers, ema: Tensor | None = None) -> Self:
         rows = dict(zip(STATE_ROWS, buffers.state, strict=True)) | ({} if ema is None else {"ema": ema})
-        return cls(buffers.map.owned, rows, buffers.map.owned_frozen, buffers.parameters.detach())
+        return cls(buffers.map.owned, rows, buffers.saved_extents.frozen, buffers.parameters.detach())
 
 
 def whole(name: str, numel: int) -> Extent:

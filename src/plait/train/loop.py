@@ -28,6 +28,8 @@ from plait.optim.learning_rate import rate_factor
 from plait.parallel.mesh import Mesh
 from plait.plan.advice import explaining_out_of_memory
 from plait.snapshot.manager import Saving
+from plait.state.buffers import FlatBuffers
+from plait.train.adapter import initial_extras, load_initial_adapter, traced_adapter
 from plait.train.evaluation import evaluate
 from plait.train.job import Job
 from plait.train.loader import Batch, DataLoader
@@ -54,19 +56,26 @@ def train(job_json: Any) -> None:
             logger.event("fast_paths", paths=taken, text=" ".join(path for path in taken if taken[path]))
         files = model_files(job, mesh.control, logger.notice)
         module = train_module_for(job)(job, mesh, logger.notice)
-        plan = ShardPlan(module.specs, job.layout, job.bucket_size, job.sharding_stage)
-        trace = partial(module.trace, job, notify=logger.notice)
+        plan = ShardPlan(module.specs, job.layout, job.bucket_size, job.sharding_stage, omits_frozen=bool(job.adapter))
+        trace: Any = (
+            (lambda _: traced_adapter(job)) if job.adapter else partial(module.trace, job, notify=logger.notice)
+        )
         saving = Saving(config, config.output_dir, job.model.fingerprint, files, logger.saved, trace)
         state = TrainState(plan, job.dtype, mesh, saving, logger.notice, overlap=config.overlap)
         try:
-            resumed = state.restore(module.load_initial)
-            state.bound = module.attach(state.reducer, resumed.extras if resumed else None)
+            resumed = state.restore(partial(_load_initial, job, module))
+            state.bound = module.attach(state.reducer, resumed.extras if resumed else initial_extras(job))
             if isinstance(module, DecoderModule):
                 state.model_buffers, state.balance = module.buffers, module.balance
             Loop(job, module, state, logger, resumed).run()
         except BaseException:
             state.abandon()
             raise
+
+
+def _load_initial(job: Job, module: TrainModule, buffers: FlatBuffers) -> None:
+    module.load_initial(buffers)
+    load_initial_adapter(job, buffers)
 
 
 class Loop:

@@ -17,11 +17,11 @@ from plait.checkpoint.coordination import broadcast, elect_leader, joined_or_fai
 from plait.checkpoint.format.blocks import FileReader, record_of_pieces
 from plait.checkpoint.format.description import describe_as, read_description
 from plait.checkpoint.format.manifest import MANIFEST, Part
-from plait.checkpoint.format.source_map import SOURCE_MAP, Shapes, SourceMap, Traced
+from plait.checkpoint.format.source_map import ADAPTER_CONFIG, SOURCE_MAP, Shapes, SourceMap, Traced
 from plait.checkpoint.format.tensor_file import index_name
 from plait.checkpoint.hf.pretrained import as_checkpoint, has_weights, repeats_weights, stored_tensors, weight_files
 from plait.checkpoint.hf.quantized import quantization, without_quantization
-from plait.checkpoint.hf.source_tensors import map_names, map_weights, remap, untrained_file
+from plait.checkpoint.hf.source_tensors import map_names, map_weights, remap, thawed_tensors, untrained_file
 from plait.checkpoint.history.locations import earlier_locations
 from plait.checkpoint.loading.preview import ResumePreview
 from plait.checkpoint.saving import shared
@@ -34,6 +34,7 @@ from plait.model.wrappers import ALIASES, WRAPPERS
 from plait.parallel.group import Group
 from plait.storage.opening import open_store
 from plait.storage.store import LocalStore, Store
+from plait.train.adapter import adapter_files
 from plait.train.job import Job
 
 # Files up to this size in all are written into each checkpoint, where an edit harms no other. The rest are shared.
@@ -49,23 +50,33 @@ def model_files(job: Job, peers: Group, notify: Notify) -> dict[str, bytes]:
 
     Untrained tensors and large files are first stored beside the checkpoints, once for all of them.
     """
+    if job.adapter:
+        return _adapter_files(job, peers)
     with _explaining(f"cannot read the model in {job.model_folder}"):
         source, small_files = own_or_fail(peers, lambda: (None, {}) if peers.index else _map_source(job, notify))
     encoded = {SOURCE_MAP: broadcast(peers, source.encode() if source else b"", 0)}
     _keep_untrained(job, SourceMap.among(encoded), peers, notify)
     files = read_description(description_files(job.data.description) | small_files)
-    return files | encoded | {name: _as_trained(data) for name, data in files.items() if name == "config.json"}
+    return files | encoded | {name: as_trained(data) for name, data in files.items() if name == "config.json"}
+
+
+def _adapter_files(job: Job, peers: Group) -> dict[str, bytes]:
+    """There is no config.json among them, or `from_pretrained` would look for the whole model beside it."""
+    resumed = _map_in(job.saved_files) if job.saved_files else SourceMap()
+    made = own_or_fail(peers, lambda: {} if peers.index else adapter_files(job, resumed))
+    files = {name: path for name, path in description_files(job.data.description).items() if name != "config.json"}
+    return read_description(files) | {it: broadcast(peers, made.get(it, b""), 0) for it in (ADAPTER_CONFIG, SOURCE_MAP)}
 
 
 def irreplaceable(preview: ResumePreview, *, has_source: bool) -> Shapes:
     """The tensors of the resumed state, but for those that `model_files` would copy into later checkpoints."""
     source = SourceMap.among(preview.description)
-    if has_source and source.config is None:  # The map is then made anew.
+    if source.adapter or (has_source and source.config is None):  # The map is then made anew.
         return {}
     return {key: shape for key, shape in preview.tensors.items() if key not in source.untrained}
 
 
-def _as_trained(config: bytes) -> bytes:
+def as_trained(config: bytes) -> bytes:
     """A config.json that transformers can open with the weights as Plait reads them. Most stay byte for byte."""
     stored = json.loads(config)
     if not (quantization(stored) or stored["model_type"] in ALIASES):
@@ -84,15 +95,21 @@ def _map_source(job: Job, notify: Notify) -> tuple[SourceMap, dict[str, Path]]:
     for earlier in filter(None, (job.saved_files, folder if from_weights and is_checkpoint else None)):
         source = _map_in(earlier)
         if (earlier / SOURCE_MAP).is_file() and (source.config or not from_weights):
+            if thawed := thawed_tensors(source, trace):
+                if from_weights:
+                    break
+                raise PlaitError(f"{thawed[0]} was frozen until now. To train it, give the run's source as --model")
             small = {name: earlier / name for name in source.files.keys() - source.shared.keys()}
             source, added = _add_files(source, _other_files(job, {}, notify) if earlier != job.saved_files else {})
             return remap(source, trace), {name: path for name, path in (small | added).items() if path.is_file()}
     if from_weights:
         reader, stored = stored_tensors(folder)
-        traced = trace({key: it.shape for key, it in stored.items()})
+        # What --freeze names may have trained before this resume.
+        as_begun = job.without_freeze() if job.saved_files else job
+        traced = train_module_for(job).trace(as_begun, {key: it.shape for key, it in stored.items()}, notify)
         # What counts as frozen here is copied from the source, and not saved from the model.
         source = map_weights(traced._replace(frozen=()) if job.resumes_engine else traced, reader, stored)
-        config = _as_trained((folder / "config.json").read_bytes())
+        config = as_trained((folder / "config.json").read_bytes())
         source = source.model_copy(update={"config": config.decode(errors="replace")})
         if quantization(read_config(folder)):
             notify("the quantized weights are read into bf16, and checkpoints and exports are not quantized")
@@ -169,7 +186,7 @@ def _add_files(source: SourceMap, files: dict[str, Path]) -> tuple[SourceMap, di
         if (room := room - max(path.stat().st_size, 4096)) >= 0:
             small[stored] = path
         else:
-            records[stored] = record_of_pieces(_pieces(path))
+            records[stored] = record_of_pieces(file_pieces(path))
     return source.model_copy(update={"files": source.files | names, "shared": source.shared | records}), small
 
 
@@ -193,7 +210,7 @@ def _keep_untrained(job: Job, source: SourceMap, peers: Group, notify: Notify) -
 
 def _from_source(job: Job, source: SourceMap, name: str) -> Iterator[memoryview]:
     if name in source.files:
-        yield from _pieces(job.model_folder / (name if as_checkpoint(job.model_folder) else source.files[name]))
+        yield from file_pieces(job.model_folder / (name if as_checkpoint(job.model_folder) else source.files[name]))
         return
     with nullcontext(job.model_folder) if source.config else _random_towers(job) as folder:
         yield from untrained_file(name, source.untrained, *stored_tensors(folder))
@@ -206,7 +223,7 @@ def _other_places(job: Job) -> Iterator[Store]:
             yield open_store(location, config.save_timeout)
 
 
-def _pieces(path: Path) -> Iterator[memoryview]:
+def file_pieces(path: Path) -> Iterator[memoryview]:
     return FileReader(LocalStore(path.parent), "").pieces(path.name, 0, path.stat().st_size)
 
 

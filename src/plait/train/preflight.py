@@ -1,12 +1,15 @@
 """All that can be settled or refused before a rank starts. No collective waits meanwhile, however long it takes."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Literal
 
 import torch
 
-from plait.checkpoint.hf.pretrained import has_weights
+from plait.checkpoint.format.source_map import SourceMap
+from plait.checkpoint.hf.adapter import weights_digest
+from plait.checkpoint.hf.pretrained import has_weights, is_adapter
 from plait.checkpoint.history.record import History
 from plait.checkpoint.history.search import CheckpointSearch
 from plait.checkpoint.loading.preview import ResumePreview
@@ -27,6 +30,7 @@ from plait.parallel.group import Group
 from plait.plan.advice import fit_to_memory
 from plait.snapshot.start import preview_start
 from plait.train import run_folder
+from plait.train.adapter import base_of, warn_of_vllm, with_own_tokenizer
 from plait.train.job import Job, ModelIdentity
 from plait.train.model_files import irreplaceable
 
@@ -44,31 +48,34 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     saved = ModelIdentity.model_validate(preview.trainer["model"]) if preview and "model" in preview.trainer else None
     earlier = saved or run_folder.recorded_model(config.output_dir)
     commits = dict(earlier.commits) if earlier else {}
-    source = _find_source(config, saved, commits, notify)
+    resumed_map = SourceMap.among(preview.description) if preview else None
+    config, source, initial_adapter = _find_base(config, saved, resumed_map, commits, notify)
     described = preview.copy_description() if preview else None
+    if described and source and resumed_map and resumed_map.adapter:
+        shutil.copyfile(source / "config.json", described / "config.json")
     folder = source or described
     if folder is None:
         raise PlaitError("--model is required: give a Hugging Face model's Hub id or folder")
     from_weights = source is not None and not config.from_scratch
     has_source = from_weights and saved is not None  # An Engine may have trained any of the source's tensors.
     resumed = irreplaceable(preview, has_source=has_source) if preview and not config.from_scratch else {}
-    setup = Setup(config=config, layout=layout, device=device, model_folder=folder)
+    setup = Setup(config=config, layout=layout, device=device, model_folder=folder, initial_adapter=initial_adapter)
+    if resumed_map and resumed_map.adapter:
+        _identify(config, source, earlier)  # Another base is better named as such than by what does not fit it.
+        setup = setup.model_copy(update={"adapter": resumed_map.adapter})
     setup, vocab_size = choose_module(setup, from_weights, notify, resumed)
-    _refuse_unsaved_adapter(setup)
+    if setup.adapter:
+        warn_of_vllm(setup.adapter, notify)
     config = fit_to_memory(setup, notify)
     model = _identify(config, source, earlier)
     if preview and described:
         data = prepare_resumed(config, folder, vocab_size, notify, described, preview.trainer, commits)
     else:
+        folder = with_own_tokenizer(folder, initial_adapter) if initial_adapter else folder
         data = prepare(config, folder, vocab_size, notify, commits)
     model = model.model_copy(update={"commits": commits})
     settled = dict(setup.model_copy(update={"config": config}))
     return Job(**settled, model=model, data=data, saved_files=described, resumes_engine=bool(preview and not saved))
-
-
-def _refuse_unsaved_adapter(setup: Setup) -> None:
-    if setup.adapter:
-        raise PlaitError("checkpoints cannot hold an adapter yet; drop --lora-r")
 
 
 def _choose_device(config: TrainConfig) -> Literal["cuda", "cpu"]:
@@ -133,6 +140,32 @@ def _find_state(config: TrainConfig, sees_all_machines: bool) -> ResumePreview |
     return preview
 
 
+def _find_base(
+    config: TrainConfig, saved: ModelIdentity | None, resumed: SourceMap | None, commits: Commits, notify: Notify
+) -> tuple[TrainConfig, Path | None, Path | None]:
+    """The config with an adapter's base for its --model, that model's folder, and a new run's first adapter."""
+    source, base = _find_source(config, saved, commits, notify), resumed.base if resumed else None
+    given = source if source and is_adapter(source) else None
+    if resumed and not base and (given or config.lora_r):
+        raise PlaitError(
+            f"{config.resume_from or config.location(config.output_dir)} holds a whole model, and no adapter. To train "
+            "one for it, give its checkpoint as --model, with another --output-dir"
+        )
+    if base and given and not _is_own_checkpoint(config, given) and weights_digest(given) != base.first_adapter:
+        raise PlaitError(
+            f"{config.output_dir} holds a run that did not start from {given}. Choose another --output-dir for this "
+            "one, or leave --model out to continue that run"
+        )
+    if name := base_of(given) if given else base.name if base and not source else None:
+        config = config.model_copy(update={"model": name})
+        try:
+            source = find_model(name, weights=True, commits=commits, notify=notify)
+        except PlaitError as error:
+            remedy = "" if given else ". If it has moved, give it as --model"
+            raise PlaitError(f"an adapter needs its base: {error}{remedy}") from None
+    return config, source, None if resumed else given
+
+
 def _find_source(config: TrainConfig, saved: ModelIdentity | None, commits: Commits, notify: Notify) -> Path | None:
     """The folder of --model; None if there is none, and the checkpoint's copy of its files will do."""
     if config.model is None:
@@ -141,7 +174,11 @@ def _find_source(config: TrainConfig, saved: ModelIdentity | None, commits: Comm
         # A run from before commits were recorded cannot ask the Hub for the one that it began with.
         unpinned = saved and saved.name == config.model and is_hub_id(config.model) and config.model not in commits
         source = find_model(config.model, weights=not config.from_scratch, commits=commits, notify=notify)
-        if saved and saved.name == config.model and not (config.from_scratch or has_weights(source)):
+        if (
+            saved
+            and saved.name == config.model
+            and not (config.from_scratch or has_weights(source) or is_adapter(source))
+        ):
             notify(f"{config.model} no longer has its weights, so the checkpoint's own config and tokenizer are used")
             return None
         if not (saved and unpinned) or fingerprint(source, weights=not config.from_scratch) == saved.fingerprint:

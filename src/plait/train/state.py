@@ -64,10 +64,12 @@ class TrainState:
 
     def restore(self, load_initial: Callable[[FlatBuffers], None]) -> TrainerState | None:
         """Resume the newest whole state, or else have `load_initial` fill the owned masters and frozen weights."""
-        self.trainer_state = resumed = self.checkpoints.resume(self.buffers) if self.checkpoints else None
-        if resumed is None:
+        if needs_base := self.buffers.plan.omits_frozen:
             load_initial(self.buffers)
-        else:
+        self.trainer_state = resumed = self.checkpoints.resume(self.buffers) if self.checkpoints else None
+        if resumed is None and not needs_base:
+            load_initial(self.buffers)
+        if resumed is not None:
             self.step = resumed.step
             self.notify(f"resumed from step {resumed.step}")
         broadcast_owned(self.buffers, self.mesh)

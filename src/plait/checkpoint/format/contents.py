@@ -88,6 +88,14 @@ def plan_files(items: list[Item], holdings: Holdings, writers: int, stem: str | 
     return files
 
 
+def plan_one_file(items: list[Item], name: str) -> PlannedFile:
+    """For a reader that takes no index. The first process writes it."""
+    by_key = {item.entry.key: item for item in items}
+    entries = [entry for file in into_files(item.entry for item in items) for entry in file]
+    header, tensors = make_header(name, entries, MARK)
+    return PlannedFile(name, "model", 0, header, [by_key[entry.key] for entry in entries], tensors)
+
+
 def _balance(items: list[Item], holdings: Holdings, writers: int) -> dict[Item, int]:
     """Give each item, largest first, to the process that holds most of it, or if that is full to the least loaded."""
     sizes = {item: item.entry.nbytes for item in items}

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_va
 from plait.errors import Damage, PlaitError
 
 MANIFEST = "manifest.json"
-VERSION = 2
+VERSION = 3
 LARGEST_MANIFEST = 256 << 20  # The checksums of 30 TB.
 BLOCK_BYTES = 2 << 20
 CHECKSUM_DIGITS = 16

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from plait.checkpoint.format.manifest import DTYPES, StoredFile, StoredTensor, is_inside
 from plait.checkpoint.format.regions import Region
+from plait.config.adapter import Adapter
 from plait.errors import Damage
 
 SOURCE_MAP = "plait-source.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -49,6 +51,14 @@ class Traced(NamedTuple):
 Trace = Callable[[Shapes], Traced]
 
 
+class Base(BaseModel, frozen=True):
+    """The model that an adapter belongs to. Its checkpoints hold nothing of it."""
+
+    name: str  # Its folder, or its Hub id and commit.
+    digest: str  # Of all its tensors.
+    first_adapter: str | None = None  # The digest of the adapter that the run started from, if it was given one.
+
+
 class SourceMap(BaseModel, frozen=True):
     """A tensor of the model that no region names is stored under its own name, so an empty map changes nothing."""
 
@@ -60,6 +70,8 @@ class SourceMap(BaseModel, frozen=True):
     shared: dict[str, StoredFile] = {}  # The files that a run stores once.
     files: dict[str, str] = {}  # The source's name for each file beside the config, the tokenizer and the weights.
     config: str | None = None  # The source's config.json, if the run started from stored weights.
+    adapter: Adapter | None = None  # With one, `tensors` are those of peft's file.
+    base: Base | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -83,6 +95,11 @@ class SourceMap(BaseModel, frozen=True):
     def is_plain(self) -> bool:
         """Whether the stored tensors are just the model's own, as in version 1 of the format."""
         return not self.untrained and all(it.is_as_in_model(key, self.shapes) for key, it in self.tensors.items())
+
+    @property
+    def version(self) -> int:
+        """The oldest version of the format that can describe a checkpoint with this map."""
+        return 3 if self.adapter else 1 if self.is_plain else 2
 
     def constant_tensors(self) -> dict[str, Tensor]:
         return safetensors.torch.load(base64.b64decode(self.constants)) if self.constants else {}

@@ -3,7 +3,8 @@
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format.blocks import CheckedReader
 from plait.checkpoint.format.description import describe_as, is_same_config
 from plait.checkpoint.format.manifest import DTYPES, Manifest, StoredTensor
-from plait.checkpoint.format.source_map import SOURCE_MAP, SourceMap, SourceTensor, unrounded_name
+from plait.checkpoint.format.source_map import ADAPTER_WEIGHTS, SOURCE_MAP, SourceMap, SourceTensor, unrounded_name
 from plait.checkpoint.format.tensor_file import (
     Entry,
     bytes_of,
@@ -29,23 +30,34 @@ from plait.checkpoint.format.tensor_file import (
 )
 from plait.checkpoint.loading.read import SLICE_ELEMENTS, read_slices
 from plait.errors import Notify, PlaitError
-from plait.storage.store import LocalStore, Sink, Store
+from plait.storage.store import LocalStore, Store
 
 # With None the weights have the run's dtype. If that is the source's too, each has its own, as with "source".
 Dtype = torch.dtype | Literal["source"] | None
 
 
 def export(folder: Folder, out: Path, dtype: Dtype = None, ema: bool = False, notify: Notify = print) -> None:
-    """`out` appears whole or not at all."""
-    if ema and "ema" not in folder.manifest.tensors:
+    """Of an adapter's checkpoint, that is the adapter."""
+    check_ema(folder, ema)
+    with new_folder(out) as store:
+        _write_model(folder, store, dtype, ema, notify)
+
+
+def check_ema(folder: Folder, wanted: bool) -> None:
+    if wanted and "ema" not in folder.manifest.tensors:
         raise PlaitError(f"{folder} has no EMA; a run keeps one only with --ema-decay")
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Store]:
+    """`out` appears whole or not at all."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise PlaitError(f"{out} already exists, and is left untouched; name a new folder")
     out = out.resolve()
     store, working = LocalStore(out.parent), f".{out.name}.{secrets.token_hex(4)}.partial"
     store.make_folder(working)
     try:
-        _write_model(folder, LocalStore(out.parent / working), dtype, ema, notify)
+        yield LocalStore(out.parent / working)
         store.rename(working, out.name)
         store.sync_folder("")
     finally:
@@ -66,11 +78,17 @@ def _write_model(folder: Folder, store: Store, dtype: Dtype, ema: bool, notify: 
     asked = _one_dtype(folder, source, dtype)
     tensors = {it.entry.key: it for it in _choose_tensors(manifest, source, asked, ema)}
     files.pop(SOURCE_MAP, None)
-    files = _with_config(files, source, asked) | _write_tensors(reader, tensors, store)
+    entries, single = (it.entry for it in tensors.values()), ADAPTER_WEIGHTS if source.adapter else None
+    files = _with_config(files, source, asked)
+    files |= write_tensors(entries, lambda entry: _data(reader, tensors[entry.key]), store, single)
     pieces: dict[str, Iterable[memoryview]] = {name: [memoryview(data)] for name, data in files.items()}
     for name in source.files.keys() & manifest.shared.keys():
         pieces[name] = reader.pieces(name, 0, manifest.files[name].size)
-    for name, data in ((source.files.get(name, name), data) for name, data in pieces.items()):
+    write_files({source.files.get(name, name): data for name, data in pieces.items()}, store)
+
+
+def write_files(files: Mapping[str, Iterable[memoryview]], store: Store) -> None:
+    for name, data in files.items():
         store.make_folder(parent := name.rpartition("/")[0])
         with store.writing(name) as sink:
             for piece in data:
@@ -122,28 +140,36 @@ def _with_config(files: dict[str, bytes], source: SourceMap, asked: str | None) 
     return describe_as(files, torch_name(DTYPES[asked or _usual_dtype(source) or "F32"]))
 
 
-def _write_tensors(reader: CheckedReader, tensors: Mapping[str, _Exported], store: Store) -> dict[str, bytes]:
-    """Write the tensor files. Returns the index file by its name, if there are several of them."""
-    files = into_files(it.entry for it in tensors.values())
+def write_tensors(
+    entries: Iterable[Entry], data_of: Callable[[Entry], Iterable[memoryview]], store: Store, single: str | None = None
+) -> dict[str, bytes]:
+    """Write the tensor files, or a `single` one of any size. Returns the index file by its name, if one is needed."""
+    files = into_files(entries)
+    files = [[entry for held in files for entry in held]] if single else files
     placed: dict[str, StoredTensor] = {}
     for number, held in enumerate(files, start=1):
-        name = file_name("model", number, len(files)) if len(files) > 1 else "model.safetensors"
+        name = file_name("model", number, len(files)) if len(files) > 1 else single or "model.safetensors"
         header, places = make_header(name, held, {})
         placed |= places
         with store.writing(name) as sink:
             sink.write(memoryview(header))
-            for entry in held:
-                _copy(reader, tensors[entry.key], sink)
+            for piece in (piece for entry in held for piece in data_of(entry)):
+                sink.write(piece)
     return {index_name("model"): make_index(placed, {})} if len(files) > 1 else {}
 
 
-def _copy(reader: CheckedReader, tensor: _Exported, sink: Sink) -> None:
+def cast(values: Tensor, entry: Entry) -> Tensor:
+    result = staged(values, DTYPES[entry.dtype])
+    if result is not values and entry.dtype == "F16" and bool((result.isinf() & values.isfinite()).any()):
+        raise PlaitError(f"{entry.key} has values too large for fp16; export in bf16 or fp32")
+    return result
+
+
+def _data(reader: CheckedReader, tensor: _Exported) -> Iterator[memoryview]:
     entry, stored, unrounded = tensor
     for number, values in enumerate(read_slices(reader, stored)):
-        cast = staged(values, DTYPES[entry.dtype])
-        if cast is not values and entry.dtype == "F16" and bool((cast.isinf() & values.isfinite()).any()):
-            raise PlaitError(f"{entry.key} has values too large for fp16; export in bf16 or fp32")
+        result = cast(values, entry)
         if unrounded is not None:  # Values that training has not changed get the source's full precision back.
             original = unrounded.view(-1).split(SLICE_ELEMENTS)[number]
-            cast = torch.where(original.to(values.dtype) == values, original, cast)
-        sink.write(bytes_of(cast))
+            result = torch.where(original.to(values.dtype) == values, original, result)
+        yield bytes_of(result)

@@ -14,6 +14,7 @@ from plait.checkpoint.catalog import Folder
 from plait.checkpoint.format.blocks import FileReader
 from plait.checkpoint.format.manifest import DTYPES, MANIFEST, MARK_PATTERN, StoredTensor, is_inside
 from plait.checkpoint.format.regions import Form
+from plait.checkpoint.format.source_map import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from plait.checkpoint.format.tensor_file import index_name, read_header
 from plait.checkpoint.hf.quantized import DequantizingReader, quantization
 from plait.checkpoint.loading.load import tensor_differences
@@ -73,6 +74,10 @@ def are_different(folder: Path, first: str, second: str) -> bool:
 
 def has_weights(folder: Path) -> bool:
     return (folder / _SINGLE_FILE).is_file() or (folder / index_name("model")).is_file()
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not has_weights(folder)
 
 
 def as_checkpoint(path: Path) -> Folder | None:
@@ -161,6 +166,8 @@ def _weight_files(folder: Path) -> Mapping[str, set[str] | None]:
     index = folder / index_name("model")
     if (folder / _SINGLE_FILE).is_file():
         return {_SINGLE_FILE: None}
+    if is_adapter(folder) and ((folder / ADAPTER_WEIGHTS).exists() or not any(folder.glob("adapter_model.bin"))):
+        return {ADAPTER_WEIGHTS: None}
     if not index.is_file():
         if any(path for pattern in _PICKLES for path in folder.glob(pattern)):
             raise PlaitError(

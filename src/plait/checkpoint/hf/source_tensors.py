@@ -80,6 +80,14 @@ def remap(source: SourceMap, trace: Callable[[Shapes | None], Traced]) -> Source
     return source.model_copy(update={"tensors": tensors, "shapes": traced.shapes_named(tensors)})
 
 
+def thawed_tensors(source: SourceMap, trace: Callable[[Shapes], Traced]) -> list[str]:
+    """Those that an earlier map keeps as they came, and that now train. With that map their updates would be lost."""
+    if not source.untrained:
+        return []
+    traced = trace({key: tensor.shape for key, tensor in source.tensors.items()})
+    return [key for key in source.untrained if any(it.name not in traced.frozen for it in traced.regions.get(key, ()))]
+
+
 def untrained_file(
     name: str, untrained: Mapping[str, StoredTensor], reader: FileReader, stored: Mapping[str, StoredTensor]
 ) -> Iterator[memoryview]:

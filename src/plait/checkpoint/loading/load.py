@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,9 +34,9 @@ def load_state(
     tensor_files = {tensor.file for part in manifest.tensors.values() for tensor in part.values()}
     check_files(view, sorted(manifest.files.keys() - tensor_files - manifest.shared.keys()), peers)
     model = _StoredModel(view, peers)
-    if trace and tensor_differences(model.parameters, plan.tensors, ignore=lambda name: True):
+    if trace and tensor_differences(model.parameters, plan.saved_tensors, ignore=lambda name: True):
         model = _StoredModel(view, peers, trace)
-    if differences := tensor_differences(model.parameters, plan.tensors, ignore=lambda name: False):
+    if differences := tensor_differences(model.parameters, plan.saved_tensors, ignore=lambda name: False):
         raise PlaitError(
             f"{view.name} holds another model: {differences}. Give the model that it was trained from, or use a new "
             "--output-dir."
@@ -47,11 +48,16 @@ def load_state(
     for extent in owned.extents:
         if model.lost_its_masters(extent.name, owned.dtype):
             dither(owned.rows["master"], extent, owned.dtype, manifest.step)
-    if losses := manifest.losses + _newly_trained(model, plan):
+    trainer, losses = manifest.trainer, list(manifest.losses)
+    if thawed := _newly_trained(model, plan):
+        which = f"{len(thawed)} tensors, such as {thawed[0]},"
+        losses.append(f"{which} were frozen then, so their Adam moments start from zero")
+        trainer = _with_no_updates(trainer, plan, set(thawed))
+    if losses:
         notify(f"{view.name} is lossy, so this resume is not exact: {'; '.join(losses)}")
     if "ema" in owned.rows and "ema" not in manifest.tensors:
         notify(f"step {manifest.step} has no EMA, which therefore starts from its weights")
-    return TrainerState(manifest.step, manifest.trainer, extras)
+    return TrainerState(manifest.step, trainer, extras)
 
 
 def read_row(folder: Folder, row: str) -> dict[str, Tensor]:
@@ -134,10 +140,21 @@ def _stored_row(manifest: Manifest, key: str, row: str) -> StoredTensor | None:
 
 
 def _newly_trained(model: _StoredModel, plan: ShardPlan) -> list[str]:
-    names = [name for name in plan.tensors if name not in plan.frozen and not model.first(name, "exp_avg")]
-    if not names or "optimizer" not in model.view.manifest.tensors:
+    if "optimizer" not in model.view.manifest.tensors:
         return []
-    return [f"{len(names)} tensors, such as {names[0]}, were frozen then, so their Adam moments start from zero"]
+    return [name for name in plan.tensors if name not in plan.frozen and not model.first(name, "exp_avg")]
+
+
+def _with_no_updates(trainer: dict[str, Any], plan: ShardPlan, tensors: set[str]) -> dict[str, Any]:
+    """With the run's count, Adam would not correct the bias of their new moments, and would take too large steps.
+
+    A fused parameter has one count, which stays if any of its tensors has moments.
+    """
+    if "optimizer" not in trainer:
+        return trainer
+    fresh = {spec.name: 0 for spec in plan.parameters if all(it.name in tensors for it in spec.whole_tensors())}
+    updates = trainer["optimizer"]["updates"]
+    return trainer | {"optimizer": trainer["optimizer"] | {"updates": updates | {"others": updates["others"] | fresh}}}
 
 
 def tensor_differences(

@@ -1,5 +1,6 @@
 """Filling shares of the model's tensors from the stored tensors that hold them, perhaps fused or transposed."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -44,30 +45,40 @@ def _direct_requests(share: Share) -> Iterator[ReadRequest]:
 
 
 def _in_rounds(shares: Iterable[Share]) -> Iterator[list[Share]]:
-    batch, size = [], 0
+    batch: list[Share] = []
+    spans, size = Counter[StoredTensor](), 0
     for share in shares:
         batch.append(share)
-        # Even one row of a transposed matrix is spread over all of the stored one.
-        size += sum(len(region.bounds("stored")) for _, region in share.places)
+        # Even one row of a transposed matrix is spread over all of the stored one. None is read often in a round.
+        for stored, region in share.places:
+            more = min(len(region.bounds("stored")), 4 * stored.numel - spans[stored])
+            spans[stored], size = spans[stored] + more, size + more
         if size >= _ROUND_ELEMENTS:
             yield batch
-            batch, size = [], 0
+            batch, spans, size = [], Counter(), 0
     if batch:
         yield batch
 
 
 def _fill_rearranged(shares: list[Share], read: Callable[[list[ReadRequest]], None]) -> None:
     """Read the stored ranges into temporary buffers, and copy from those."""
-    requests, copies = [], []
+    requests, copies, wholes = [], [], dict[StoredTensor, Tensor]()
+    spans = Counter[StoredTensor]()
+    for stored, region in (place for share in shares for place in share.places):
+        spans[stored] += len(region.bounds("stored"))
     for extent, buffer, places in shares:
         target = held(buffer, extent)
         # An extent of several rows has gaps, so the range that spans them is put in the model's order first.
         span = target if extent.rows == 1 else scratch(extent.stop - extent.start, buffer.dtype).zero_()
         for stored, region in places:
             if parts := list(region.clip("model", extent.start, extent.stop)):
-                bounds = joint_bounds(parts, "stored")
-                values = scratch(len(bounds), DTYPES[stored.dtype])
-                requests.append(ReadRequest(stored, whole("", len(bounds))._replace(start=bounds.start), values))
+                # Interleaved regions, such as each expert's B in an adapter, share one reading of their tensor.
+                is_shared = spans[stored] > 4 * stored.numel
+                bounds = range(stored.numel) if is_shared else joint_bounds(parts, "stored")
+                if (values := wholes.get(stored)) is None:
+                    values = scratch(len(bounds), DTYPES[stored.dtype])
+                    requests.append(ReadRequest(stored, whole("", len(bounds))._replace(start=bounds.start), values))
+                    wholes |= {stored: values} if is_shared else {}
                 copies += [
                     (it.view("model", span, extent.start), it.view("stored", values, bounds.start)) for it in parts
                 ]

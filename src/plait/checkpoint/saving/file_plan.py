@@ -7,9 +7,9 @@ from typing import Any
 import xxhash
 
 from plait.checkpoint.coordination import joined_or_fail
-from plait.checkpoint.format.contents import Holdings, Item, PlannedFile, plan_files
+from plait.checkpoint.format.contents import Holdings, Item, PlannedFile, plan_files, plan_one_file
 from plait.checkpoint.format.manifest import Part, StoredFile, StoredTensor, checksum
-from plait.checkpoint.format.source_map import SourceMap
+from plait.checkpoint.format.source_map import ADAPTER_WEIGHTS, SourceMap
 from plait.checkpoint.format.tensor_file import bytes_of
 from plait.checkpoint.loading.read import SLICE_ELEMENTS
 from plait.checkpoint.saving import shared
@@ -57,8 +57,12 @@ class FilePlan:
         self.keys |= keys
         self._take(files)
 
-    def add_rest(self, items: list[Item]) -> None:
-        self._take(plan_files(self._not_added(items), self._holdings, self._peers.size))
+    def add_rest(self, items: list[Item], *, is_adapter: bool = False) -> None:
+        items = self._not_added(items)
+        if is_adapter:
+            self._take([plan_one_file([it for it in items if it.part == "model"], ADAPTER_WEIGHTS)])
+            items = [it for it in items if it.part != "model"]
+        self._take(plan_files(items, self._holdings, self._peers.size))
 
     def _not_added(self, items: list[Item]) -> list[Item]:
         return [it for it in items if it.entry.key.removesuffix(f"/{it.row}") not in self.tensors["model"]]

@@ -90,7 +90,11 @@ class _Draft:
         stored_dtype = torch_name(DTYPES[model_dtype(settings, precision)])
         self.description = _agree_on_files(describe_as(model_files, stored_dtype), peers)
         buffers = _agree_on_extras(state, peers)
-        shapes = {name: it.shape for name, it in plan.tensors.items()} | {it.key: it.shape for it in buffers.values()}
+        if plan.omits_frozen:  # Like the frozen weights, most buffers are the base's.
+            mapped = SourceMap.among(self.description).shapes
+            buffers = {name: it for name, it in buffers.items() if name in mapped}
+        shapes = {name: it.shape for name, it in plan.saved_tensors.items()}
+        shapes |= {name: it.shape for name, it in buffers.items()}
         self.source = self._fitting_source(shapes)
         extras = self.source.constant_tensors() | state.extras if peers.index == 0 else {}
         self.shards = LocalShards(owned.values(), extras)
@@ -107,7 +111,7 @@ class _Draft:
         files = FilePlan(folder.store, is_leader, self.holdings, self.peers)
         files.add_untrained(self.source, self.notify)
         files.add_frozen([it for it in self.items if all(r.name in self.plan.frozen for r in it.regions)], self.owned)
-        files.add_rest(self.items)
+        files.add_rest(self.items, is_adapter=bool(self.source.adapter))
         names = [*self._small_files(files), *files.linked, *(file.name for file in files.written)]
         try:
             all_or_fail(self.peers, lambda: self._begin(folder, names, files), only=is_leader)
@@ -129,13 +133,15 @@ class _Draft:
         if not (unfit := [name for name in names if shapes.get(name) != source.shapes.get(name)]):
             return source
         self.notify(f"warning: {unfit[0]} is no longer as in the source, so the tensors keep the model's own names")
-        source = SourceMap(files=source.files, shared={n: it for n, it in source.shared.items() if n in source.files})
+        shared = {name: it for name, it in source.shared.items() if name in source.files}
+        source = SourceMap(files=source.files, shared=shared, adapter=source.adapter, base=source.base)
         self.description[SOURCE_MAP] = source.encode()
         return source
 
     def _small_files(self, files: FilePlan) -> dict[str, bytes]:
         """Every disk gets these, so that each machine can tell on its own what the run is."""
-        return self.description | {index_name(part): make_index(it, MARK) for part, it in files.tensors.items()}
+        parts = {part: it for part, it in files.tensors.items() if not (part == "model" and self.source.adapter)}
+        return self.description | {index_name(part): make_index(it, MARK) for part, it in parts.items()}
 
     def _begin(self, folder: Folder, names: list[str], files: FilePlan) -> None:
         folder.begin(names)
@@ -155,7 +161,7 @@ class _Draft:
     def _manifest(self, files: FilePlan, written: dict[str, StoredFile]) -> Manifest:
         stored = written | files.linked | {name: record_of(data) for name, data in self._small_files(files).items()}
         return Manifest(
-            version=1 if self.source.is_plain else 2,
+            version=self.source.version,
             step=self.state.step,
             saved_at=time.time(),
             precision=self.precision,
@@ -186,7 +192,7 @@ def _agree_on_holdings(plan: ShardPlan, shards: LocalShards, peers: Group) -> Ho
     for process, extents in enumerate(peers.gather_json(shards.extents)):
         for extent in map(Extent._make, extents):
             holdings[extent.name].append((process, extent))
-    for name, spec in plan.tensors.items():
+    for name, spec in plan.saved_tensors.items():
         extents = [extent for _, extent in holdings[name] if extent.size]
         if sum(extent.size for extent in extents) != spec.numel or len({it.start for it in extents}) < len(extents):
             raise PlaitError(f"nothing was saved, because some rank's share of {name} is missing, or was given twice")

@@ -93,6 +93,10 @@ class HfModule:
         return _tune(causal_lm.build_meta(setup.model_folder), setup).adapter_forms()
 
     @staticmethod
+    def class_forms(setup: Setup) -> dict[str, Form]:
+        return tuning.class_forms(causal_lm.build_meta(setup.model_folder))
+
+    @staticmethod
     def trace(setup: Setup, stored: Shapes | None, notify: Notify) -> Traced:
         folder = setup.model_folder
         model = causal_lm.build_meta(folder)
@@ -121,7 +125,7 @@ class HfModule:
         scratch.initialise_adapter(buffers, config.seed)
 
     def attach(self, reducer: GradientReducer, extras: Mapping[str, Tensor] | None) -> BoundModule:
-        self._bound = BoundModule(self.model, reducer, self._initial if extras is None else extras)
+        self._bound = BoundModule(self.model, reducer, {**self._initial, **(extras or {})})
         self._initial, self._timeline = {}, reducer.timeline
         self._loss = CausalLoss(self.model, self._mesh.device, self._timeline, self._setup.config.seq_len)
         return self._bound

@@ -26,6 +26,12 @@ def offered_names(model: Any) -> Names:
     return Names(list(_matrices(model)), tensors.keys(), [*tensors, *names.saved_shapes(model)])
 
 
+def class_forms(model: Any) -> dict[str, Form]:
+    """Each of its names with the tensor that is saved for it, which differs for a tied weight's second name."""
+    tensors = dict(model.named_parameters()) | saved_buffers(model)
+    return {key: Form.plain(it, tuple(tensors[it].shape))._replace(key=key) for key, it in state_names(model).items()}
+
+
 def frozen_names(model: Any, adapter: Adapter | None, freeze: Sequence[str]) -> set[str]:
     """Of a model with no adapter yet. A tied weight is frozen if `freeze` has either name, or the adapter neither."""
     firsts, trained = state_names(model), trained_names(model)
@@ -61,16 +67,14 @@ class Tuned:
 
     def adapter_forms(self) -> dict[str, Form]:
         """The tensors of peft's file, but for its "base_model.model.", as regions of the model's tensors."""
-        adapter, tensors = self._adapter, dict(self._model.named_parameters()) | saved_buffers(self._model)
-        assert adapter is not None
-        kept = {name: it for name, it in state_names(self._model).items() if adapter.saves(name) or ".lora_" in name}
-        return {key: Form.plain(name, tuple(tensors[name].shape))._replace(key=key) for key, name in kept.items()}
+        assert self._adapter is not None
+        return {key: it for key, it in class_forms(self._model).items() if self._adapter.saves(key) or ".lora_" in key}
 
     def _untie(self, adapter: Adapter) -> None:
         firsts = state_names(self._model)
         tied = {name for pair in firsts.items() if pair[0] != pair[1] for name in pair}
         for name in sorted(tied & dict(self._model.named_parameters(remove_duplicate=False)).keys()):
-            if adapter.saves(name) and not adapter.keeps_ties:
+            if adapter.saves(name):
                 module, _, leaf = name.rpartition(".")
                 shared = self._model.get_parameter(name).requires_grad_(False)
                 setattr(self._model.get_submodule(module), leaf, nn.Parameter(torch.empty_like(shared)))
