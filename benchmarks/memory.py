@@ -56,7 +56,7 @@ def sizes_of(family: str, hidden: int) -> dict[str, Any]:
         "gpt_oss": {"num_local_experts": 16, "num_experts_per_tok": 4, "intermediate_size": hidden},
         "gemma4_text": {"global_head_dim": hidden // 4, "sliding_window": 128, "num_kv_shared_layers": 2}
         | {"hidden_size_per_layer_input": hidden // 8, "vocab_size_per_layer_input": 2048},
-        "qwen3_5_text": {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+        "qwen3_5_text": {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "head_dim": hidden // 4}
         | {"linear_key_head_dim": hidden // 4, "linear_value_head_dim": hidden // 4},
     }[family]
 
@@ -104,9 +104,8 @@ def write_model(folder: Path, family: str, hidden: int, layers: int, vocabulary:
     """Returns its count of parameters."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": vocabulary}
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": hidden // 8, "vocab_size": vocabulary}
     sizes |= {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
-    sizes |= {"head_dim": max(8, hidden // 8)}  # Some families rotate only a quarter of it.
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **sizes | sizes_of(family, hidden))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -210,7 +211,8 @@ def test_the_choice_holds_up_against_every_candidate(config, gpus, seq_len, batc
     base, cluster = Workload(read_architecture(config), Layout(), seq_len), ClusterSettings().cluster(gpus)
     (chosen,) = search.search(base, batch, cluster, {}, 1)
     assert chosen == search.search(base, batch, cluster, {}, 8)[0]
-    for work, _ in search._workloads(base, batch, cluster, {}):
+    candidates = (search._workloads(base, it, batch, cluster, {}) for it in search._layouts(base, batch, cluster, {}))
+    for work, _ in chain.from_iterable(candidates):
         prices = Prices(work, cluster)
         seconds = prices.simulated().seconds if prices.rough() < 1.1 * chosen.timing.seconds else math.inf
         if seconds < 1.01 * chosen.timing.seconds and (peak := fullest(work).peak) <= cluster.room:

@@ -1,6 +1,7 @@
 """`plait plan`: rank the layouts for a model and a cluster, or check one."""
 
 import argparse
+import gc
 
 from plait.cli.flags import add_flags, read_settings
 from plait.config.train import TrainConfig
@@ -28,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from plait.plan.table import as_json, as_text
     from plait.plan.workload import describe_workload
 
+    gc.freeze()  # A search makes many small objects, and each collection would go through all of torch's too.
     settings = read_settings(args, PlanSettings, ignore=TrainConfig.model_fields)
     # ep has to divide degrees that may still be open, so it waits until the GPUs are counted.
     has_degrees = any(getattr(settings, axis) for axis in AXES)

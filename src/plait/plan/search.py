@@ -1,9 +1,11 @@
 """Ranking layouts. Formulas put all of them in a rough order; the shard map and the simulator then judge the first."""
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import count as counter
 from itertools import product
 from typing import Any
 
@@ -57,14 +59,25 @@ def search(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any
         crowding = _CROWDING_HANDICAP * max(0.0, fill - _CROWDED) / (1 - _CROWDED)
         return seconds * (1 + _HANDICAP * (_complexity(work) + fill) + crowding)
 
-    candidates = _workloads(base, batch, cluster, fixed)
-    rough = {work: score(work, Prices(work, cluster).rough(), least) for work, least in candidates}
+    def in_rough_order() -> Iterator[tuple[Workload, float]]:
+        """A layout waits in the queue under a floor, so one with a slow exchange of tokens is never priced."""
+        order, layouts = counter(), _layouts(base, batch, cluster, fixed)
+        queue: list[tuple[float, int, Layout | Workload]]
+        queue = sorted((_least_seconds(replace(base, layout=it), batch, cluster), next(order), it) for it in layouts)
+        while queue:
+            rough, _, found = heapq.heappop(queue)
+            if isinstance(found, Workload):
+                yield found, rough
+                continue
+            for work, least in _workloads(base, found, batch, cluster, fixed):
+                heapq.heappush(queue, (score(work, Prices(work, cluster).rough(), least), next(order), work))
+
     tried: Counter[_Degrees] = Counter()
     scores: dict[Workload, float] = {}
-    for work in sorted(rough, key=rough.__getitem__):
+    for work, rough in in_rough_order():
         degrees = _model_degrees(work)
         # Whatever might still come first is tried, so that the first does not depend on `count`.
-        if len(tried) > count + 1 and degrees not in tried and rough[work] > _ROUGHNESS * min(scores.values()):
+        if len(tried) > count + 1 and degrees not in tried and rough > _ROUGHNESS * min(scores.values()):
             break
         if tried[degrees] < _TRIES and (peak := _peak_if_it_fits(work, cluster.room)):
             tried[degrees] += 1 if peak > _CROWDED * cluster.room else 2
@@ -122,28 +135,27 @@ def _complexity(work: Workload) -> float:
 
 
 def _workloads(
-    base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any]
+    base: Workload, layout: Layout, batch: int, cluster: Cluster, fixed: Mapping[str, Any]
 ) -> Iterator[tuple[Workload, float]]:
     """All that might fit, each with a floor under its memory.
 
     Recomputing only costs time where keeping everything surely fits, so it is left out there.
     """
-    for layout in _layouts(base, batch, cluster, fixed):
-        unfilled = replace(base, layout=layout)
-        if any(rough_buffers(unfilled, stage) > cluster.room for stage in range(layout.pp)):
-            continue
-        sizes = [n for n in _MICRO_BATCH_SIZES if n == 1 or n * base.seq_len <= _MOST_TOKENS * layout.sep]
-        dealt = {deal(batch, layout.size(*DATA_AXES), size) for size in _choices(fixed, "micro_batch_size", sizes)}
-        usual = "interleaved" if layout.vpp > 1 else "1f1b"
-        schedules = _choices(fixed, "schedule", [usual, "zero-bubble"] if layout.pp > 1 else [usual])
-        recomputes = _choices(fixed, "recompute", [False, True])
-        for size, count in sorted(dealt):
-            for recompute in recomputes:
-                work = replace(unfilled, micro_batch_size=size, micro_batches=count, recompute=recompute)
-                if (least := _least_memory(work)) <= cluster.room:
-                    yield from ((replace(work, schedule=schedule), least) for schedule in schedules)
-                if least <= cluster.room / 2:
-                    break
+    unfilled = replace(base, layout=layout)
+    if any(rough_buffers(unfilled, stage) > cluster.room for stage in range(layout.pp)):
+        return
+    sizes = [n for n in _MICRO_BATCH_SIZES if n == 1 or n * base.seq_len <= _MOST_TOKENS * layout.sep]
+    dealt = {deal(batch, layout.size(*DATA_AXES), size) for size in _choices(fixed, "micro_batch_size", sizes)}
+    usual = "interleaved" if layout.vpp > 1 else "1f1b"
+    schedules = _choices(fixed, "schedule", [usual, "zero-bubble"] if layout.pp > 1 else [usual])
+    recomputes = _choices(fixed, "recompute", [False, True])
+    for size, count in sorted(dealt):
+        for recompute in recomputes:
+            work = replace(unfilled, micro_batch_size=size, micro_batches=count, recompute=recompute)
+            if (least := _least_memory(work)) <= cluster.room:
+                yield from ((replace(work, schedule=schedule), least) for schedule in schedules)
+            if least <= cluster.room / 2:
+                break
 
 
 def _layouts(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any]) -> Iterator[Layout]:
@@ -181,6 +193,15 @@ def _expert_degrees(possible: list[int], tp: int, cluster: Cluster) -> list[int]
 
 def _choices(fixed: Mapping[str, Any], name: str, otherwise: Any) -> Any:
     return [fixed[name]] if name in fixed else otherwise
+
+
+def _least_seconds(work: Workload, batch: int, cluster: Cluster) -> float:
+    """A floor for any micro-batch and schedule: what the mean stage takes to exchange tokens with their experts."""
+    if (layout := work.layout).ep == 1:
+        return 0.0
+    layer = replace(work, micro_batch_size=1).costs(0).mean
+    passes = batch / layout.size(*DATA_AXES) * len(work.model.layers) / layout.pp
+    return cluster.all_to_all(layout, "ep").seconds(passes * (layer.ep_forward + layer.ep_backward), 0)
 
 
 def _least_memory(work: Workload) -> float:
