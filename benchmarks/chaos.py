@@ -1,6 +1,7 @@
 """SIGKILL a run again and again, and check that it ends bit-identical to one that was left alone.
 
 python benchmarks/chaos.py --kills 100
+python benchmarks/chaos.py --kills 20 --flags='--sharding-stage 3 --bucket-size 8192'
 """
 
 import argparse
@@ -61,7 +62,7 @@ class Kill:
     resumed: int | None = None  # Where the next job to get that far began.
 
 
-def survive(folder: Path, kills: int, seed: int) -> tuple[list[Kill], int]:
+def survive(folder: Path, kills: int, seed: int, flags: str = "") -> tuple[list[Kill], int]:
     """Raises if the run does not end as the unbroken one does. Returns the kills, and the number of steps."""
     rng, log = random.Random(seed), []
     (folder / "config.json").write_text(json.dumps(MODEL))
@@ -71,16 +72,16 @@ def survive(folder: Path, kills: int, seed: int) -> tuple[list[Kill], int]:
     # Each nine kills meet each victim at each moment once; each three, each victim and each moment.
     plans = [(VICTIMS[n % 3], MOMENTS[(n + n // 3) % 3]) for n in range(kills)]
     for victim, moment in plans:
-        with _job(folder, run, SAVING, log) as (signs, job):
+        with _job(folder, run, f"{flags} {SAVING}", log) as (signs, job):
             during = _strike(signs, job, victim, moment, rng)
         if job.result() == 0:
             raise AssertionError(f"the job took no notice of the loss of {victim}")
         log.append(Kill(victim, during, max(_last_step(run), _unresumed(log))))
         print(f"kill {len(log)}: {victim}, {during}, after step {log[-1].finished}", flush=True)
     steps = _last_step(run) + 3
-    with _job(folder, run, f"{SAVING} --stop-at-step {steps}", log) as (_, last):
+    with _job(folder, run, f"{flags} {SAVING} --stop-at-step {steps}", log) as (_, last):
         assert last.result() == 0
-    assert _train(folder, folder / "unbroken", f"--stop-at-step {steps}") == 0
+    assert _train(folder, folder / "unbroken", f"{flags} --stop-at-step {steps}") == 0
     assert not ShmDirectory.of(run).exists(), "a clean exit left snapshots in RAM"
     assert _history(run) == _history(folder / "unbroken"), "the metrics differ"
     torch.testing.assert_close(_tensors(run, steps), _tensors(folder / "unbroken", steps), rtol=0, atol=0)
@@ -193,9 +194,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--flags", default="", help="more flags of plait train")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PLAIT_CACHE=f"{folder}/cache"):
-        log, steps = survive(Path(folder), args.kills, args.seed)
+        log, steps = survive(Path(folder), args.kills, args.seed, args.flags)
     redone = collections.defaultdict(list)
     for kill in log:
         redone[kill.victim, kill.during].append(kill.finished - kill.resumed)

@@ -47,7 +47,6 @@ def sizes_of(family: str, hidden: int) -> dict[str, Any]:
     """What its config has besides Llama's keys."""
     routed = {"num_experts_per_tok": 4, "moe_intermediate_size": hidden // 2}
     return {
-        "llama": {},
         "qwen3_moe": routed | {"num_experts": 16},
         "deepseek_v3": routed
         | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "num_key_value_heads": 8}
@@ -58,7 +57,7 @@ def sizes_of(family: str, hidden: int) -> dict[str, Any]:
         | {"hidden_size_per_layer_input": hidden // 8, "vocab_size_per_layer_input": 2048},
         "qwen3_5_text": {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "head_dim": hidden // 4}
         | {"linear_key_head_dim": hidden // 4, "linear_value_head_dim": hidden // 4},
-    }[family]
+    }.get(family, {})
 
 
 _MANY_TOKENS = "--seq-len 512 --global-batch-size 16 --micro-batch-size 8"

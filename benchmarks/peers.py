@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from works import Work
 
+from plait.launch.rendezvous import claim_device
 from plait.train.step import peak_memory
 
 Step = Callable[[Tensor], None]
@@ -175,6 +176,33 @@ def under_ddp(model: nn.Module, optimizer: torch.optim.Optimizer, work: Work) ->
     return step
 
 
+def fsdp2(work: Work, device: torch.device) -> Step:
+    """Each block is a unit. On GPUs it is compiled, and like Plait gathers in bf16 and reduces in fp32."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    model, on_gpu = hugging_face_model(work, device), device.type == "cuda"
+    mesh = DeviceMesh.from_group(dist.new_group(backend="nccl" if on_gpu else "gloo"), device.type)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if on_gpu else MixedPrecisionPolicy()
+    for block in model.model.layers:
+        if on_gpu:
+            block.compile()
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
+    loss = torch.compile(next_token_loss) if on_gpu else next_token_loss
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+
+    def step(batch: Tensor) -> None:
+        parts = batch.chunk(dist.get_world_size())[dist.get_rank()].split(work.micro_batch)
+        for ids in parts:
+            (loss(model(ids).logits, ids) / len(parts)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 class Stage(nn.Module):
     def __init__(self, model: Any, number: int, count: int) -> None:
         super().__init__()
@@ -251,6 +279,7 @@ PEERS: dict[str, Callable[[Work, torch.device], Step]] = {
     "torchtitan with experts, compiled": torchtitan_with_experts,
     "DDP + ZeroRedundancyOptimizer": partial(ddp, with_zero=True),
     "DDP, grouped matmuls": ddp,
+    "FSDP2": fsdp2,
     "torch pipelining, 1F1B": partial(torch_pipelining, chunks_per_rank=1),
     "torch pipelining, interleaved": partial(torch_pipelining, chunks_per_rank=2),
     "DTensor": dtensor,
@@ -274,4 +303,4 @@ def steps_of(peer: str, work: Work, steps: int, device: torch.device) -> Iterato
 
 
 def measure_on_a_gpu(request: dict[str, Any]) -> list[dict[str, float]]:
-    return list(steps_of(request["peer"], Work(**request["work"]), request["steps"], torch.device("cuda")))
+    return list(steps_of(request["peer"], Work(**request["work"]), request["steps"], claim_device("cuda")))

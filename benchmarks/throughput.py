@@ -3,6 +3,7 @@
 python benchmarks/throughput.py cpu-25m    # two CPU ranks
 python benchmarks/throughput.py 1b         # one GPU; also 8b-layers and smollm2
 python benchmarks/throughput.py 1b-lora    # against peft; also cpu-25m-lora and 8b-lora
+python benchmarks/throughput.py 1b --gpus 8    # the sharding stages and FSDP2
 """
 
 import argparse
@@ -36,6 +37,7 @@ WORKS = {
 WORKS |= {f"{name}-lora": dataclasses.replace(WORKS[name], lora_r=16) for name in ("cpu-25m", "1b")}
 CPU_RIVALS = {
     "DDP + ZeroRedundancyOptimizer": "--sharding 2",
+    "FSDP2": "--sharding 2 --sharding-stage 3",
     "torch pipelining, 1F1B": "--pp 2",
     "torch pipelining, interleaved": "--pp 2 --vpp 2",
     "DTensor": "--tp 2",
@@ -48,6 +50,7 @@ GPU_RIVALS = [
 ]
 LORA_CPU_RIVALS = {"peft": "--sharding 2"}
 LORA_GPU_RIVALS = ["peft", "peft, compiled", "--lora-dropout 0.05"]
+SHARDED_RIVALS = ["FSDP2", "--sharding-stage 2", "--sharding-stage 3"]  # On several GPUs.
 WARM_UP_STEPS = 2
 KINDS = {
     "attention": ("attention", "flash", "sdpa", "fmha", "cudnn"),
@@ -83,7 +86,7 @@ def contest_on_cpus(work: Work, rivals: list[tuple[str, str]], steps: int) -> No
         print(f"| `{flags}` | {spread(ours)} | {peer} | {spread(theirs)} | {spread(theirs / ours)} |", flush=True)
 
 
-def contest_on_a_gpu(work: Work, rivals: list[str], steps: int, rounds: int) -> None:
+def contest_on_a_gpu(work: Work, rivals: list[str], steps: int, rounds: int, gpus: int) -> None:
     records: dict[str, list[Record]] = defaultdict(list)
     if any("torchtitan" in rival for rival in rivals) and not find_spec("torchtitan"):
         print("torchtitan is left out; `pip install torchtitan==0.2.2` adds it", file=sys.stderr)
@@ -92,10 +95,10 @@ def contest_on_a_gpu(work: Work, rivals: list[str], steps: int, rounds: int) -> 
         name, began = rival if rival in peers.PEERS else f"Plait {rival}".strip(), time.monotonic()
         if rival in peers.PEERS:
             request = {"peer": rival, "work": dataclasses.asdict(work), "steps": steps}
-            found = run_ranks(peers.measure_on_a_gpu, 1, request, deadline=1800)[0]
+            found = run_ranks(peers.measure_on_a_gpu, gpus, request, deadline=1800)[0]
         else:
             varied = dataclasses.replace(work, mixed_lengths=rival == PACKED)
-            flags = f"--sharding 1 --device cuda {rival.removeprefix(PACKED)}"
+            flags = f"--sharding {gpus} --device cuda {rival.removeprefix(PACKED)}"
             # Each of Plait's first runs takes one more step, under the profiler.
             found = varied.train(steps + (name not in records), flags, [save_nothing, partial(profile, steps)])[:steps]
         records[name] += found[WARM_UP_STEPS:]
@@ -141,6 +144,7 @@ def main() -> None:
     parser.add_argument("work", choices=WORKS)
     parser.add_argument("--steps", type=int, default=12, help="timed steps in each run")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each rival on a GPU, or warm starts")
+    parser.add_argument("--gpus", type=int, default=1, help="to shard over")
     parser.add_argument("--against", nargs="*", default=[""], help="only rivals whose names hold one of these words")
     parser.add_argument("--profile", nargs="?", const="", metavar="FLAGS", help="instead, break one step down")
     parser.add_argument("--start", action="store_true", help="instead, time from the command to its first step's end")
@@ -148,8 +152,9 @@ def main() -> None:
     # Once, and not in every rank of every run.
     PRELOADED.extend(["transformers.models.llama.modeling_llama", "torch._inductor.compile_fx"])
     work, steps, on_cpu = WORKS[args.work], WARM_UP_STEPS + args.steps, args.work.startswith("cpu")
-    flags = "--sharding 2 --device cpu" if on_cpu else "--sharding 1 --device cuda"
+    flags = "--sharding 2 --device cpu" if on_cpu else f"--sharding {args.gpus} --device cuda"
     of_cpus, of_gpu = (LORA_CPU_RIVALS, LORA_GPU_RIVALS) if work.lora_r else (CPU_RIVALS, GPU_RIVALS)
+    of_gpu = SHARDED_RIVALS if args.gpus > 1 else of_gpu
     rivals = [name for name in (of_cpus if on_cpu else of_gpu) if any(word in name for word in args.against)]
     if args.profile is not None:
         work.train(WARM_UP_STEPS + 2, f"{flags} {args.profile}", [save_nothing, partial(profile, WARM_UP_STEPS + 1)])
@@ -159,7 +164,7 @@ def main() -> None:
     elif on_cpu:
         contest_on_cpus(work, [(peer, of_cpus[peer]) for peer in rivals], steps)
     else:
-        contest_on_a_gpu(work, rivals, steps, args.rounds)
+        contest_on_a_gpu(work, rivals, steps, args.rounds, args.gpus)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def build(described):
     work = Described(**described | {"model": model, "layout": layout, "pp_split": ()})
     layout, mesh = work.layout, Mesh(work.layout, torch.device("cpu"), 60)
     layers = stages.assign_layers(work.model, layout, work.seq_len)
-    plan = ShardPlan(work.model.parameter_specs(layout.tp, layers), layout, work.bucket_size)
+    plan = ShardPlan(work.model.parameter_specs(layout.tp, layers), layout, work.bucket_size, work.sharding_stage)
     in_fp8 = work.precision == "fp8"
     state = TrainState(plan, DTYPES["bf16" if in_fp8 else work.precision], mesh, None, print)
     options = {"seq_len": work.seq_len, "seed": 0, "recompute": work.recompute, "fp8": in_fp8}
@@ -128,6 +128,30 @@ def one_step(described):
 def test_buffers_and_traffic_are_exact_on_every_rank(work):
     real = on_ranks(one_step, work)
     assert real == [[memory.memory(work, rank).buffers, list(traffic(work, rank))] for rank in range(len(real))]
+
+
+def buffers_of(described):
+    state = build(described)[1]
+    pairs = [
+        *state.reducer._gradient_pairs.values(),
+        *(it.pair for it in getattr(state.reducer, "_series", {}).values()),
+    ]
+    flat = state.buffers.parameters, state.buffers.gradients, state.buffers.state
+    return sum(it.nbytes for it in flat) + sum(buffer.memory.nbytes for pair in pairs for buffer in pair)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        workload(Layout(sharding=2, ep=2), EXPERTS, asked_sharding_stage=3),
+        workload(Layout(sep=2, pp=2), asked_sharding_stage=2),
+    ],
+    ids=Workload.flags,
+)
+def test_buffers_are_exact_at_the_later_sharding_stages(work):
+    real = on_ranks(buffers_of, work)
+    assert real == [memory.memory(work, rank).buffers for rank in range(len(real))]
+    assert memory.rough_buffers(work, 0) == pytest.approx(real[0], rel=0.1)
 
 
 def kept_by_a_forward_pass(described):

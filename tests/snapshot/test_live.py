@@ -57,6 +57,17 @@ def test_a_reader_sees_one_whole_step_of_all_ranks(run):
         assert_reads_whole_steps(run)
 
 
+def train_at_stage_3(folder, layout, device):
+    plan = replace(toy_plan(layout), sharding_stage=3)
+    toys.toy_plan = lambda _: plan
+    train_until_told(folder, layout, device)
+
+
+def test_a_reader_gets_whole_weights_though_no_rank_holds_them(run):
+    with job(run, {"sharding": 2}, 2, train=train_at_stage_3):
+        assert_reads_whole_steps(run)
+
+
 def train_and_speak_version_1(folder, layout, device):
     """That sent no extents. Its buckets knew nothing of layers."""
 

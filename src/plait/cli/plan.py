@@ -44,9 +44,10 @@ def run(args: argparse.Namespace) -> int:
     if settings.precision == "fp8":
         check_fp8(f"--gpu {settings.gpu}", cluster.gpu.capability)
     if not has_family(stored):
+        size = {1: 6 + 12 / gpus, 2: 2 + 16 / gpus, 3: 16 / gpus}[(settings.sharding_stage or 1) if gpus > 1 else 1]
         raise PlaitError(
             f"plait plan knows the {', '.join(FAMILIES)} families. Other models train on dp and sharding alone: "
-            f"use --sharding {gpus}, whose buffers take {6 + 12 / gpus:.3g} bytes per parameter in bf16"
+            f"use --sharding {gpus}, whose buffers take {size:.3g} bytes per parameter in bf16"
         )
     model = read_architecture(stored)
     sharding = (settings.sharding or 1) * gpus // (given.world_size if given else 1)

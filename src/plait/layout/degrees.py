@@ -53,6 +53,10 @@ class Layout:
         """How many ranks divide the optimizer state of each group's buckets."""
         return {group: self.size(*axes) for group, (axes, _) in REDUCE_AXES.items()}
 
+    def sharding_stage(self, asked: int) -> int:
+        """With no ranks to shard over, a later stage would only add copies."""
+        return asked if self.sep * self.sharding > 1 else 1
+
     def size(self, *axes: AnyAxis) -> int:
         return math.prod(size for _, size in self.digits(*axes))
 

@@ -47,7 +47,8 @@ class ShardPlan:
     def map(self, rank: int) -> ShardMap:
         layout, buffer = self.layout, self._stage_buffer(rank)
         my_shard = {group: layout.index(rank, *axes) for group, (axes, _) in REDUCE_AXES.items()}
-        ranges, owned_ranges = [], []
+        ranges: list[ParamRange] = []
+        owned_ranges: list[ParamRange] = []
         owned: list[Extent] = []
         owned_frozen: list[Extent] = []
         for placement in buffer.placements:

@@ -163,4 +163,4 @@ def _op_checks(setup: Setup, model: Architecture, rank: int, device: torch.devic
         yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
     yield from blockwise_checks(widths.blockwise, dtype, device)
     yield from delta_checks(widths, dtype, device)
-    yield adamw_check(max(linear.outputs * linear.inputs for linear in widths.linears), dtype, device)
+    yield adamw_check(max(linear.outputs * linear.inputs for linear in widths.linears), setup.update_dtype, device)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from plait.config.adapter import Adapter
 from plait.config.train import TrainConfig, default_bucket_size, default_micro_batch_size
-from plait.layout.degrees import DATA_AXES, SHARD_AXES, Layout
+from plait.layout.degrees import DATA_AXES, Layout
 from plait.model.architecture import Architecture
 from plait.model.decoder_tuning import ClassView
 from plait.model.families import build_architecture
@@ -50,6 +50,11 @@ class Setup(BaseModel):
         return DTYPES["bf16" if self.precision == "fp8" else self.precision]
 
     @property
+    def update_dtype(self) -> torch.dtype:
+        """Of the weights that AdamW writes. Sharding stage 3 rounds them only as it gathers them."""
+        return torch.float32 if self.sharding_stage == 3 else self.dtype
+
+    @property
     def micro_batch_size(self) -> int:
         return self.config.micro_batch_size or default_micro_batch_size(self.device, self.layout, self.config.seq_len)
 
@@ -61,8 +66,7 @@ class Setup(BaseModel):
 
     @property
     def sharding_stage(self) -> int:
-        """With no ranks to shard over, a later stage would only add copies."""
-        return (self.config.sharding_stage or 1) if self.layout.size(*SHARD_AXES) > 1 else 1
+        return self.layout.sharding_stage(self.config.sharding_stage or 1)
 
     @property
     def bucket_size(self) -> int:

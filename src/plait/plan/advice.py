@@ -72,8 +72,9 @@ def shortfall(work: Workload, cluster: Cluster) -> str:
 
 def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
     work = replace(work, pp_split=())
-    if found := search(work, batch, cluster, {}, 1):
-        return f"In place of its layout flags, use {_offer(found[0])}"
+    for stage in range(work.asked_sharding_stage, 4):  # A later one sends more, so it is only a last resort.
+        if found := search(replace(work, asked_sharding_stage=stage), batch, cluster, {}, 1):
+            return f"In place of its layout flags, use {_offer(found[0])}"
     if work.device == "cuda" and (fewest := fewest_gpus(work, batch, cluster)):
         gpus, size = fewest.work.layout.world_size, cluster.per_machine
         advice = f"No layout fits on {cluster.gpus}; {gpus} GPUs would take {_offer(fewest)}"
@@ -85,7 +86,7 @@ def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
 
 def _after_running_out(job: Setup, had: float) -> str:
     if job.decoder_config is None:
-        return "Lower --micro-batch-size or --seq-len, add --recompute, or give --sharding more GPUs"
+        return "Lower --micro-batch-size or --seq-len, add --recompute, or raise --sharding or --sharding-stage"
     work, cluster, batch = _work_of(job), _this_cluster(job), job.config.global_batch_size
     if (peak := fullest(work).peak) > cluster.room and had >= cluster.room:
         return remedy(work, batch, cluster)

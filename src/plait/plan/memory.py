@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from plait.layout.shard_map import ShardMap
+from plait.layout.degrees import ReduceGroup
+from plait.layout.shard_map import ShardMap, reused_buffer_sizes
 from plait.model.parts.part import Cost
 from plait.pipeline.executor import SENDS_IN_FLIGHT
 from plait.pipeline.schedules import Op
@@ -38,10 +39,19 @@ def memory(work: Workload, rank: int) -> Memory:
         peak += 4 * max((len(it.flat) - len(it.flat) // shards[it.group] for it in shard_map.buckets), default=0)
     # After the last backward pass, ranks that hold the same weights sum their gradients: one fp32 copy out, one in.
     summing = 8 * replicated(shard_map)
-    saving = min(_STREAMING, 16 * shard_map.parameter_size) if work.device == "cpu" else 0
-    itemsize = work.costs(rank).sizes.itemsize
-    sizes = itemsize * shard_map.parameter_size, 4 * shard_map.gradient_size, 12 * shard_map.state_size
+    saving = min(_STREAMING, 16 * sum(len(it.flat) for it in shard_map.units)) if work.device == "cpu" else 0
+    parameters, gradients = shard_map.parameter_size, shard_map.gradient_size
+    for (group, frozen), size in reused_buffer_sizes(shard_map.units).items():
+        weight_buffers, gradient_buffers = _reused_buffers(work, group)
+        parameters += size * weight_buffers
+        gradients += 0 if frozen else size * gradient_buffers
+    sizes = work.costs(rank).sizes.itemsize * parameters, 4 * gradients, 12 * shard_map.state_size
     return Memory(*sizes, activations=held, temporaries=max(peak, summing, saving) - held)
+
+
+def _reused_buffers(work: Workload, group: ReduceGroup) -> tuple[int, int]:
+    """How many the later sharding stages have for a group's weights, and for its gradients."""
+    return 2 * (work.sharding_stage == 3), 2 * (work.sharding_stage > 1 and work.layout.shards[group] > 1)
 
 
 def replicated(shard_map: ShardMap) -> int:
@@ -63,9 +73,17 @@ def fullest_rank(work: Workload) -> int:
 
 
 def rough_buffers(work: Workload, stage: int) -> float:
-    itemsize, pp = work.busiest_costs.sizes.itemsize, work.layout.pp
-    held = ((sum(work.chunk_parameters[group][stage::pp]), shards) for group, shards in work.layout.shards.items())
-    return sum(count * (itemsize + 4 + 12 / shards) for count, shards in held)
+    costs, pp, total = work.busiest_costs, work.layout.pp, 0.0
+    itemsize, layer = costs.sizes.itemsize, costs.most
+    whole, sharded = {1: (itemsize + 4, 12), 2: (itemsize, 16), 3: (0, 16)}[work.sharding_stage]
+    ends = costs.embedding.weights * (stage == 0), costs.head.weights * (stage == pp - 1)
+    units = {"data": max(layer.weights - layer.expert_weights, *ends), "expert": layer.expert_weights}
+    for group, shards in work.layout.shards.items():
+        count = sum(work.chunk_parameters[group][stage::pp])
+        weight_buffers, gradient_buffers = _reused_buffers(work, group)
+        total += count * (whole + sharded / shards)
+        total += min(count, units[group]) * (itemsize * weight_buffers + 4 * gradient_buffers)
+    return total
 
 
 def rough_peak(work: Workload, stage: int) -> float:
@@ -132,7 +150,7 @@ class Activations:
 
     def weight_casts(self, stage: int) -> int:
         """fp8 holds the layers' matrices in 8 bits, both ways round, until the step's end. Experts stay in bf16."""
-        if self._work.precision != "fp8":
+        if self._work.precision != "fp8" or self._work.sharding_stage == 3:  # That casts at each use.
             return 0
         chunks = map(self._costs.of_layers, self._work.chunk_layers[stage :: self._work.layout.pp])
         return 2 * sum(chunk.weights - chunk.expert_weights for chunk in chunks)

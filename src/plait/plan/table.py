@@ -92,6 +92,7 @@ def _details(found: Estimate, cluster: Cluster) -> str:
 def _layout_as_json(found: Estimate, cluster: Cluster) -> dict[str, Any]:
     work, memory = found.work, found.memory
     choices = {name: getattr(work, name) for name in ("schedule", "micro_batch_size", "recompute")}
+    choices |= {"sharding_stage": work.sharding_stage} if work.sharding_stage > 1 else {}
     return {
         "flags": work.flags(),
         "settings": asdict(work.layout) | choices,

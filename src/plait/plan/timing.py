@@ -44,11 +44,11 @@ class Prices:
         head = self._costs.head.weights
         self.forward[-1] += self._matmul(6 * head, 12 * head)
         self.reduce, self.gather = [0.0] * work.layout.chunks, [0.0] * work.layout.chunks
-        for group, counts in work.chunk_parameters.items():
-            if any(counts):
-                reduce, gather = self._per_parameter(group)
-                self.reduce = [seconds + count * reduce for seconds, count in zip(self.reduce, counts, strict=True)]
-                self.gather = [seconds + count * gather for seconds, count in zip(self.gather, counts, strict=True)]
+        prices = {group: self._per_parameter(group) for group, counts in work.chunk_parameters.items() if any(counts)}
+        for chunk in range(work.layout.chunks):
+            self._add_collectives(
+                chunk, *(sum(work.chunk_parameters[it][chunk] * prices[it][n] for it in prices) for n in range(3))
+            )
         self.busy = self._by_stage(self.forward, self.backward, self.weight_grad)
 
     def rough(self) -> float:
@@ -76,8 +76,18 @@ class Prices:
         bubble = 1 - work.micro_batches * sum(self.busy) / (work.layout.pp * pipeline)
         return Timing(pipeline + reducing + self._gathering() + self._update(), max(0.0, bubble))
 
-    def _per_parameter(self, group: ReduceGroup) -> tuple[float, float]:
-        """To reduce its gradient, and to gather it."""
+    def _add_collectives(self, chunk: int, scatter: float, all_reduce: float, gather: float) -> None:
+        """They run once a step. But what a later sharding stage shards travels beside every micro-batch."""
+        stage, overlap = self.work.sharding_stage, self.work.overlap
+        self.reduce[chunk] = all_reduce + scatter * (stage == 1)
+        self.gather[chunk] = gather * (stage < 3)
+        forward = gather * (stage == 3)
+        backward = forward + scatter * (stage > 1)
+        self.forward[chunk] += max(0.0, forward - overlap * self.forward[chunk])
+        self.backward[chunk] += max(0.0, backward - overlap * (self.backward[chunk] + self.weight_grad[chunk]))
+
+    def _per_parameter(self, group: ReduceGroup) -> tuple[float, float, float]:
+        """To reduce-scatter its gradient, to add that up over dp, and to gather it."""
         layout, (shard_axes, replica_axis) = self.work.layout, REDUCE_AXES[group]
         ring, tree = self.cluster.ring(layout, *shard_axes), self.cluster.tree(layout, replica_axis)
         cut, others, buckets = (
@@ -85,8 +95,8 @@ class Prices:
             1 - 1 / layout.size(replica_axis),
             1 / self.work.bucket_size,
         )
-        reduce = ring.seconds(4 * (1 - cut), buckets) + tree.seconds(8 * cut * others, buckets)
-        return reduce, ring.seconds(self._sizes.itemsize * (1 - cut), buckets)
+        scatter, all_reduce = ring.seconds(4 * (1 - cut), buckets), tree.seconds(8 * cut * others, buckets)
+        return scatter, all_reduce, ring.seconds(self._sizes.itemsize * (1 - cut), buckets)
 
     def _layer(self, layer: Cost) -> tuple[float, float, float]:
         """One micro-batch's forward pass, input gradients and weight gradients."""
@@ -119,6 +129,7 @@ class Prices:
         work, gradient_bytes = self.work, 4 * sum(self.parameters)
         can_capture = work.device == "cuda" and work.precision != "fp32" and not work.deterministic
         size = work.seq_len, work.micro_batch_size
+        can_capture &= work.sharding_stage == 1
         return can_capture and suits_cuda_graphs(work.model, work.layout, *size, gradient_bytes)
 
     def _matmul(self, flops_per_token: float, moved: float) -> float:

@@ -38,6 +38,11 @@ class Workload:
     overlap: bool = True
     pp_split: tuple[int, ...] = ()
     bucket_size: int = DEFAULT_BUCKET_SIZE
+    asked_sharding_stage: int = 1
+
+    @property
+    def sharding_stage(self) -> int:
+        return self.layout.sharding_stage(self.asked_sharding_stage)
 
     def costs(self, rank: int) -> "RankCosts":
         size = self.seq_len, self.micro_batch_size
@@ -72,7 +77,7 @@ class Workload:
     @cached_property
     def shard_map(self) -> Callable[[int], ShardMap]:
         specs = self.model.parameter_specs(self.layout.tp, self.chunk_layers)
-        return cache(ShardPlan(specs, self.layout, self.bucket_size).map)
+        return cache(ShardPlan(specs, self.layout, self.bucket_size, self.sharding_stage).map)
 
     @cached_property
     def chunk_parameters(self) -> dict[ReduceGroup, list[int]]:
@@ -101,6 +106,7 @@ class Workload:
         return " ".join(
             [
                 *self.layout.flags().split(),
+                *(["--sharding-stage", str(self.sharding_stage)] if self.sharding_stage > 1 else []),
                 *(["--schedule", self.schedule] if self.schedule == "zero-bubble" else []),
                 *(["--pp-split", *map(str, self.pp_split)] if self.pp_split else []),
                 *("--micro-batch-size", str(self.micro_batch_size)),
@@ -154,6 +160,7 @@ def describe_workload(
         overlap=settings.overlap,
         pp_split=tuple(settings.pp_split),
         bucket_size=settings.bucket_size or default_bucket_size(device),
+        asked_sharding_stage=settings.sharding_stage or 1,
     )
 
 

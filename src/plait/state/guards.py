@@ -14,7 +14,7 @@ from plait.state.reducer import GradientReducer, Weight
 from plait.state.unit_buffers import count_views
 
 # Calls that read no values. Were they to wait, a `zero_grad()` after the step would undo all overlap.
-_DESCRIBING = {
+DESCRIBING = {
     *(getattr(Tensor, name).__get__ for name in ("device", "dtype", "grad", "ndim", "requires_grad", "shape")),
     *(Tensor.dim, Tensor.is_floating_point, Tensor.numel, Tensor.size),
 }
@@ -64,7 +64,7 @@ class AllGatherGuard:
 def _awaited_class(wait: Callable[[nn.Parameter], None]) -> type[nn.Parameter]:
     @torch.compiler.disable
     def call(function: Any, arguments: Any, options: Any) -> Any:
-        if function in _DESCRIBING:
+        if function in DESCRIBING:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*arguments, **options)
         for argument in tree_leaves((arguments, options)):

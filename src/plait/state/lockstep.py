@@ -6,7 +6,7 @@ which one they need, and all run every one that was named. None of this waits fo
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -23,36 +23,38 @@ class Lockstep:
 
     def __init__(self, hosts: Group, units: Sequence[Unit]) -> None:
         self.enabled = False
-        self._hosts, self._units = hosts, units
-        self._numbers: dict[tuple[Kind, Unit], int] = {}
-        self._helpers: list[tuple[Callable[[Unit], None], Unit]] = []  # By number.
-
-    def register(self, kind: Kind, take_part: Callable[[Unit], None]) -> None:
-        """`take_part` runs a collective of that kind which only other ranks need."""
-        for unit in self._units:
-            self._numbers[kind, unit] = len(self._helpers)
-            self._helpers.append((take_part, unit))
+        # For each kind, what runs a collective that only other ranks need.
+        self.for_peers: dict[Kind, Callable[[Unit], None]] = {}
+        self._hosts = hosts
+        self._collectives: list[tuple[Kind, Unit]] = [(kind, unit) for kind in get_args(Kind) for unit in units]
+        self._numbers = {collective: number for number, collective in enumerate(self._collectives)}
 
     def run(self, kind: Kind, unit: Unit, start: Callable[[], list[Wait]]) -> list[Wait]:
         if not self.enabled:
             return start()
-        mine, waits = self._numbers[kind, unit], []
-        for number in self._named(mine):
-            if number == mine:
-                waits = start()
-            else:
-                self._take_part(number)
+        mine, waits = self._numbers[kind, unit], None
+        while waits is None:
+            for number in self._next_round(mine):
+                if number == mine:
+                    waits = start()
+                else:
+                    self._take_part(number)
         return waits
 
     def finish(self) -> None:
         """Serve the others until all have come here. Call it before any other collective."""
-        while self.enabled and (numbers := self._named(_NOTHING)):
+        while self.enabled and (numbers := self._next_round(_NOTHING)):
             for number in numbers:
                 self._take_part(number)
 
-    def _named(self, mine: int) -> list[int]:
-        return sorted(set(self._hosts.concatenate(torch.tensor([mine])).tolist()) - {_NOTHING})
+    def _next_round(self, mine: int) -> list[int]:
+        """Reductions wait until no rank needs a gather.
+
+        So which of them meet, and with that the rounding of the sums, does not depend on what was gathered ahead.
+        """
+        named = sorted(set(self._hosts.concatenate(torch.tensor([mine])).tolist()) - {_NOTHING})
+        return [number for number in named if self._collectives[number][0] == "gather"] or named
 
     def _take_part(self, number: int) -> None:
-        take_part, unit = self._helpers[number]
-        take_part(unit)
+        kind, unit = self._collectives[number]
+        self.for_peers[kind](unit)

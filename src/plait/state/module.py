@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -15,7 +16,7 @@ from plait.state.buffers import FlatBuffers, part
 from plait.state.guards import AllGatherGuard, HeldGradient
 from plait.state.module_tensors import buffer_places, fill_empty_buffers, plain_parameters, saved_buffers
 from plait.state.owned import held, within
-from plait.state.reducer import GradientReducer
+from plait.state.reducer import GradientReducer, Weight
 
 # A write through `.data` shows only in the values. Comparing them makes the host wait for the device, so only the first
 # steps do: one catches a write before the user's loop, and the next a write inside it.
@@ -60,7 +61,7 @@ class BoundModule:
         self.trained = {name: it for name, it in self.parameters.items() if name not in reducer.buffers.plan.frozen}
         self._used: set[str] = set()
         for name, parameter in self.parameters.items():
-            parameter.grad, parameter.data = None, reducer.weights[name].value
+            parameter.grad, parameter.data = None, self._data_of(reducer.weights[name])
         self._place_buffers(buffer_values)
         self._hooks = []
         for name, parameter in self.trained.items():
@@ -74,6 +75,13 @@ class BoundModule:
         self._fingerprints = self._read_fingerprints()
         self._steps = 0
         self._in_backward = self._had_last_backward = self._backward_failed = self._can_watch = False
+
+    def running(self, *, training: bool, is_last: bool) -> AbstractContextManager[None]:
+        """Run a micro-batch's forward and backward passes within this. Only later sharding stages need to know."""
+        return nullcontext()
+
+    def end_passes(self) -> None:
+        """Call after a batch's last micro-batch, and before any collective."""
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         """Add the gradient of `loss`. In the step's `last` pass, each bucket is reduced as soon as it is full."""
@@ -138,6 +146,9 @@ class BoundModule:
         self._all_gather_guard.await_all()
         for parameter in self.parameters.values():
             parameter.data = parameter.data.clone()
+
+    def _data_of(self, weight: Weight) -> Tensor:
+        return weight.value
 
     def _place_buffers(self, values: Mapping[str, Tensor]) -> None:
         mesh, dtype = self.reducer.mesh, self.reducer.buffers.parameters.dtype

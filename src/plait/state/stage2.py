@@ -27,7 +27,7 @@ class Stage2Reducer(GradientReducer):
     def __init__(self, buffers: FlatBuffers, mesh: Mesh, timeline: Timeline, *, enabled: bool = True) -> None:
         super().__init__(buffers, mesh, timeline, enabled=enabled)
         self.lockstep = Lockstep(mesh.control, buffers.map.units)
-        self.lockstep.register("reduce", self._reduce_zeros)
+        self.lockstep.for_peers["reduce"] = self._reduce_zeros
         self._gradient_pairs = {
             group: BufferPair(size, torch.float32, mesh.device)
             for (group, frozen), size in reused_buffer_sizes(buffers.map.units).items()
@@ -56,7 +56,8 @@ class Stage2Reducer(GradientReducer):
 
     def gradient_ready(self, weight: Weight) -> None:
         self.gradient_of(weight)  # A rank that had nothing to add must still reduce when its peers do.
-        super().gradient_ready(weight)
+        if not self.lockstep.enabled:  # There a peer may still add to a bucket that is whole on this rank.
+            super().gradient_ready(weight)
 
     def finish_reduction(self) -> None:
         for pair in self._gradient_pairs.values():

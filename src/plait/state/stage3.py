@@ -24,7 +24,7 @@ from plait.state.unit_buffers import BufferPair, UnitBuffer, bucket_in
 class Stage3Reducer(Stage2Reducer):
     def __init__(self, buffers: FlatBuffers, mesh: Mesh, timeline: Timeline, *, enabled: bool = True) -> None:
         super().__init__(buffers, mesh, timeline, enabled=enabled)
-        self.lockstep.register("gather", self._gather_for_peers)
+        self.lockstep.for_peers["gather"] = self._gather_for_peers
         self._series = {
             kind: _Series(BufferPair(size, buffers.parameters.dtype, mesh.device))
             for kind, size in reused_buffer_sizes(buffers.map.units).items()

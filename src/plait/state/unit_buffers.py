@@ -27,7 +27,7 @@ class UnitBuffer:
         return not self.pending and count_views(self.memory) > self._own_views
 
     def backs(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage()._cdata == self.memory.untyped_storage()._cdata
+        return not tensor.is_sparse and tensor.untyped_storage()._cdata == self.memory.untyped_storage()._cdata
 
     def take_back(self) -> None:
         """Make it ready to be overwritten. Whoever has kept a view keeps the old memory, and so the right values."""

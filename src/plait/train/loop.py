@@ -133,6 +133,8 @@ class Loop:
             f"training steps {self.state.step + 1} to {last_step} in {job.precision} on {job.device} "
             f"({job.layout.flags() or 'one rank'}); a step takes {batch} of the data's {sequences:,} sequences"
         )
+        if job.sharding_stage < (self.config.sharding_stage or 1):
+            self.logger.notice("--sharding-stage has no effect with no --sharding or --sep ranks to shard over")
         if sequences < batch:
             self.logger.notice("warning: the data is less than one batch; lower --global-batch-size or --seq-len")
 

@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from plait.checkpoint.coordination import all_or_fail
+from plait.checkpoint.coordination import all_or_fail, own_or_fail
 from plait.checkpoint.format.regions import Form
 from plait.checkpoint.format.source_map import Shapes, Traced
 from plait.checkpoint.hf.pretrained import check_model, stored_tensors
@@ -23,6 +23,7 @@ from plait.model import scratch
 from plait.model.families import FAMILIES
 from plait.model.hf import causal_lm, names, tuning
 from plait.model.hf.loss import CausalLoss, Document, group_by_length, unpack
+from plait.model.hf.shares import StoredShares
 from plait.model.selection import Names
 from plait.model.setup import Setup
 from plait.ops import attention
@@ -35,13 +36,14 @@ from plait.state.buffers import FlatBuffers
 from plait.state.module import BoundModule, parameter_specs, take_first_ranks_weights
 from plait.state.module_tensors import norms_and_biases
 from plait.state.reducer import GradientReducer
+from plait.state.sharded_module import bind
 
 _BALANCING = ("router_aux_loss_coef", "router_bias_update_rate")
 
 
 class HfModule:
     def __init__(self, setup: Setup, mesh: Mesh, notify: Notify) -> None:
-        self._setup, self._mesh = setup, mesh
+        self._setup, self._mesh, self._notify = setup, mesh, notify
         self.model = causal_lm.build_empty(setup.model_folder, setup.dtype)
         causal_lm.check_reopening(self.model, notify)
         if setup.config.recompute:
@@ -62,8 +64,6 @@ class HfModule:
                 f"--{axis} is for the {', '.join(FAMILIES)} families; "
                 f"a {read_config(folder)['model_type']} model trains with --dp and --sharding"
             )
-        if setup.sharding_stage > 1:
-            raise PlaitError(f"--sharding-stage 2 and 3 are for the {', '.join(FAMILIES)} families")
         if config.precision == "fp8":
             raise PlaitError(f"--precision fp8 is for the {', '.join(FAMILIES)} families; use bf16")
         if flag := next((name for name in _BALANCING if getattr(config, name)), None):
@@ -110,7 +110,26 @@ class HfModule:
         yield _checks(setup, device)
 
     def load_initial(self, buffers: FlatBuffers) -> None:
-        """Rank 0 alone reads the weights, and all ranks hear of its failure."""
+        if not (self._setup.sharding_stage > 1 and self._load_shares(buffers)):
+            self._load_on_first_rank(buffers)
+        scratch.initialise_adapter(buffers, self._setup.config.seed)
+
+    def _load_shares(self, buffers: FlatBuffers) -> bool:
+        """Each rank reads only what it owns. Returns False if only transformers can make the weights."""
+        control, folder = self._mesh.control, self._setup.model_folder
+        if self._setup.config.from_scratch:
+            self._notify("transformers draws the first weights all at once, in fp32, in the first rank's host memory")
+            return False
+        shares = own_or_fail(control, lambda: StoredShares(folder))
+        if shares.untraced:
+            self._notify(f"only transformers can load {shares.untraced[0]}, so the first rank reads the whole model")
+            return False
+        own_or_fail(control, lambda: shares.load(buffers))
+        self._initial = shares.buffers
+        return True
+
+    def _load_on_first_rank(self, buffers: FlatBuffers) -> None:
+        """All ranks hear of its failure."""
         mesh, config, folder = self._mesh, self._setup.config, self._setup.model_folder
 
         def read() -> None:
@@ -122,12 +141,13 @@ class HfModule:
         all_or_fail(mesh.control, read)
         adapters = {name: torch.zeros(it.shape) for name, it in buffers.plan.tensors.items() if ".lora_" in name}
         take_first_ranks_weights(self._initial | adapters, mesh, buffers)
-        scratch.initialise_adapter(buffers, config.seed)
 
     def attach(self, reducer: GradientReducer, extras: Mapping[str, Tensor] | None) -> BoundModule:
-        self._bound = BoundModule(self.model, reducer, {**self._initial, **(extras or {})})
+        self._bound = bind(self.model, reducer, {**self._initial, **(extras or {})})
         self._initial, self._timeline = {}, reducer.timeline
-        self._loss = CausalLoss(self.model, self._mesh.device, self._timeline, self._setup.config.seq_len)
+        with self._bound.running(training=True, is_last=True):  # It makes some trial passes.
+            self._loss = CausalLoss(self.model, self._mesh.device, self._timeline, self._setup.config.seq_len)
+        self._bound.end_passes()
         return self._bound
 
     def forward_backward(self, micro_batches: MicroBatches, scale: float | None) -> Tensor:
@@ -139,7 +159,9 @@ class HfModule:
             self._seed_dropout(documents[0])
             self._tuned.begin_pass([document.origin for document in documents])
             backward = None if scale is None else partial(self._backward, scale, documents is passes[-1])
-            total += self._loss(documents, backward)
+            with self._bound.running(training=scale is not None, is_last=documents is passes[-1]):
+                total += self._loss(documents, backward)
+        self._bound.end_passes()
         return total
 
     def _forward_passes(self, micro_batches: MicroBatches) -> list[list[Document]]:
@@ -182,4 +204,4 @@ def _checks(setup: Setup, device: torch.device) -> Iterator[Check]:
     if (adapter := setup.adapter) and adapter.dropout:
         shapes = {DropoutShape(seq_len * sequences, it.matrix.inputs, adapter.dropout) for it in adapter.targets}
         yield from kernel_checks(Widths(dropouts=tuple(sorted(shapes))), setup.dtype, False, device)
-    yield adamw_check(hidden * hidden, setup.dtype, device)
+    yield adamw_check(hidden * hidden, setup.update_dtype, device)
