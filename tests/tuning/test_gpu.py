@@ -36,7 +36,7 @@ def assert_close_to_fp32(tmp_path, case, precision, flags, layout=None):
         (QWEN, "fp16", f"{LORA} --lora-dropout 0.2 --recompute", {"dropout"}),
         sweep(QWEN, "fp8", f"{LORA} --lora-modules-to-save lm_head", {"cuda_graphs", "scaled_mm"}),
         sweep(QWEN, "fp8", "--freeze embed_tokens layers.0 k_proj", {"cuda_graphs", "scaled_mm"}),
-        sweep(CASES["qwen3_moe"], "bf16", LORA, {"grouped_matmul"}),
+        sweep(CASES["qwen3_moe"], "bf16", LORA, {"cuda_graphs", "grouped_matmul"}),
         sweep(GPT2, "bf16", f"{LORA} --lora-dropout 0.2", {"dropout"}),
     ],
     ids=str,
