@@ -153,9 +153,10 @@ def test_files_whose_names_only_transformers_knows_still_train_and_keep_them(tmp
 @pytest.mark.parametrize("precision", ["bf16", sweep("fp8")])
 @each_case
 def test_a_gpu_takes_every_fast_path(tmp_path, simulated_gpu, capfd, case, precision):
-    model, run = new_run(tmp_path, case, rows := random_rows(3 * 2))
-    run.train_here(f"--max-steps 3 --global-batch-size 2 --device cuda --precision {precision}")
+    """Rounding can send a token to another expert, so a step needs enough targets for that to weigh little."""
+    model, run = new_run(tmp_path, case, rows := random_rows(3 * BATCH))
+    run.train_here(f"--max-steps 3 --micro-batch-size 3 --device cuda --precision {precision}")
     assert not re.search("self-check|own class", capfd.readouterr().out)
-    expected = [step["loss"] for step in Reference(model, rows, batch=2).metrics]
+    expected = [step["loss"] for step in Reference(model, rows).metrics]
     limit = {"bf16": 2**-8, "fp8": 2**-5}[precision]
     assert [step["loss"] for step in run.metrics] == pytest.approx(expected, rel=limit)

@@ -40,8 +40,8 @@ def job(run, layout, world_size, device="cpu", train=train_until_told):
             running.result()
 
 
-def assert_reads_whole_steps(run):
-    plan, steps = toy_plan(), []
+def assert_reads_whole_steps(run, frozen=True):
+    plan, steps = toy_plan(frozen=frozen), []
     with LiveBuffers(run) as live:
         for _ in range(5):
             with live.paused() as step:
@@ -69,7 +69,7 @@ def test_a_reader_gets_whole_weights_though_no_rank_holds_them(run):
 
 
 def train_and_speak_version_1(folder, layout, device):
-    """That sent no extents. Its buckets knew nothing of layers."""
+    """That sent no extents. Its buckets knew nothing of layers, and its frozen weights lay as today's do unsharded."""
 
     def send_as_then(channel, kind, **fields):
         if kind == "buffers":
@@ -77,15 +77,16 @@ def train_and_speak_version_1(folder, layout, device):
             fields["version"] = 1
         send(channel, kind, **fields)
 
-    plan, send = toy_plan(layout), Channel.send
+    plan, send = toy_plan(layout, frozen="sharding" not in layout), Channel.send
     toys.toy_plan = lambda _: replace(plan, parameters=tuple(replace(it, layer=None) for it in plan.parameters))
     Channel.send = send_as_then
     train_until_told(folder, layout, device)
 
 
-def test_a_reader_understands_a_job_that_was_started_before_an_upgrade(run):
-    with job(run, {"sharding": 2}, 2, train=train_and_speak_version_1):
-        assert_reads_whole_steps(run)
+@pytest.mark.parametrize("axis", ["sharding", "pp"])
+def test_a_reader_understands_a_job_that_was_started_before_an_upgrade(run, axis):
+    with job(run, {axis: 2}, 2, train=train_and_speak_version_1):
+        assert_reads_whole_steps(run, frozen=axis != "sharding")
 
 
 def test_views_are_the_jobs_own_memory_by_name(run):

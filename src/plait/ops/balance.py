@@ -30,7 +30,8 @@ class Balance:
     def __init__(
         self, biases: Mapping[int, Tensor | None], experts: int, coefficient: float, bias_rate: float, mesh: Mesh
     ) -> None:
-        self._biases, self._experts, self._mesh = biases, experts, mesh
+        self._biases = [bias for bias in biases.values() if bias is not None]  # Every router has one, or none does.
+        self._experts, self._mesh = experts, mesh
         self._coefficient, self._bias_rate = coefficient, bias_rate
         # All that changes from step to step lies in tensors, where CUDA graphs find it.
         self.totals = torch.zeros(1 + len(biases) * experts, dtype=torch.float64, device=mesh.device)
@@ -57,7 +58,7 @@ class Balance:
         counts = mesh.sep.all_reduce(mesh.tp.all_reduce(counts))
         lengths = (counts.sum(1) / chosen.shape[1]).clamp(min=1)
         targets = chosen.new_zeros(len(counts)).index_add_(0, batch.samples, (batch.targets != IGNORED).long())
-        return counts * (self._experts / len(self._biases) * targets / lengths.square())[:, None]
+        return counts * (self._experts / len(self._tokens) * targets / lengths.square())[:, None]
 
     def own_samples(self, batch: MicroBatch) -> Tensor:
         """The sample of each of this rank's tokens."""
@@ -74,7 +75,7 @@ class Balance:
         if self._bias_rate:
             tokens = self._tokens_in(totals)
             steps = (tokens.sum(1, keepdim=True) - tokens * self._experts).sign() * ~skip
-            torch._foreach_add_(list(self._biases.values()), steps.float().unbind(), alpha=self._bias_rate)
+            torch._foreach_add_(self._biases, steps.float().unbind(), alpha=self._bias_rate)
 
     def read(self, totals: Tensor, loss_scale: float) -> Load:
         """From the summed totals, on the host."""
