@@ -53,15 +53,15 @@ def test_evaluation_runs_forwards_alone_and_keeps_nothing(name, shape, micro_bat
     assert simulate(schedule, Costs()).peak_live == [1] * pp
 
 
-@given(families, shapes, counts, st.booleans())
-def test_a_reduction_follows_its_last_gradients_by_the_stages_delay(name, shape, micro_batches, delay_reduce):
-    schedule = build_schedule(name, *shape, micro_batches, delay_reduce=delay_reduce)
+@given(families, shapes, counts)
+def test_a_reduction_follows_its_last_gradients_by_the_stages_delay(name, shape, micro_batches):
+    schedule = build_schedule(name, *shape, micro_batches)
     check(schedule)
     completing = Op.WEIGHT_GRAD if name == "zero-bubble" else Op.BACKWARD
     for stage, actions in enumerate(schedule):
         steps = [action for action in actions if action.op is completing]
         for reduce in (action for action in actions if action.op is Op.REDUCE):
-            due = steps.index(Action(completing, reduce.chunk, micro_batches - 1)) + stage * delay_reduce
+            due = steps.index(Action(completing, reduce.chunk, micro_batches - 1)) + stage
             step = steps[min(due, len(steps) - 1)]
             start, end = actions.index(step), actions.index(reduce)
             between = [action.op for action in actions[start + 1 : end] if action.op is not Op.REDUCE]

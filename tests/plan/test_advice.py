@@ -66,9 +66,40 @@ def test_a_micro_batch_left_open_shrinks_until_it_fits(tmp_path, monkeypatch):
     gpu = SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=79 << 30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     for given, chosen, words in ((None, 1, "using --micro-batch-size 1"), (4, 4, "will not fit")):
-        setup, notices = on_8_gpus(tmp_path, LLAMA_8B, micro_batch_size=given), []
+        setup, notices = on_8_gpus(tmp_path, LLAMA_8B, micro_batch_size=given, sharding_stage=1), []
         assert advice.fit_to_memory(setup, notices.append).micro_batch_size == chosen
         assert [words in notice for notice in notices] == [True]
+
+
+COHERE = {key: value for key, value in LLAMA_8B.items() if "rope" not in key} | {"model_type": "cohere"}
+
+
+@pytest.mark.parametrize(
+    ("model", "memory", "given", "chosen"),
+    [
+        *((LLAMA_8B, memory, None, stage) for memory, stage in ((79, None), (56, 2), (32, 3), (20, None))),
+        (LLAMA_8B, 56, 1, 1),
+        *((COHERE, memory, None, stage) for memory, stage in ((79, None), (48, 2), (24, 3))),
+    ],
+)
+def test_a_stage_left_open_rises_until_the_model_fits(tmp_path, monkeypatch, model, memory, given, chosen):
+    gpu = SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=memory << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(advice, "remedy", lambda *_: "")
+    setup, notices = on_8_gpus(tmp_path, model, sharding_stage=given, recompute=True), []
+    assert advice.fit_to_memory(setup, notices.append).sharding_stage == chosen
+    assert any(f"using --sharding-stage {chosen}" in it for it in notices) == (chosen != given)
+
+
+@pytest.mark.parametrize(("host_gib", "offered"), [(128, True), (64, False)])
+def test_offload_is_offered_only_if_the_host_has_room(tmp_path, monkeypatch, host_gib, offered):
+    gpu = SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=79 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(advice, "total_memory", lambda: host_gib << 30)
+    setup, notices = on_8_gpus(tmp_path, LLAMA_8B).model_copy(update={"layout": Layout()}), []
+    advice.fit_to_memory(setup, notices.append)
+    assert ("--offload" in notices[0]) == offered
+    assert "2 GPUs would take" in notices[0]
 
 
 @pytest.mark.parametrize(

@@ -183,13 +183,54 @@ def test_a_layout_that_will_not_fit_fails_and_names_one_that_will(plan):
 
 
 @pytest.mark.parametrize(
-    ("config", "gpus", "enough"), [(LLAMA_8B, 1, [2]), (LLAMA_70B, 16, [18, 24])], ids=["8b-on-1", "70b-on-16"]
+    ("config", "gpus", "enough"), [(LLAMA_8B, 1, [2]), sweep(LLAMA_70B, 8, [16])], ids=["8b-on-1", "70b-on-8"]
 )
-def test_too_few_gpus_are_told_the_fewest_that_would_do_and_the_layout_that_those_would_get(plan, config, gpus, enough):
-    status, _, err = plan(config, f"--gpus {gpus}")
+def test_too_few_gpus_are_told_of_offload_and_of_the_fewest_that_would_do_without(plan, config, gpus, enough):
+    status, _, err = plan(config, f"--gpus {gpus} --no-offload")
     assert status == 1
-    assert f"No layout fits on {gpus}; {enough[0]} GPUs would take `" in err
-    assert err.split("`")[1::2] == [layouts(plan, config, f"--gpus {count}")[0]["flags"] for count in enough]
+    assert f"without offload, {enough[0]} GPUs would take `" in err
+    assert err.split("`")[1::2] == [layouts(plan, config, f"--gpus {count}")[0]["flags"] for count in [gpus, *enough]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "widths"),
+    [
+        ("--micro-batch-size 2", 2 * 4096 + (4096 + 1024)),
+        ("--micro-batch-size 1 --lora-target-modules all-linear", 4 * 4096 + 2 * (4096 + 1024) + 3 * (4096 + 14336)),
+    ],
+)
+def test_llama_8b_with_lora_takes_at_most_a_twentieth_more_than_torchtunes_16_2_gib(plan, flags, widths):
+    job = "--gpu RTX4090 --dp 1 --seq-len 2048 --global-batch-size 2 --lora-r 8 --recompute"
+    (found,), adapters = layouts(plan, LLAMA_8B, f"{job} {flags}"), 32 * 8 * widths
+    assert list(found["buffer_bytes"].values()) == [2 * (8_030_261_248 + adapters), 4 * adapters, 12 * adapters]
+    assert found["estimates"]["peak_bytes"] <= 1.05 * 16.2 * GIB
+
+
+def test_llama_8b_trains_in_full_on_one_h100_with_offload(plan):
+    (found,) = layouts(plan, LLAMA_8B, "--gpus 1")
+    assert (found["settings"]["offload"], found["estimates"]["fits"]) == (True, True)
+    assert found["buffer_bytes"]["state"] == 0
+    assert found["estimates"]["host_bytes_per_machine"] == pytest.approx(12 * 8_030_261_248, rel=0.005)
+
+
+def test_llama_70b_trains_in_full_on_8_h100s_at_stage_3_with_offload(plan):
+    assert plan(LLAMA_70B, "--sharding 8 --sharding-stage 3 --offload --recompute")[1].endswith("It fits.\n")
+    assert plan(LLAMA_70B, "--sharding 8 --sharding-stage 3 --recompute --gpus 8")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("memory", "choices"),
+    [(60, {}), (30, {"sharding_stage": 2}), (16, {"sharding_stage": 3}), (12, {"sharding_stage": 3, "offload": True})],
+)
+def test_the_simplest_way_to_save_memory_that_fits_is_chosen(plan, memory, choices):
+    (found,) = layouts(plan, LLAMA_8B, f"--gpus 32 --tp 1 --pp 1 --sep 1 --top 1 --gpu-memory {memory}")
+    assert {name: it for name, it in found["settings"].items() if name in ("sharding_stage", "offload")} == choices
+
+
+def test_frozen_weights_count_as_such_in_the_search(plan):
+    (found,) = layouts(plan, LLAMA_70B, "--gpus 2 --lora-r 8 --top 1")
+    assert "offload" not in found["settings"]
+    assert found["buffer_bytes"]["state"] < GIB / 8
 
 
 def test_a_slight_gain_is_not_worth_a_nearly_full_gpu(plan):
@@ -284,6 +325,8 @@ def test_a_shortened_schedule_stands_for_the_whole(monkeypatch, schedule, vpp, c
         (LLAMA_1B, "--gpus 8 --ep 2", "has no experts"),
         (QWEN3_30B, "--gpus 16 --tp 4 --ep 8", "must divide dp x sharding x sep, which is 4; use --ep 4"),
         (QWEN3_30B, "--gpus 256 --ep 256", "only 128 experts. The nearest layouts that work: --sharding 256 --ep 128"),
+        (LLAMA_1B, "--gpus 1 --lora-r 8 --lora-target-modules w1", "matches nothing that can be adapted"),
+        (LLAMA_1B, "--gpus 1 --freeze layers.16", "matches no tensor"),
         (LLAMA_1B, "--pp 17", "only 16 layers"),
         (LLAMA_1B, "--pp 2 --pp-split 1 2", "--pp-split needs 2 numbers"),
         (LLAMA_1B, "--gpus 1 --gpu-memory 1", "No layout fits"),

@@ -10,9 +10,12 @@ import torch
 
 from plait.optim import loss_scale
 from plait.optim.loss_scale import MOST_SKIPS_IN_A_ROW
+from plait.pipeline.executor import Executor
+from plait.state.reducer import GradientReducer
+from tests.ranks import run_on_ranks
 from tests.train import hooks
 from tests.train.reference import relative_error
-from tests.train.runs import assert_bit_equal, make_model, random_rows, read_tensors, write_rows
+from tests.train.runs import assert_bit_equal, make_model, random_rows, read_tensors, train_in_place, write_rows
 
 
 @pytest.mark.parametrize(
@@ -31,6 +34,26 @@ def test_overlap_changes_nothing_however_early_or_late_collectives_act(new_run, 
         overlapped = new_run(flags).train(hooks=[timing])
         assert_bit_equal(plain, overlapped)
         assert plain.metrics[-1]["eval_loss"] == overlapped.metrics[-1]["eval_loss"]
+
+
+def backward_passes_before_each_chunks_first_reduction(words):
+    seen, passes = {}, []
+    backward, start = Executor._backward, GradientReducer._start_reduction
+
+    def noting(reducer, number):
+        seen.setdefault(reducer._buckets[number].chunk, len(passes))
+        start(reducer, number)
+
+    Executor._backward = lambda executor, flight: (backward(executor, flight), passes.append(None))
+    GradientReducer._start_reduction = noting
+    train_in_place(words)
+    return [seen[chunk] for chunk in sorted(seen)]
+
+
+def test_a_later_stage_delays_the_reduction_of_all_chunks_but_the_one_that_ends_its_step(new_run):
+    """A stage makes 12 backward passes. Its second chunk's last is the 10th, and its first chunk's the 12th."""
+    run = new_run("--max-steps 1 --pp 2 --vpp 2 --bucket-size 1000")
+    assert run_on_ranks(backward_passes_before_each_chunks_first_reduction, 2, run.words) == [[11, 9], [11, 11]]
 
 
 @pytest.mark.parametrize(

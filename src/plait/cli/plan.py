@@ -22,10 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from plait.model.families import FAMILIES, has_family, read_architecture
+    from plait.model.decoder_tuning import tuned_architecture
+    from plait.model.families import FAMILIES, has_family, resolve_config
     from plait.model.stages import check_layout
-    from plait.plan.advice import remedy, shortfall, shrunk_to_fit
-    from plait.plan.search import estimate, search
+    from plait.plan.advice import adjusted_to_fit, remedy, shortfall
+    from plait.plan.memory import bytes_per_weight
+    from plait.plan.search import estimate, search_simplest
     from plait.plan.table import as_json, as_text
     from plait.plan.workload import describe_workload
 
@@ -44,22 +46,24 @@ def run(args: argparse.Namespace) -> int:
     if settings.precision == "fp8":
         check_fp8(f"--gpu {settings.gpu}", cluster.gpu.capability)
     if not has_family(stored):
-        size = {1: 6 + 12 / gpus, 2: 2 + 16 / gpus, 3: 16 / gpus}[(settings.sharding_stage or 1) if gpus > 1 else 1]
+        whole, sharded = bytes_per_weight(
+            (settings.sharding_stage or 1) if gpus > 1 else 1, 2, offload=settings.offload
+        )
         raise PlaitError(
             f"plait plan knows the {', '.join(FAMILIES)} families. Other models train on dp and sharding alone: "
-            f"use --sharding {gpus}, whose buffers take {size:.3g} bytes per parameter in bf16"
+            f"use --sharding {gpus}, whose buffers take {whole + sharded / gpus:.3g} bytes per parameter in bf16"
         )
-    model = read_architecture(stored)
+    model = tuned_architecture(resolve_config(stored), settings)
     sharding = (settings.sharding or 1) * gpus // (given.world_size if given else 1)
     filled = settings.model_copy(update={"sharding": sharding}).layout(gpus)
     check_layout(model, filled)
     work, batch = describe_workload(settings, model, filled), settings.global_batch_size
     checking = given is not None and given.world_size == gpus
     if checking:
-        work = shrunk_to_fit(settings, work, cluster) or work
+        work = adjusted_to_fit(settings, work, cluster) or work
         found = [estimate(work, cluster)]
     else:
-        found = search(work, batch, cluster, settings.chosen(), settings.top)
+        found = search_simplest(work, batch, cluster, settings.chosen(), settings.top)
     print(as_json(found, cluster) if args.json else as_text(found, settings, work, cluster), flush=True)
     if not found:
         cause = "no layout fits with the settings given" if settings.chosen() else "the model will not fit"
@@ -67,5 +71,7 @@ def run(args: argparse.Namespace) -> int:
     if found[0].memory.peak > cluster.room:
         raise PlaitError(f"{shortfall(work, cluster)}. {remedy(work, batch, cluster)}")
     if not args.json:
-        print("\nIt fits." if checking else f"\nAdd to `plait train`: {found[0].work.flags()}")
+        is_chosen = work.sharding_stage > 1 and not settings.sharding_stage
+        with_stage = f" at --sharding-stage {work.sharding_stage}, which `plait train` would choose" * is_chosen
+        print(f"\nIt fits{with_stage}." if checking else f"\nAdd to `plait train`: {found[0].work.flags()}")
     return 0

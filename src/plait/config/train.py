@@ -68,7 +68,9 @@ class LayoutSettings(Settings):
     sharding: PositiveInt | None = None
     """Ranks that divide the batch and the optimizer state. With no degree given, all GPUs do."""
     sharding_stage: int | None = Field(None, ge=1, le=3)
-    """The ZeRO stage: 1 shards the optimizer state (default), 2 the gradients too, and 3 the weights too."""
+    """ZeRO stage 1 shards the optimizer state, 2 the gradients too, 3 the weights too (default: the first to fit)."""
+    offload: bool = False
+    """Keep the optimizer state in host memory, and update there."""
     pp: PositiveInt | None = None
     """Pipeline stages, which divide the layers."""
     tp: PositiveInt | None = None

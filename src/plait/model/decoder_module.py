@@ -25,11 +25,10 @@ from plait.ops import attention, expert_checks
 from plait.ops.attention_checks import AttentionShape, attention_checks, blockwise_checks
 from plait.ops.checks import kernel_checks, matmul_checks
 from plait.ops.delta.checks import delta_checks
-from plait.optim.checks import adamw_check
 from plait.parallel.mesh import Mesh
 from plait.pipeline import cuda_graphs
 from plait.pipeline.executor import Executor
-from plait.pipeline.schedules import build_schedule, stopping_at
+from plait.pipeline.schedules import build_schedule, delayed_chunks, stopping_at
 from plait.state.buffers import FlatBuffers
 from plait.state.reducer import GradientReducer
 
@@ -71,8 +70,7 @@ class DecoderModule:
 
     @staticmethod
     def names(setup: Setup) -> Names:
-        view = setup.class_view()
-        return Names(view.matrices(), view.tensors.keys(), view.all_names.keys())
+        return setup.class_view().names()
 
     @staticmethod
     def adapter_forms(setup: Setup) -> dict[str, Form]:
@@ -132,7 +130,7 @@ class DecoderModule:
         with reducer.timeline.span("data"):
             batches = [MicroBatch.pack(samples, mesh.device, multiple, segment) for samples in micro_batches]
         if scale is not None:
-            reducer.expect(len(batches))
+            reducer.expect(len(batches), delayed_chunks(mesh.pp.index, mesh.layout.pp, mesh.layout.vpp))
         actions = self._schedule(len(batches), forward_only=scale is None)[mesh.pp.index]
         return Executor(self._decoder, reducer, batches, scale).run(stopping_at(self._first_trained_chunk, actions))
 
@@ -163,4 +161,4 @@ def _op_checks(setup: Setup, model: Architecture, rank: int, device: torch.devic
         yield from attention_checks([*paths, attention.FLASH, attention.EFFICIENT], shape, dtype, device)
     yield from blockwise_checks(widths.blockwise, dtype, device)
     yield from delta_checks(widths, dtype, device)
-    yield adamw_check(max(linear.outputs * linear.inputs for linear in widths.linears), setup.update_dtype, device)
+    yield from setup.update_checks(max(linear.outputs * linear.inputs for linear in widths.linears), device)

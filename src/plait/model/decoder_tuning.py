@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 from plait.checkpoint.format.regions import Form, Region, Strided
 from plait.config.adapter import Adapter, Matrix, Target
+from plait.config.tuning import TuningSettings
 from plait.errors import PlaitError
 from plait.layout.specs import EXPERT
 from plait.model.architecture import Architecture
+from plait.model.families import build_architecture
 from plait.model.parts import Layer
 from plait.model.parts.part import full_name
 from plait.model.parts.tuning import A, Adapted, B, Tuning, up_name
 from plait.model.parts.vocabulary import EMBEDDING, HEAD
-from plait.model.selection import former_names, freezes
+from plait.model.selection import Names, check_freeze, choose_adapter, former_names, freezes, refuse_stray_flags
 from plait.model.wrappers import WRAPPERS, head_beside, prefix_in_class
 
 # The families whose experts and routers peft also knows as linear layers, each with the convention of their names.
@@ -58,6 +60,9 @@ class ClassView:
             forms[kind] = [*_in_class(its), *(form for form in its if form.key not in fused)]
         prefixes = {"model.", self._prefix, self._saved_prefix or "model."}
         return {name: it for prefix in sorted(prefixes) for name, it in self._named(prefix, forms)}
+
+    def names(self) -> Names:
+        return Names(self.matrices(), self.tensors.keys(), self.all_names.keys())
 
     def matrices(self) -> list[Matrix]:
         tables, matrices = {HEAD, *(table.name for table in self._model.embedding.tables)}, []
@@ -159,6 +164,18 @@ class ClassView:
                 up if groups * experts > 1 else Region(up.name, (up.numel,), Strided(stored.offset, (1,)), whole)
             )
         yield Placed(placed.layer, Form("", target.shapes[1], tuple(ups))).as_form(path + B)
+
+
+def tuned_architecture(config: Mapping[str, Any], settings: TuningSettings) -> Architecture:
+    """Of a new run, from its resolved config alone."""
+    model = build_architecture(config)
+    if not settings.lora_r:
+        refuse_stray_flags(settings)
+        if not settings.freeze:
+            return model
+    view = ClassView(model, config)
+    check_freeze(settings.freeze, view.all_names)
+    return view.tuned(choose_adapter(settings, view.names()) if settings.lora_r else None, settings.freeze)
 
 
 def _in_class(forms: Sequence[Form]) -> list[Form]:

@@ -9,10 +9,12 @@ from pydantic import BaseModel
 
 from plait.config.adapter import Adapter
 from plait.config.train import TrainConfig, default_bucket_size, default_micro_batch_size
+from plait.device.self_check import Check
 from plait.layout.degrees import DATA_AXES, Layout
 from plait.model.architecture import Architecture
 from plait.model.decoder_tuning import ClassView
 from plait.model.families import build_architecture
+from plait.optim.checks import adamw_check
 from plait.state.buffers import DTYPES
 
 
@@ -49,10 +51,10 @@ class Setup(BaseModel):
         """Of weights and activations."""
         return DTYPES["bf16" if self.precision == "fp8" else self.precision]
 
-    @property
-    def update_dtype(self) -> torch.dtype:
-        """Of the weights that AdamW writes. Sharding stage 3 rounds them only as it gathers them."""
-        return torch.float32 if self.sharding_stage == 3 else self.dtype
+    def update_checks(self, largest_parameter: int, device: torch.device) -> list[Check]:
+        """The self-check of the AdamW kernel, unless the host makes the update."""
+        dtype = torch.float32 if self.sharding_stage == 3 else self.dtype  # That stage rounds only as it gathers.
+        return [] if self.config.offload else [adamw_check(largest_parameter, dtype, device)]
 
     @property
     def micro_batch_size(self) -> int:

@@ -28,7 +28,7 @@ class Operands(NamedTuple):
     gradient: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
-    weight: Tensor  # The master, rounded to the run's precision. At stage 3 it is the master itself.
+    weight: Tensor  # The master, rounded to the run's precision. At stage 3 it may be the master itself.
     updates: Tensor  # How many it has had, this one included.
 
 
@@ -39,7 +39,7 @@ class AdamW:
         self._device = buffers.gradients.device
         self.names = [spec.name for spec in buffers.plan.parameters if not spec.frozen]
         # As in torch, each parameter counts its own updates, since one that goes unused is left alone.
-        self.updates = torch.zeros(len(self.names), device=self._device)
+        self.updates = torch.zeros(len(self.names), device=buffers.state.device)
         counters = dict(zip(self.names, self.updates, strict=True))
         self._operands: dict[str, list[Operands]] = {name: [] for name in self.names}
         for span in buffers.map.param_ranges:
@@ -71,12 +71,12 @@ class AdamW:
         """
         counted: Tensor = ~skip
         if unused:
-            counted = counted & upload(torch.tensor([name not in unused for name in self.names]), self._device)
+            counted = counted & upload(torch.tensor([name not in unused for name in self.names]), skip.device)
         self.updates += counted
         left = dict(self._operands)
         for settings, names in groups:
             if operands := [found for name in names if name not in unused for found in left.pop(name)]:
-                fused_adamw(divisor.float(), skip.float(), operands, settings)
+                self._update(divisor.float(), skip.float(), operands, settings)
         _round_and_clear(found for stretches in left.values() for found in stretches)
         if self._of_other_ranks:
             torch._foreach_zero_(self._of_other_ranks)
@@ -93,10 +93,18 @@ class AdamW:
     def load_counts(self, counts: Mapping[str, Any]) -> None:
         self.updates.copy_(torch.tensor([counts["others"].get(name, counts["usual"]) for name in self.names]))
 
+    def _update(self, divisor: Tensor, skip: Tensor, operands: Sequence[Operands], settings: Hyperparameters) -> None:
+        fused_adamw(divisor, skip, operands, settings)
+
 
 @with_triton("adamw")
 def fused_adamw(divisor: Tensor, skip: Tensor, operands: Sequence[Operands], settings: Hyperparameters) -> None:
     """Update the masters and moments, round the masters into the weights, and clear the gradients."""
+    torch_adamw(divisor, skip, operands, settings)
+    _round_and_clear(operands)
+
+
+def torch_adamw(divisor: Tensor, skip: Tensor, operands: Sequence[Operands], settings: Hyperparameters) -> None:
     masters, gradients, exp_avgs, exp_avg_sqs, _, updates = map(list, zip(*operands, strict=True))
     torch._fused_adamw_(
         *(masters, gradients, exp_avgs, exp_avg_sqs, [], updates),
@@ -110,7 +118,6 @@ def fused_adamw(divisor: Tensor, skip: Tensor, operands: Sequence[Operands], set
         grad_scale=divisor,
         found_inf=skip,
     )
-    _round_and_clear(operands)
 
 
 def _round_and_clear(operands: Iterable[Operands]) -> None:

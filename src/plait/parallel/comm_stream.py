@@ -21,9 +21,15 @@ class CommStream:
 
     def submit(self, job: Callable[[], object]) -> Wait:
         """Start `job`. Calling the result makes later computation wait for it; on a GPU the host does not wait."""
-        if self._stream is None:
-            return self._thread.submit(job).result
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            job()
-        return self._stream.record_event().wait
+        return _queue(job, self._stream).wait if self._stream else self._thread.submit(job).result
+
+    def submit_for_host(self, job: Callable[[], object]) -> Wait:
+        """Start `job`. Calling the result makes the host itself wait for it."""
+        return _queue(job, self._stream).synchronize if self._stream else self._thread.submit(job).result
+
+
+def _queue(job: Callable[[], object], stream: torch.cuda.Stream) -> torch.Event:
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        job()
+    return stream.record_event()

@@ -44,13 +44,9 @@ class ScheduleError(ValueError):
 
 
 def build_schedule(
-    name: ScheduleName, pp: int, vpp: int, micro_batches: int, *, delay_reduce: bool = False, forward_only: bool = False
+    name: ScheduleName, pp: int, vpp: int, micro_batches: int, *, forward_only: bool = False
 ) -> Schedule:
-    """One list of actions per stage.
-
-    With `delay_reduce`, stage s starts each chunk's reduction s backward steps late, so that the stages start theirs
-    together. With `forward_only`, nothing is kept for a backward pass.
-    """
+    """One list of actions per stage. With `forward_only`, nothing is kept for a backward pass."""
     if min(pp, vpp, micro_batches) < 1 or (pp == 1 and vpp > 1):
         raise ValueError(f"there is no schedule for pp {pp}, vpp {vpp} and {micro_batches} micro-batches")
     rounds = _rounds(pp, micro_batches)
@@ -62,9 +58,17 @@ def build_schedule(
     schedule = _with_transfers(orders, pp * vpp, backward_ticks=_PASS_TICKS if split else 2 * _PASS_TICKS)
     completing = Op.WEIGHT_GRAD if split else Op.BACKWARD
     return [
-        _with_reduces(actions, completing, micro_batches - 1, delay=stage if delay_reduce else 0)
-        for stage, actions in enumerate(schedule)
+        _with_reduces(actions, completing, micro_batches - 1, delay=stage) for stage, actions in enumerate(schedule)
     ]
+
+
+def delayed_chunks(stage: int, pp: int, vpp: int) -> range:
+    """Those whose buckets wait for their REDUCE, which stage s puts off by s backward passes, as Paddle does.
+
+    A reduction slows the computation beside it, and a slow stage holds up the others. So all stages reduce at the same
+    time, and the pipeline pays once. A stage's first chunk ends its step, so its buckets start as soon as they can.
+    """
+    return range(stage + pp, pp * vpp, pp) if stage else range(0)
 
 
 def stopping_at(chunk: int, actions: list[Action]) -> list[Action]:

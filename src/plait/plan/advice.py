@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import product
 
 import torch
 
@@ -12,10 +13,12 @@ from plait.config.train import TrainConfig
 from plait.device.datasheets import GPUS, Gpu, find_gpu
 from plait.errors import Notify, PlaitError, first_line
 from plait.host.limits import memory_under_ulimit, total_memory
+from plait.layout.degrees import Layout
 from plait.model.setup import Setup
+from plait.model.train_module import train_module_for
 from plait.plan.cluster import Cluster, usable
-from plait.plan.memory import fullest
-from plait.plan.search import Estimate, fewest_gpus, search
+from plait.plan.memory import bytes_per_weight, fullest, host_memory
+from plait.plan.search import Estimate, fewest_gpus, search_simplest
 from plait.plan.settings import PlanSettings
 from plait.plan.table import gib
 from plait.plan.workload import Workload, describe_workload
@@ -24,32 +27,63 @@ from plait.plan.workload import Workload, describe_workload
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
 # After memory ran out, the layout that we offer needs at most this share of what failed.
 _AFTER_FAILURE = 0.85
+_FOR_BUFFERS = 0.75  # Of the room, where a model's activations are unknown.
 # Made-up figures for a CPU, which only have to put layouts in order.
 _ANY_CPU = Gpu(flops=1e11, memory=0, memory_speed=1e10, link_speed=2e9, capability=(0, 0))
 
 
 def fit_to_memory(setup: Setup, notify: Notify) -> TrainConfig:
-    """Lower a micro-batch size that the user left open until the layout fits, or else warn that it will not."""
+    """Settle a micro-batch size and a sharding stage that the user left open, or else warn that none will fit."""
     config = setup.config
-    if setup.decoder_config is None:  # There is no knowing what another class keeps.
-        return config
+    if setup.decoder_config is None:
+        return _with_stage_for_buffers(setup, notify)
     work, cluster = _work_of(setup), _this_cluster(setup)
-    if (fitting := shrunk_to_fit(config, work, cluster)) is None:
+    if (fitting := adjusted_to_fit(config, work, cluster)) is None:
         notify(f"warning: {shortfall(work, cluster)}. {remedy(work, config.global_batch_size, cluster)}")
-    elif fitting != work:
+        return config
+    if fitting.sharding_stage != work.sharding_stage:
+        config = _with_stage(config, fitting.sharding_stage, notify)
+    if fitting.micro_batch_size != work.micro_batch_size:
         notify(f"using --micro-batch-size {fitting.micro_batch_size}, since more would not fit in memory")
-        return config.model_copy(update={"micro_batch_size": fitting.micro_batch_size})
+        config = config.model_copy(update={"micro_batch_size": fitting.micro_batch_size})
     return config
 
 
-def shrunk_to_fit(settings: PlanSettings | TrainConfig, work: Workload, cluster: Cluster) -> Workload | None:
-    """`work` if it fits; or else with the largest micro-batch that does, if the user left its size open."""
-    while fullest(work).peak > cluster.room:
-        if settings.micro_batch_size or work.micro_batch_size == 1:
-            return None
-        smaller = settings.model_copy(update={"micro_batch_size": work.micro_batch_size - 1})
-        work = describe_workload(smaller, work.model, work.layout, work.device)
-    return work
+def adjusted_to_fit(settings: PlanSettings | TrainConfig, work: Workload, cluster: Cluster) -> Workload | None:
+    """`work` with the lowest stage that fits, and then the largest micro-batch, as far as the user left them open."""
+    sizes = [work.micro_batch_size] if settings.micro_batch_size else range(work.micro_batch_size, 0, -1)
+    for stage, size in product(_open_stages(settings, work.layout), sizes):
+        adjusted = settings.model_copy(update={"sharding_stage": stage, "micro_batch_size": size})
+        if fullest(found := describe_workload(adjusted, work.model, work.layout, work.device)).peak <= cluster.room:
+            return found
+    return None
+
+
+def _open_stages(settings: PlanSettings | TrainConfig, layout: Layout) -> Sequence[int]:
+    return [settings.sharding_stage] if settings.sharding_stage else range(1, layout.sharding_stage(3) + 1)
+
+
+def _with_stage_for_buffers(setup: Setup, notify: Notify) -> TrainConfig:
+    """There is no knowing what another class keeps besides. So stage 1 stays unless its buffers alone are too large."""
+    config, stages = setup.config, _open_stages(setup.config, setup.layout)
+    if len(stages) == 1:
+        return config
+    specs, room = train_module_for(setup).tuned_specs(setup), _this_cluster(setup).room
+    trained, frozen = (sum(it.numel for it in specs if it.frozen == is_frozen) for is_frozen in (False, True))
+    itemsize, shards = setup.dtype.itemsize, setup.layout.sharding
+
+    def buffers(stage: int) -> float:
+        whole, sharded = bytes_per_weight(stage, itemsize, offload=config.offload and setup.device == "cuda")
+        return trained * (whole + sharded / shards) + frozen * itemsize / (shards if stage == 3 else 1)
+
+    if buffers(1) <= room:
+        return config
+    return _with_stage(config, 2 if buffers(2) <= _FOR_BUFFERS * room else 3, notify)
+
+
+def _with_stage(config: TrainConfig, stage: int, notify: Notify) -> TrainConfig:
+    notify(f"using --sharding-stage {stage}, since stage {stage - 1} would not fit in memory")
+    return config.model_copy(update={"sharding_stage": stage})
 
 
 @contextmanager
@@ -71,22 +105,24 @@ def shortfall(work: Workload, cluster: Cluster) -> str:
 
 
 def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
+    """The cheapest flags that fit. Offload is slow, so with it come the GPUs that would do without."""
     work = replace(work, pp_split=())
-    for stage in range(work.asked_sharding_stage, 4):  # A later one sends more, so it is only a last resort.
-        if found := search(replace(work, asked_sharding_stage=stage), batch, cluster, {}, 1):
-            return f"In place of its layout flags, use {_offer(found[0])}"
+    found = search_simplest(work, batch, cluster, {}, 1)
+    advice = f"In place of its layout flags, use {_offer(found[0])}" if found else f"No layout fits on {cluster.gpus}"
+    if found and found[0].work.offload == work.offload:
+        return advice
     if work.device == "cuda" and (fewest := fewest_gpus(work, batch, cluster)):
         gpus, size = fewest.work.layout.world_size, cluster.per_machine
-        advice = f"No layout fits on {cluster.gpus}; {gpus} GPUs would take {_offer(fewest)}"
+        advice += f"; {'without offload, ' * bool(found)}{gpus} GPUs would take {_offer(fewest)}"
         if gpus > size and gpus % size and (whole := fewest_gpus(work, batch, cluster, multiple=size)):
             advice += f". In whole machines, {whole.work.layout.world_size} would take {_offer(whole)}"
         return advice
-    return "No layout fits; shorten --seq-len, or use more memory or a smaller model"
+    return advice if found else "No layout fits; shorten --seq-len, or use more memory or a smaller model"
 
 
 def _after_running_out(job: Setup, had: float) -> str:
     if job.decoder_config is None:
-        return "Lower --micro-batch-size or --seq-len, add --recompute, or raise --sharding or --sharding-stage"
+        return "Lower --micro-batch-size or --seq-len, add --recompute or --offload, or raise --sharding-stage"
     work, cluster, batch = _work_of(job), _this_cluster(job), job.config.global_batch_size
     if (peak := fullest(work).peak) > cluster.room and had >= cluster.room:
         return remedy(work, batch, cluster)
@@ -105,7 +141,8 @@ def _left_by_others() -> float:
 
 
 def _offer(found: Estimate) -> str:
-    return f"`{found.work.flags()}` (about {gib(found.memory.peak)} GiB)"
+    on_host = f", and {gib(host_memory(found.work, found.rank))} of the host's for each GPU" * found.work.offload
+    return f"`{found.work.flags()}` (about {gib(found.memory.peak)} GiB{on_host})"
 
 
 def _work_of(setup: Setup) -> Workload:
@@ -119,4 +156,5 @@ def _this_cluster(setup: Setup) -> Cluster:
         return Cluster(_ANY_CPU, ranks, total_memory() // here, here)
     properties = torch.cuda.get_device_properties(0)  # This makes no context on the GPU.
     gpu = (find_gpu(properties.name) or GPUS["L40S"])._replace(memory=properties.total_memory)
-    return Cluster(gpu, ranks, usable(gpu.memory), here if ranks > here else max(here, 8))
+    per_machine = here if ranks > here else max(here, 8)
+    return Cluster(gpu, ranks, usable(gpu.memory), per_machine, host_room=total_memory() / here)

@@ -27,6 +27,7 @@ class Cluster:
     room: int  # Bytes of tensors that fit on a GPU.
     per_machine: int = 8
     network_speed: float = 25e9  # Bytes per second, one way, for each GPU.
+    host_room: float = math.inf  # Bytes of host memory for each GPU.
 
     def crosses(self, layout: Layout, *axes: AnyAxis) -> bool:
         """Whether some group along these axes spans machines."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from plait.layout.degrees import ReduceGroup
 from plait.layout.shard_map import ShardMap, reused_buffer_sizes
 from plait.model.parts.part import Cost
+from plait.optim.offload import piece_size
 from plait.pipeline.executor import SENDS_IN_FLIGHT
 from plait.pipeline.schedules import Op
 from plait.plan.workload import Workload
@@ -45,8 +46,24 @@ def memory(work: Workload, rank: int) -> Memory:
         weight_buffers, gradient_buffers = _reused_buffers(work, group)
         parameters += size * weight_buffers
         gradients += 0 if frozen else size * gradient_buffers
-    sizes = work.costs(rank).sizes.itemsize * parameters, 4 * gradients, 12 * shard_map.state_size
-    return Memory(*sizes, activations=held, temporaries=max(peak, summing, saving) - held)
+    itemsize, state = work.costs(rank).sizes.itemsize, 12 * shard_map.state_size
+    if work.offload:
+        parameters += shard_map.state_size * (work.sharding_stage == 3)
+        state = host_memory(work, rank) if work.device == "cpu" else 0
+    return Memory(itemsize * parameters, 4 * gradients, state, held, max(peak, summing, saving) - held)
+
+
+def host_memory(work: Workload, rank: int) -> int:
+    """What `--offload` takes of the host's: the state, and the two pieces that are on their way."""
+    size, itemsize = work.shard_map(rank).state_size, work.costs(rank).sizes.itemsize
+    return 12 * size + 2 * (4 + itemsize) * piece_size(work.bucket_size, size) if work.offload else 0
+
+
+def bytes_per_weight(stage: int, itemsize: int, *, offload: bool) -> tuple[int, int]:
+    """Of a trained weight: what every data rank holds, and what the sharding ranks divide."""
+    if offload:
+        return {1: (itemsize + 4, 0), 2: (itemsize, 4), 3: (0, itemsize + 4)}[stage]
+    return {1: (itemsize + 4, 12), 2: (itemsize, 16), 3: (0, 16)}[stage]
 
 
 def _reused_buffers(work: Workload, group: ReduceGroup) -> tuple[int, int]:
@@ -75,14 +92,15 @@ def fullest_rank(work: Workload) -> int:
 def rough_buffers(work: Workload, stage: int) -> float:
     costs, pp, total = work.busiest_costs, work.layout.pp, 0.0
     itemsize, layer = costs.sizes.itemsize, costs.most
-    whole, sharded = {1: (itemsize + 4, 12), 2: (itemsize, 16), 3: (0, 16)}[work.sharding_stage]
+    whole, sharded = bytes_per_weight(work.sharding_stage, itemsize, offload=work.offload and work.device == "cuda")
     ends = costs.embedding.weights * (stage == 0), costs.head.weights * (stage == pp - 1)
     units = {"data": max(layer.weights - layer.expert_weights, *ends), "expert": layer.expert_weights}
     for group, shards in work.layout.shards.items():
-        count = sum(work.chunk_parameters[group][stage::pp])
+        trained, frozen = (sum(counts[group][stage::pp]) for counts in (work.chunk_trained, work.chunk_frozen))
         weight_buffers, gradient_buffers = _reused_buffers(work, group)
-        total += count * (whole + sharded / shards)
-        total += min(count, units[group]) * (itemsize * weight_buffers + 4 * gradient_buffers)
+        total += trained * (whole + sharded / shards) + frozen * itemsize / (shards if work.sharding_stage == 3 else 1)
+        total += min(trained + frozen, units[group]) * itemsize * weight_buffers
+        total += min(trained, units[group]) * 4 * gradient_buffers
     return total
 
 

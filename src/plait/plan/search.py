@@ -12,7 +12,16 @@ from typing import Any
 from plait.layout.degrees import AXES, DATA_AXES, Layout, deal
 from plait.model.stages import fits
 from plait.plan.cluster import MOST_GPUS, Cluster
-from plait.plan.memory import Activations, Memory, fullest_rank, memory, rough_buffers, rough_peak
+from plait.plan.memory import (
+    Activations,
+    Memory,
+    bytes_per_weight,
+    fullest_rank,
+    host_memory,
+    memory,
+    rough_buffers,
+    rough_peak,
+)
 from plait.plan.timing import Prices, Timing
 from plait.plan.traffic import Traffic, traffic
 from plait.plan.workload import Workload
@@ -46,6 +55,20 @@ class Estimate:
 def estimate(work: Workload, cluster: Cluster) -> Estimate:
     rank = fullest_rank(work)
     return Estimate(work, rank, memory(work, rank), traffic(work, rank), Prices(work, cluster).simulated())
+
+
+def search_simplest(
+    base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any], count: int
+) -> list[Estimate]:
+    """As `search`, with the first of these that lets any layout fit: each sharding stage, then each with offload."""
+    offloads = _choices(
+        fixed, "offload", [False, True] if base.device == "cuda" and not base.offload else [base.offload]
+    )
+    for offload, stage in product(offloads, _choices(fixed, "sharding_stage", range(base.asked_sharding_stage, 4))):
+        found = search(replace(base, asked_sharding_stage=stage, offload=offload), batch, cluster, fixed, count)
+        if found := [it for it in found if host_memory(it.work, it.rank) <= cluster.host_room]:
+            return found
+    return []
 
 
 def search(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any], count: int) -> list[Estimate]:
@@ -94,14 +117,17 @@ def search(base: Workload, batch: int, cluster: Cluster, fixed: Mapping[str, Any
 def fewest_gpus(base: Workload, batch: int, cluster: Cluster, multiple: int = 1) -> Estimate | None:
     """The best layout on the smallest number of GPUs, of those that `multiple` divides, where one fits.
 
-    That may be fewer than a number where none does, since it has other divisors.
+    That may be fewer than a number where none does, since it has other divisors. It adds no offload.
     """
 
     def best_on(gpus: int) -> Estimate | None:
-        return next(iter(search(base, batch, replace(cluster, gpus=gpus), {}, 1)), None)
+        found = search_simplest(base, batch, replace(cluster, gpus=gpus), {"offload": base.offload}, 1)
+        return next(iter(found), None)
 
-    whole = replace(base, layout=Layout())
-    least = math.ceil(rough_buffers(whole, 0) / max(1, cluster.room) / multiple)
+    whole, itemsize = replace(base, layout=Layout()), base.busiest_costs.sizes.itemsize
+    trained, frozen = (sum(it[0] for it in counts.values()) for counts in (whole.chunk_trained, whole.chunk_frozen))
+    sharded = trained * sum(bytes_per_weight(3, itemsize, offload=base.offload)) + frozen * itemsize
+    least = math.ceil(sharded / max(1, cluster.room) / multiple)
     if least > MOST_GPUS:
         return None
     doublings = (1 << (least - 1).bit_length() + more for more in range(_MOST_DOUBLINGS))

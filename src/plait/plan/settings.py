@@ -6,6 +6,7 @@ from pydantic import Field, PositiveInt
 
 from plait.config.base import Settings
 from plait.config.train import LayoutSettings, TrainConfig
+from plait.config.tuning import TuningSettings
 from plait.device.datasheets import GIB, GPUS, find_gpu
 from plait.errors import PlaitError
 from plait.layout.degrees import AXES
@@ -36,7 +37,7 @@ class ClusterSettings(Settings):
         return Cluster(gpu, gpus, usable(gpu.memory), self.gpus_per_machine, self.network_gbps * 1e9 / 8)
 
 
-class PlanSettings(ClusterSettings, LayoutSettings):
+class PlanSettings(ClusterSettings, LayoutSettings, TuningSettings):
     """The job."""
 
     model: str
@@ -56,7 +57,7 @@ class PlanSettings(ClusterSettings, LayoutSettings):
 
     def chosen(self) -> dict[str, Any]:
         """What the user has fixed, of all that a search varies."""
-        varied = {*AXES, "ep", "vpp", "schedule", "micro_batch_size", "recompute"} & self.model_fields_set
-        given = {name: value for name in varied if (value := getattr(self, name)) is not None}
+        varied = {*AXES, "ep", "vpp", "schedule", "micro_batch_size", "recompute", "sharding_stage", "offload"}
+        given = {name: value for name in varied & self.model_fields_set if (value := getattr(self, name)) is not None}
         # A split of the layers holds for one number of chunks only.
         return {"pp": max(1, len(self.pp_split) // self.vpp), "vpp": self.vpp} | given if self.pp_split else given

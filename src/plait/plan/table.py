@@ -9,6 +9,7 @@ from typing import Any
 from plait.device.datasheets import GIB
 from plait.layout.degrees import SHARD_AXES, AnyAxis
 from plait.plan.cluster import Cluster
+from plait.plan.memory import host_memory
 from plait.plan.search import Estimate
 from plait.plan.settings import PlanSettings
 from plait.plan.workload import Workload
@@ -75,6 +76,8 @@ def _details(found: Estimate, cluster: Cluster) -> str:
         f"gradients {gib(memory.gradients)} + optimizer {gib(memory.state)} + "
         f"~activations {gib(memory.activations)} + ~temporaries {gib(memory.temporaries)}"
     ]
+    if work.offload:
+        lines.append(f"GiB of host memory on each machine: {gib(_host_bytes(found, cluster))}, besides snapshots")
     sent = [
         f"{name} {gib(size)} ({'between machines' if cluster.crosses(work.layout, *axes) else 'inside a machine'})"
         for name, axes in _GROUPS.items()
@@ -89,10 +92,15 @@ def _details(found: Estimate, cluster: Cluster) -> str:
     return "\n".join(lines)
 
 
+def _host_bytes(found: Estimate, cluster: Cluster) -> int:
+    return host_memory(found.work, found.rank) * min(cluster.gpus, cluster.per_machine)
+
+
 def _layout_as_json(found: Estimate, cluster: Cluster) -> dict[str, Any]:
     work, memory = found.work, found.memory
     choices = {name: getattr(work, name) for name in ("schedule", "micro_batch_size", "recompute")}
     choices |= {"sharding_stage": work.sharding_stage} if work.sharding_stage > 1 else {}
+    choices |= {"offload": True} if work.offload else {}
     return {
         "flags": work.flags(),
         "settings": asdict(work.layout) | choices,
@@ -105,6 +113,7 @@ def _layout_as_json(found: Estimate, cluster: Cluster) -> dict[str, Any]:
             "fits": memory.peak <= cluster.room,
             "activation_bytes": memory.activations,
             "peak_bytes": memory.peak,
+            "host_bytes_per_machine": _host_bytes(found, cluster),
             "bubble": found.timing.bubble,
             "step_seconds": found.timing.seconds,
         },

@@ -15,6 +15,7 @@ _MATMUL_EFFICIENCY = 0.55
 _FP32_SPEED = 1 / 15  # Without tensor cores.
 _FP8_SPEED = 1.5  # Of the layers' matmuls: twice the peak, less the casts.
 _LAUNCH = 4e-4  # The host's seconds to queue one pass through one layer.
+_HOST_MEMORY_SPEED = 20e9  # Bytes per second, for one rank's cores. An offloaded update waits for this, not the bus.
 
 
 class Timing(NamedTuple):
@@ -29,7 +30,7 @@ class Prices:
         self.work, self.cluster = work, cluster
         self._costs = work.busiest_costs
         self._sizes = self._costs.sizes
-        self.parameters = [sum(counts) for counts in zip(*work.chunk_parameters.values(), strict=True)]
+        self.parameters = [sum(counts) for counts in zip(*work.chunk_trained.values(), strict=True)]  # Trained.
         self.flops = cluster.gpu.flops * _MATMUL_EFFICIENCY * (_FP32_SPEED if work.precision == "fp32" else 1)
         self._launch = 0 if self._uses_cuda_graphs() else _LAUNCH
         layers = [(0.0, 0.0, 0.0)] * len(work.model.layers)
@@ -41,14 +42,14 @@ class Prices:
             [sum(row[chunk.start : chunk.stop]) for chunk in work.chunk_layers] for row in zip(*layers, strict=True)
         )
         # The head makes its gradients in its forward pass.
-        head = self._costs.head.weights
-        self.forward[-1] += self._matmul(6 * head, 12 * head)
+        head, frozen = self._costs.head.weights, self._costs.head.frozen_weights
+        self.forward[-1] += self._matmul(6 * head - 2 * frozen, 12 * head - 8 * frozen)
         self.reduce, self.gather = [0.0] * work.layout.chunks, [0.0] * work.layout.chunks
         prices = {group: self._per_parameter(group) for group, counts in work.chunk_parameters.items() if any(counts)}
+        gathered = work.chunk_parameters if work.sharding_stage == 3 else work.chunk_trained
+        counts = list(enumerate((work.chunk_trained, work.chunk_trained, gathered)))
         for chunk in range(work.layout.chunks):
-            self._add_collectives(
-                chunk, *(sum(work.chunk_parameters[it][chunk] * prices[it][n] for it in prices) for n in range(3))
-            )
+            self._add_collectives(chunk, *(sum(of[it][chunk] * prices[it][n] for it in prices) for n, of in counts))
         self.busy = self._by_stage(self.forward, self.backward, self.weight_grad)
 
     def rough(self) -> float:
@@ -67,7 +68,7 @@ class Prices:
             weight_grad=self.weight_grad,
             transfer=[self._transfer(chunk) for chunk in chunks],
             reduce=self.reduce if work.overlap else 0.0,
-            buckets=math.ceil(max(self.parameters) / work.bucket_size),
+            buckets=max(1, math.ceil(max(self.parameters) / work.bucket_size)),
         )
         played = simulate(work.actions(), costs)
         pipeline = played.step_time - played.exposed_reduce
@@ -123,7 +124,8 @@ class Prices:
             skipped = self._matmul(per_weight * layer.skipped_weights, itemsize * layer.skipped_weights)
             skipped += tp.seconds(layer.skipped_tp, bool(layer.skipped_weights)) + ep.seconds(layer.skipped_ep, 0)
             backward += forward - skipped
-        return max(forward, self._launch), max(backward, self._launch), matmuls(8)
+        trained_share = 1 - layer.frozen_weights / layer.weights
+        return max(forward, self._launch), max(backward, self._launch), matmuls(8) * trained_share
 
     def _uses_cuda_graphs(self) -> bool:
         work, gradient_bytes = self.work, 4 * sum(self.parameters)
@@ -150,9 +152,11 @@ class Prices:
     def _update(self) -> float:
         """AdamW reads and writes its cut; all gradients are cleared; the ends of a pipeline trade a tied weight's."""
         work, shards = self.work, self.work.layout.shards
-        moved = ([count * (4 + 38 / shards[it]) for count in counts] for it, counts in work.chunk_parameters.items())
-        seconds = max(self._by_stage(*moved)) / self.cluster.gpu.memory_speed
-        if work.model.head.tied and work.layout.pp > 1:
+        speed = self.cluster.gpu.memory_speed
+        updating = 38 / (_HOST_MEMORY_SPEED if work.offload else speed)
+        rows = ([n * (4 / speed + updating / shards[it]) for n in counts] for it, counts in work.chunk_trained.items())
+        seconds = max(self._by_stage(*rows))
+        if work.model.head.tied and not work.model.head.frozen and work.layout.pp > 1:
             seconds += self._between(0, -1).seconds(4 * self._costs.head.weights / shards["data"])
         return seconds
 

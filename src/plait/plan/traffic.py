@@ -30,6 +30,8 @@ def traffic(work: Workload, rank: int) -> Traffic:
     # An estimate at the later stages, where a layer that is used twice in a row travels once, and a tied weight twice.
     reductions = work.micro_batches if work.sharding_stage > 1 else 1
     gathers = 2 * work.micro_batches if work.sharding_stage == 3 else 1
+    frozen = (len(it.flat) - len(it.flat) // shards[it.group] for it in shard_map.units if it.frozen)
+    gathered = others + (sum(frozen) if work.sharding_stage == 3 else 0)
     routers = sum(len(numbers) for cost, numbers in costs.kinds if cost.expert_weights)
     totals = 3 + layout.world_size + (1 + routers * work.model.experts if routers else 0)
     return Traffic(
@@ -37,7 +39,7 @@ def traffic(work: Workload, rank: int) -> Traffic:
         sep=work.micro_batches * (once.sep_forward + once.sep_backward + again.sep_forward),
         ep=work.micro_batches * (once.ep_forward + once.ep_backward + again.ep_forward - again.skipped_ep),
         pp=work.micro_batches * sum(work.received(costs, chunk) + work.received(costs, chunk + 1) for chunk in chunks),
-        sharding=others * (4 * reductions + costs.sizes.itemsize * gathers),
+        sharding=4 * others * reductions + costs.sizes.itemsize * gathered * gathers,
         dp=sum(_all_reduced(4 * len(it.flat) // shards[it.group], replicas[it.group]) for it in shard_map.buckets),
         world=4 * replicated(shard_map) + _all_reduced(8 * totals, layout.world_size),
     )

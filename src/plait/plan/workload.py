@@ -15,6 +15,7 @@ from plait.layout.specs import ParameterSpec
 from plait.model.architecture import Architecture
 from plait.model.parts import Layer
 from plait.model.parts.part import Cost, Part, Sizes
+from plait.model.parts.tuning import Tuning
 from plait.model.parts.vocabulary import Head
 from plait.model.stages import assign_layers
 from plait.pipeline.schedules import Schedule, build_schedule
@@ -39,6 +40,7 @@ class Workload:
     pp_split: tuple[int, ...] = ()
     bucket_size: int = DEFAULT_BUCKET_SIZE
     asked_sharding_stage: int = 1
+    offload: bool = False
 
     @property
     def sharding_stage(self) -> int:
@@ -82,12 +84,25 @@ class Workload:
     @cached_property
     def chunk_parameters(self) -> dict[ReduceGroup, list[int]]:
         """What each chunk holds on its busiest rank, less the shard map's padding, and far quicker to get."""
+        return _by_group([(chunk.weights, chunk.expert_weights) for chunk in self._chunk_costs])
+
+    @cached_property
+    def chunk_frozen(self) -> dict[ReduceGroup, list[int]]:
+        """Those of them that do not train."""
+        return _by_group([(chunk.frozen_weights, chunk.frozen_expert_weights) for chunk in self._chunk_costs])
+
+    @cached_property
+    def chunk_trained(self) -> dict[ReduceGroup, list[int]]:
+        return {it: list(map(sub, counts, self.chunk_frozen[it])) for it, counts in self.chunk_parameters.items()}
+
+    @cached_property
+    def _chunk_costs(self) -> list[Cost]:
         costs = self.busiest_costs
         chunks = [costs.of_layers(layers) for layers in self.chunk_layers]
-        counts = [chunk.weights - chunk.expert_weights for chunk in chunks]
-        counts[0] += costs.embedding.weights
-        counts[-1] += 0 if self.model.head.tied and self.layout.pp == 1 else costs.head.weights
-        return {"data": counts, "expert": [chunk.expert_weights for chunk in chunks]}
+        chunks[0] = chunks[0].plus(costs.embedding)
+        if not (self.model.head.tied and self.layout.pp == 1):
+            chunks[-1] = chunks[-1].plus(costs.head)
+        return chunks
 
     @property
     def played_micro_batches(self) -> int:
@@ -107,6 +122,7 @@ class Workload:
             [
                 *self.layout.flags().split(),
                 *(["--sharding-stage", str(self.sharding_stage)] if self.sharding_stage > 1 else []),
+                *(["--offload"] if self.offload else []),
                 *(["--schedule", self.schedule] if self.schedule == "zero-bubble" else []),
                 *(["--pp-split", *map(str, self.pp_split)] if self.pp_split else []),
                 *("--micro-batch-size", str(self.micro_batch_size)),
@@ -120,8 +136,8 @@ class RankCosts:
 
     def __init__(self, model: Architecture, sizes: Sizes) -> None:
         def of(part: Part | Layer | Head) -> Cost:
-            weights, of_experts = _weights(part, sizes.tp, sizes.tp_index, sizes.ep, sizes.ep_index)
-            return part.cost(sizes)._replace(weights=weights, expert_weights=of_experts)
+            held = _weights(part, model.tuning, sizes.tp, sizes.tp_index, sizes.ep, sizes.ep_index)
+            return part.cost(sizes).plus(held)
 
         self.sizes = sizes
         self.embedding, self.final_norm, self.head = of(model.embedding), of(model.final_norm), of(model.head)
@@ -161,7 +177,13 @@ def describe_workload(
         pp_split=tuple(settings.pp_split),
         bucket_size=settings.bucket_size or default_bucket_size(device),
         asked_sharding_stage=settings.sharding_stage or 1,
+        offload=settings.offload,
     )
+
+
+def _by_group(counts: list[tuple[int, int]]) -> dict[ReduceGroup, list[int]]:
+    """From pairs of all weights and the experts' among them."""
+    return {"data": [total - experts for total, experts in counts], "expert": [experts for _, experts in counts]}
 
 
 # A search meets the same few of each again and again.
@@ -171,11 +193,15 @@ _costs = lru_cache(4096)(RankCosts)
 
 
 @lru_cache(4096)
-def _weights(part: Part | Layer | Head, tp: int, tp_index: int, ep: int, ep_index: int) -> tuple[int, int]:
-    """The elements that a rank holds, and those of them that are experts'."""
-    specs = [ParameterSpec(it.name, it.tensors, experts=it.experts) for it in part.parameters(tp)]
-    held = [math.prod(spec.local_shape(tp_index, split(spec.experts, ep)[ep_index])) for spec in specs]
-    return sum(held), sum(size for size, spec in zip(held, specs, strict=True) if spec.experts)
+def _weights(part: Part | Layer | Head, tuning: Tuning, tp: int, tp_index: int, ep: int, ep_index: int) -> Cost:
+    """The counts of the elements that a rank holds. `tuning` is for all but the layers, which have their own."""
+    total = Cost()
+    for it in part.parameters(tp) if isinstance(part, Layer) else tuning.parameters(part.parameters(tp)):
+        spec = ParameterSpec(it.name, it.tensors, experts=it.experts)
+        size = math.prod(spec.local_shape(tp_index, split(it.experts, ep)[ep_index]))
+        of_experts = size if it.experts else 0
+        total = total.plus(Cost(size, of_experts, size * it.frozen, of_experts * it.frozen))
+    return total
 
 
 @lru_cache(256)

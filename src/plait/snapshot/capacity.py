@@ -11,7 +11,7 @@ import torch
 
 from plait.errors import Notify, PlaitError
 from plait.host.limits import available_memory, usable_cores
-from plait.layout.shard_map import ShardMap
+from plait.layout.shard_plan import ShardPlan
 from plait.parallel.group import Group
 from plait.snapshot import emergency
 from plait.snapshot.shm_directory import RAM, ShmDirectory, free_unneeded
@@ -26,7 +26,7 @@ class NodeTopology:
 
     def __init__(self, shm: ShmDirectory, peers: Group) -> None:
         self._shm, self._peers = shm, peers
-        places = peers.gather_json([_machine(), shm.path.name])
+        places = peers.gather_json([machine_name(), shm.path.name])
         self._names = [machine for machine, _ in places]
         self.count = len(set(self._names))
         self.local_ranks = self._names.count(self._names[peers.index])
@@ -83,10 +83,13 @@ def free_bytes(promised: int) -> int:
     return max(0, min(shutil.disk_usage(RAM).free, available_memory() - promised))
 
 
-def host_bytes(shard_map: ShardMap, dtype: torch.dtype, device: torch.device) -> int:
+def host_bytes(plan: ShardPlan, rank: int, dtype: torch.dtype, device: torch.device, *, offload: bool) -> int:
     """What a rank's flat buffers take of the host's memory."""
-    fp32 = shard_map.gradient_size + len(STATE_ROWS) * shard_map.state_size
-    return shard_map.parameter_size * dtype.itemsize + 4 * fp32 if device.type == "cpu" else 0
+    shard_map = plan.map(rank)
+    state = 4 * len(STATE_ROWS) * shard_map.state_size
+    if device.type == "cpu":
+        return shard_map.parameter_size * dtype.itemsize + 4 * shard_map.gradient_size + state
+    return state if offload else 0
 
 
 def saver_threads(device: torch.device, local_ranks: int) -> int:
@@ -94,7 +97,7 @@ def saver_threads(device: torch.device, local_ranks: int) -> int:
     return 1 if device.type == "cpu" else max(1, min(8, usable_cores() // local_ranks - 2))
 
 
-def _machine() -> str:
+def machine_name() -> str:
     """Host names need not differ between machines, and containers on one machine need not share /dev/shm."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

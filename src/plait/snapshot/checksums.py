@@ -12,7 +12,7 @@ _PIECE = 1 << 22  # Elements per checksum.
 
 
 def of_buffers(slots: Slots, state: Tensor, parameters: Tensor) -> Tensor:
-    """Queued on the device of the buffers."""
+    """Queued on the device of the state."""
     runs = [run for row in state for run in slots.trained.in_buffer(row)]
     return _sums([*runs, *slots.frozen.in_buffer(parameters)], state.device)
 
@@ -27,5 +27,5 @@ def _sums(runs: Iterable[Tensor], device: torch.device) -> Tensor:
     sums = [torch.zeros((), dtype=torch.int32, device=device)]  # A rank may own nothing.
     for run in runs:
         bits = run.view(torch.int32 if run.itemsize == 4 else torch.int16)
-        sums += [piece.sum(dtype=bits.dtype).int() for piece in bits.split(_PIECE)]
+        sums += [piece.sum(dtype=bits.dtype).to(device, torch.int32) for piece in bits.split(_PIECE)]
     return torch.stack(sums)

@@ -66,9 +66,9 @@ class LiveServer:
     def arrive(self, step: int) -> None:
         """Stand still for the readers that have asked since the last arrival."""
         settled = None
-        if self._buffers.state.is_cuda:
+        if self._buffers.parameters.is_cuda:
             settled = torch.cuda.Event()
-            settled.record(torch.cuda.current_stream(self._buffers.state.device))
+            settled.record(torch.cuda.current_stream(self._buffers.parameters.device))
         with self._changed:
             self._step, self._settled = step, settled
             self._holding, self._asking = self._asking, set()

@@ -65,7 +65,9 @@ class CheckpointManager:
     and on the CPU it forks the saver, which would otherwise keep a copy of every page that the trainer then changes.
     """
 
-    def __init__(self, saving: Saving, plan: ShardPlan, dtype: torch.dtype, mesh: Mesh, notify: Notify) -> None:
+    def __init__(
+        self, saving: Saving, plan: ShardPlan, dtype: torch.dtype, mesh: Mesh, notify: Notify, *, offload: bool = False
+    ) -> None:
         settings, run_folder, self._identity, self._model_files, self._on_saved, self._trace = saving
         self._settings, self._mesh, self._peers, self._notify = settings, mesh, mesh.control, notify
         self._job: str = self._peers.gather_json(secrets.token_hex(8))[0]
@@ -86,7 +88,7 @@ class CheckpointManager:
             self._ring = Ring(self._shm, Slots(self._shm.rank_folder(mesh.rank), plan.saved_extents(shard_map), dtype))
             self._nodes = NodeTopology(self._shm, self._peers)
             self._nodes.wait_for_old_savers(run_folder, settings.save_timeout, notify)
-            self._start_saver(host_bytes(shard_map, dtype, mesh.device))
+            self._start_saver(host_bytes(plan, mesh.rank, dtype, mesh.device, offload=offload))
         except BaseException:
             self.abandon()
             raise

@@ -18,11 +18,18 @@ class FlatBuffers:
 
     The trained weights are always the masters, rounded. So the state and the frozen weights are all there is to save,
     and with `shareable` another process can map those two buffers. What the first two hold depends on the sharding
-    stage, so find this rank's shards in them with the methods below.
+    stage, so find this rank's shards in them with the methods below. With `offload` the state lies in host memory.
     """
 
     def __init__(
-        self, plan: ShardPlan, rank: int, dtype: torch.dtype, device: torch.device, *, shareable: bool = False
+        self,
+        plan: ShardPlan,
+        rank: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        shareable: bool = False,
+        offload: bool = False,
     ) -> None:
         self.plan = plan
         self.map = plan.map(rank)
@@ -30,9 +37,11 @@ class FlatBuffers:
         self.parameters = allocate(self.map.parameter_size, dtype=dtype, device=device)
         self.gradients = torch.zeros(self.map.gradient_size, dtype=torch.float32, device=device)
         rows, size = len(STATE_ROWS), self.map.state_size
-        self.state = allocate(rows * size, dtype=torch.float32, device=device).view(rows, size)
-        # What stage 3 gathers the trained weights from, rounding them on the way. It needs no rounded copy.
-        self._weight_shards = self.master
+        state_device = torch.device("cpu") if offload else device
+        self.state = allocate(rows * size, dtype=torch.float32, device=state_device).view(rows, size)
+        # What stage 3 gathers the trained weights from. Masters on the device are rounded on the way, with no copy.
+        needs_copy = offload and plan.sharding_stage == 3
+        self._weight_shards = self.parameters.new_zeros(size) if needs_copy else self.master
 
     @property
     def saved_extents(self) -> OwnedExtents:

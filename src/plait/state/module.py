@@ -224,7 +224,7 @@ class BoundModule:
 
 
 def _same_bits(weight: Tensor, master: Tensor) -> bool:
-    return torch.equal(weight.view(torch.uint8), master.to(weight.dtype).view(torch.uint8))
+    return torch.equal(weight.view(torch.uint8), master.to(weight.device, weight.dtype).view(torch.uint8))
 
 
 def _from_first_rank(tensor: Tensor, mesh: Mesh) -> Tensor:

@@ -5,7 +5,7 @@ This is ZeRO stage 1. stage2.py overrides where a gradient lies and how it is re
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -57,9 +57,9 @@ class GradientReducer:
     def begin_pass(self, passes: Sequence[ChunkPass]) -> None:
         """The first of `passes` begins now, and the others will follow. Only the later stages need to know."""
 
-    def expect(self, backward_passes: int) -> None:
-        """Announce that so many more backward passes complete the step's gradients."""
-        self._missing = [0] * len(self._buckets)
+    def expect(self, backward_passes: int, delayed: Collection[int] = ()) -> None:
+        """So many more backward passes complete the gradients. The `delayed` chunks wait for `reduce_chunk`."""
+        self._missing = [int(bucket.chunk in delayed) for bucket in self._buckets]
         for weight in self.weights.values():
             for number in weight.buckets:
                 self._missing[number] += weight.uses * backward_passes

@@ -24,10 +24,11 @@ def broadcast_owned(buffers: FlatBuffers, mesh: Mesh) -> None:
     replicas = buffers.map.replicas
     for row in buffers.state.view(torch.int32):
         for group, (_, dp) in mesh.reducers.items():
-            if state := buffers.map.state_ranges[group]:
+            if dp.size > 1 and (state := buffers.map.state_ranges[group]):
                 for piece in part(row, state).split(_ELEMENTS_AT_ONCE):
-                    dp.all_reduce(piece)
-        _sum_replicas({peer: [part(row, it.state) for it in replicas[peer]] for peer in replicas}, mesh.world)
+                    piece.copy_(dp.all_reduce(piece.to(mesh.device)))  # NCCL cannot read an offloaded state.
+        shared = {peer: [part(row, it.state) for it in replicas[peer]] for peer in replicas}
+        _sum_replicas(shared, mesh.world if row.is_cuda else mesh.control)
     _broadcast_frozen(buffers, mesh)
 
 

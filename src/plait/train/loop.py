@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from plait.checkpoint.trainer_state import TrainerState
+from plait.config.base import flag_of
 from plait.data.resume import resume_position
 from plait.device.datasheets import find_gpu
 from plait.errors import PlaitError
@@ -48,8 +49,9 @@ def train(job_json: Any) -> None:
     seen = f"{job.model.fingerprint} {job.data.fingerprint} {job.decoder_config is None}"
     if len(set(mesh.control.gather_json(seen))) > 1:
         raise PlaitError("the machines of this job see different models or data; give each the same files")
-    if len(set(mesh.control.gather_json(job.micro_batch_size))) > 1:
-        raise PlaitError("the machines of this job have room for different micro-batches; give --micro-batch-size")
+    for name in ("micro_batch_size", "sharding_stage"):  # Each machine may have fitted these to its own memory.
+        if len(set(mesh.control.gather_json(getattr(job, name)))) > 1:
+            raise PlaitError(f"the machines of this job differ in the {flag_of(name)} that fits them; give it")
     with explaining_out_of_memory(job), Logger(job, mesh.rank) as logger:
         if device.type == "cuda":
             taken = SelfChecks(mesh, logger.notice).of_run(job).taken()
@@ -61,7 +63,7 @@ def train(job_json: Any) -> None:
             (lambda _: traced_adapter(job)) if job.adapter else partial(module.trace, job, notify=logger.notice)
         )
         saving = Saving(config, config.output_dir, job.model.fingerprint, files, logger.saved, trace)
-        state = TrainState(plan, job.dtype, mesh, saving, logger.notice, overlap=config.overlap)
+        state = TrainState(plan, job.dtype, mesh, saving, logger.notice, overlap=config.overlap, offload=config.offload)
         try:
             resumed = state.restore(partial(_load_initial, job, module))
             state.bound = module.attach(state.reducer, resumed.extras if resumed else initial_extras(job))

@@ -16,6 +16,7 @@ from plait.monitor.metrics import strict
 from plait.ops.balance import Balance
 from plait.optim.adamw import AdamW
 from plait.optim.loss_scale import LossScale
+from plait.optim.offload import OffloadedAdamW
 from plait.parallel.mesh import Mesh
 from plait.parallel.timeline import Timeline
 from plait.snapshot.manager import CheckpointManager, Saving
@@ -25,6 +26,7 @@ from plait.state.reducer import GradientReducer
 from plait.state.replicas import broadcast_owned
 from plait.state.stage2 import Stage2Reducer
 from plait.state.stage3 import Stage3Reducer
+from plait.train.host_memory import check_offload
 
 _REDUCERS = {1: GradientReducer, 2: Stage2Reducer, 3: Stage3Reducer}
 
@@ -41,16 +43,19 @@ class TrainState:
         notify: Notify,
         *,
         overlap: bool = True,
+        offload: bool = False,
     ) -> None:
         self.mesh, self.notify = mesh, notify
         self._saves_moments = not (saving and saving.settings.save_only_model)
-        self.checkpoints = CheckpointManager(saving, plan, dtype, mesh, notify) if saving else None
+        if offload:
+            check_offload(plan, dtype, mesh, notify)
+        self.checkpoints = CheckpointManager(saving, plan, dtype, mesh, notify, offload=offload) if saving else None
         try:
             # After the manager has forked its saver, so that the fork shares none of this memory.
-            self.buffers = FlatBuffers(plan, mesh.rank, dtype, mesh.device, shareable=saving is not None)
+            self.buffers = FlatBuffers(plan, mesh.rank, dtype, mesh.device, shareable=bool(saving), offload=offload)
             self.timeline = Timeline(mesh.device)
             self.reducer = _REDUCERS[plan.sharding_stage](self.buffers, mesh, self.timeline, enabled=overlap)
-            self.adamw = AdamW(self.buffers)
+            self.adamw = (OffloadedAdamW if offload else AdamW)(self.buffers)
         except BaseException:
             self.abandon()
             raise
@@ -137,7 +142,7 @@ class TrainState:
 
     def _load_optimizer(self, saved: Mapping[str, Any]) -> None:
         # If the checkpoint left the moments out, Adam's bias correction has to start again with them.
-        if saved["moments_always_saved"] or self.mesh.world.all_reduce(self.buffers.state[2].sum()).item():
+        if saved["moments_always_saved"] or self.mesh.control.all_reduce(self.buffers.state[2].sum().cpu()).item():
             self.adamw.load_counts(saved["updates"])
         if self.loss_scale.dynamic and saved["loss_scale"]["dynamic"]:
             self.loss_scale = LossScale(**saved["loss_scale"] | {"skips_in_a_row": 0})

@@ -55,6 +55,7 @@ _CARRIED = (
     "seed",
     "ddp_timeout",
     "sharding_stage",
+    "offload",
 )
 # With no momentum, the saved exp_avg is the last gradient. A large epsilon keeps Adam from magnifying rounding errors.
 _OPTIMIZER = {"adam_beta1": 0, "adam_epsilon": 1e-4, "learning_rate": 1e-3, "lr_scheduler_type": "constant"}

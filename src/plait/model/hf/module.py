@@ -30,7 +30,6 @@ from plait.ops import attention
 from plait.ops.attention_checks import AttentionShape, attention_checks
 from plait.ops.checks import kernel_checks
 from plait.ops.widths import DropoutShape, Widths
-from plait.optim.checks import adamw_check
 from plait.parallel.mesh import Mesh
 from plait.state.buffers import FlatBuffers
 from plait.state.module import BoundModule, parameter_specs, take_first_ranks_weights
@@ -204,4 +203,4 @@ def _checks(setup: Setup, device: torch.device) -> Iterator[Check]:
     if (adapter := setup.adapter) and adapter.dropout:
         shapes = {DropoutShape(seq_len * sequences, it.matrix.inputs, adapter.dropout) for it in adapter.targets}
         yield from kernel_checks(Widths(dropouts=tuple(sorted(shapes))), setup.dtype, False, device)
-    yield adamw_check(hidden * hidden, setup.update_dtype, device)
+    yield from setup.update_checks(hidden * hidden, device)

@@ -132,6 +132,8 @@ class Cost(NamedTuple):
 
     weights: int = 0  # Elements held. It is counted from the parameters, so parts leave it out.
     expert_weights: int = 0  # Those of them that are experts'. Parts leave this out too.
+    frozen_weights: int = 0  # Those of each of the two that do not train. Parts leave these out as well.
+    frozen_expert_weights: int = 0
     routed_weights: int = 0  # The experts' weights that this rank multiplies with, for each token of its segment.
     saved: int = 0  # From the forward pass to the backward pass.
     written: int = 0  # From `Part.writes`. Recomputation keeps that, or less if only other chunks read it.

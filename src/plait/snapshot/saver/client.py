@@ -78,7 +78,9 @@ class SaverClient:
 
         Call again, between two copies, if the slots are made anew.
         """
-        state, parameters = buffers.state, buffers.parameters.detach()
+        # Of the parameters only the frozen ones are saved. Without any, an offloaded run's saver needs no GPU.
+        state = buffers.state
+        parameters = buffers.parameters.detach() if buffers.saved_extents.frozen else state.new_empty(0)
         self._make_copier = partial(config.copier, slots, state, parameters, self._warn)
         self._checksums = partial(checksums.of_buffers, slots, state, parameters)
         handles, problem, self._ready = None, None, None

@@ -37,7 +37,7 @@ class Copier:
         gpu = next((buffer.device for buffer in (state, parameters) if buffer.is_cuda), None)
         self.reads_a_gpu = gpu is not None
         self._stream = torch.cuda.Stream(gpu) if self.reads_a_gpu else None
-        self._can_pin = pin and self.reads_a_gpu
+        self._can_pin = pin and state.is_cuda
         self._pinned: list[Tensor] = []
         self._preparer = ThreadPoolExecutor(1, "plait-reserve")
         self._prepared = {number: self._preparer.submit(self._prepare, number) for number in reversed(numbers)}
