@@ -2,6 +2,7 @@
 
 python benchmarks/chaos.py --kills 100
 python benchmarks/chaos.py --kills 20 --flags='--sharding-stage 3 --bucket-size 8192'
+python benchmarks/chaos.py --kills 20 --flags='--lora-r 4 --lora-target-modules all-linear'
 """
 
 import argparse
@@ -24,10 +25,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from plait.checkpoint.saving import save
 from plait.cli.main import main as plait
+from plait.layout.specs import tensors_of
+from plait.model.families import read_architecture
 from plait.monitor.metrics import read_metrics
 from plait.snapshot.manager import CheckpointManager
 from plait.snapshot.saver import client, copier
@@ -48,7 +51,7 @@ MODEL = {
     "tie_word_embeddings": True,
 }
 FLAGS = (
-    "--from-scratch --device cpu --pp 2 --sharding 2 --seq-len 32 --global-batch-size 4 --micro-batch-size 1 "
+    "--device cpu --pp 2 --sharding 2 --seq-len 32 --global-batch-size 4 --micro-batch-size 1 "
     "--max-steps 1000000 --learning-rate 1e-3 --lr-scheduler-type constant --ema-decay 0.9"
 )
 SAVING = "--flash-steps 1 --save-steps 3 --save-total-limit 2"
@@ -65,7 +68,7 @@ class Kill:
 def survive(folder: Path, kills: int, seed: int, flags: str = "") -> tuple[list[Kill], int]:
     """Raises if the run does not end as the unbroken one does. Returns the kills, and the number of steps."""
     rng, log = random.Random(seed), []
-    (folder / "config.json").write_text(json.dumps(MODEL))
+    _write_model(folder, seed)
     rows = ({"input_ids": rng.choices(range(101), k=rng.randint(5, 32))} for _ in range(500))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     run = folder / "broken"
@@ -86,6 +89,15 @@ def survive(folder: Path, kills: int, seed: int, flags: str = "") -> tuple[list[
     assert _history(run) == _history(folder / "unbroken"), "the metrics differ"
     torch.testing.assert_close(_tensors(run, steps), _tensors(folder / "unbroken", steps), rtol=0, atol=0)
     return log, steps
+
+
+def _write_model(folder: Path, seed: int) -> None:
+    specs, generator = tensors_of(read_architecture(MODEL).parameter_specs()), torch.Generator().manual_seed(seed)
+    weights = {
+        name: torch.randn(it.shape, generator=generator) / 20 + (len(it.shape) == 1) for name, it in specs.items()
+    }
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(MODEL))
 
 
 def _strike(signs: Path, job: Future[int], victim: str, moment: str, rng: random.Random) -> str:
@@ -186,7 +198,8 @@ def _history(run: Path) -> list[tuple[int, float, float]]:
 def _tensors(run: Path, step: int) -> dict[str, torch.Tensor]:
     files = (run / f"checkpoint-{step}").glob("*.safetensors")
     tensors = {f"{file.name.partition('-')[0]}:{name}": it for file in files for name, it in load_file(file).items()}
-    assert {key.partition(":")[0].partition(".")[0] for key in tensors} == {"model", "optimizer", "ema"}
+    stems = {key.partition(":")[0].partition(".")[0].removeprefix("adapter_") for key in tensors}
+    assert stems == {"model", "optimizer", "ema"}
     return tensors
 
 

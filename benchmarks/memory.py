@@ -23,7 +23,6 @@ import torch
 from plait.cli.flags import Parser, add_flags, read_settings
 from plait.config.train import TrainConfig
 from plait.launch.launcher import run_ranks
-from plait.model.families import read_architecture
 from plait.plan.memory import memory
 from plait.plan.workload import describe_workload
 from plait.train import loop
@@ -61,6 +60,7 @@ def sizes_of(family: str, hidden: int) -> dict[str, Any]:
 
 
 _MANY_TOKENS = "--seq-len 512 --global-batch-size 16 --micro-batch-size 8"
+_LORA = "--lora-r 8 --lora-target-modules all-linear"
 _WITH_EXPERTS = ["--dp 1", "--sharding 2 --ep 2", "--tp 2 --recompute", "--pp 2 --schedule zero-bubble"]
 _DENSE = ["--dp 1", "--sep 2", "--tp 2 --recompute", "--pp 2 --schedule zero-bubble"]
 SERIES = {
@@ -73,6 +73,12 @@ SERIES = {
             *("--pp 2 --pp-split 4 4", "--tp 2", "--pp 2 --tp 2 --pp-split 4 4"),
         ],
     ),
+    # Deep, so that the buffers that the later sharding stages reuse are a small share.
+    "stages": Series(
+        *(768, 32, 4096),
+        "--seq-len 8 --global-batch-size 4 --sharding 4",
+        [*(f"--sharding-stage {stage}" for stage in (1, 2, 3)), _LORA, f"{_LORA} --sharding-stage 3"],
+    ),
     # Few weights and many tokens.
     "activations": Series(
         *(128, 12, 512),
@@ -80,6 +86,7 @@ SERIES = {
         [
             *("--sep 1", "--sep 2", "--sep 4", "--tp 2", "--sep 1 --recompute"),
             *("--tp 2 --sep 2 --precision fp32", "--tp 2 --precision fp8"),
+            *(_LORA, f"{_LORA} --recompute"),
         ],
     ),
     "pipeline": Series(
@@ -153,7 +160,6 @@ def measure(name: str, device: str, widen: int, scratch: Path) -> list[float]:
     model, tiny = scratch / name, scratch / f"tiny-{name}"
     parameters = write_model(model, series.family, series.hidden * widen, series.layers, series.vocabulary * widen)
     write_model(tiny, series.family, 32, series.layers, 64)
-    architecture = read_architecture(json.loads((model / "config.json").read_text()))
     print(f"\n{name}: {parameters / 1e6:.1f}M parameters, {series.common}. MiB on the fullest rank; error on the worst")
     print(f"{'layout':34}{'measured':>9}{'estimate':>9}{'error':>7}{'buffers':>9}{'above':>7}{'bytes/parameter':>17}")
     for layout in series.layouts:
@@ -165,7 +171,7 @@ def measure(name: str, device: str, widen: int, scratch: Path) -> list[float]:
         jobs = [prepare(flags + " --seq-len 8", tiny, runs / "tiny"), job]
         peaks = run_ranks(peak_of_rank, job.layout.world_size, [job.model_dump(mode="json") for job in jobs])
         shutil.rmtree(runs)
-        work = describe_workload(job.config, architecture, job.layout, device)
+        work = describe_workload(job.config, job.architecture(), job.layout, device)
         ranks = [(peak, memory(work, rank)) for rank, peak in enumerate(peaks)]
         errors.append(max((expected.peak / peak - 1 for peak, expected in ranks), key=abs))
         peak, expected = max(ranks)

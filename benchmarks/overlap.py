@@ -5,22 +5,25 @@ python benchmarks/overlap.py hidden
 """
 
 import argparse
-import os
+import math
+import re
 import statistics
 import time
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from works import Work, llama, spread
 
 from plait.model import decoder_module
 from plait.parallel.group import Group
-from plait.state.reducer import GradientReducer
+from plait.state.reducer import GradientReducer, Weight
 from plait.train.loop import Loop
 
 # Whether the link is slow, and whether to overlap. Each lasts two steps.
 TURNS = [(False, False), (True, False), (True, True)]
+FORWARD_SECONDS = 0.02  # Of a layer. Its backward pass takes twice that.
 
 
 def exact() -> None:
@@ -33,10 +36,25 @@ def exact() -> None:
         print(f"vpp {vpp}: loss {on[0]:.4f} to {on[-1]:.4f}, mean difference {difference}", flush=True)
 
 
-def pin_stages_to_cores() -> None:
-    """A stage's replicas work in step, so sharing a core slows them evenly, and no stage gains from another's wait."""
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cores[int(os.environ["RANK"]) // 2 % len(cores)]})
+def sleep_for_matmuls(seconds_per_weight: float) -> None:
+    """A tiny model that waits as long as a large one computes. So eight ranks can share two cores, and runs agree."""
+    value_of, gradient_ready = GradientReducer.value_of, GradientReducer.gradient_ready
+
+    def in_forward(reducer: GradientReducer, weight: Weight) -> Any:
+        value = value_of(reducer, weight)
+        if is_matrix(weight) and torch._C._current_graph_task_id() < 0:
+            time.sleep(value.numel() * seconds_per_weight)
+        return value
+
+    def in_backward(reducer: GradientReducer, weight: Weight) -> None:
+        if is_matrix(weight):
+            time.sleep(2 * math.prod(weight.shape) * seconds_per_weight)
+        gradient_ready(reducer, weight)
+
+    def is_matrix(weight: Weight) -> bool:
+        return weight.layer is not None and len(weight.shape) == 2
+
+    GradientReducer.value_of, GradientReducer.gradient_ready = in_forward, in_backward
 
 
 def take_turns(seconds_per_byte: float) -> None:
@@ -50,7 +68,7 @@ def take_turns(seconds_per_byte: float) -> None:
         return train_step(loop)
 
     def delayed(group: Group, whole: Any, collective: Any) -> Any:
-        if group.size > 1 and whole.numel() > 1000:
+        if group.size > 1:
             time.sleep(whole.nbytes / 2 * delay)
         return collective(group, whole)
 
@@ -59,38 +77,36 @@ def take_turns(seconds_per_byte: float) -> None:
         setattr(Group, name, lambda group, whole, real=getattr(Group, name): delayed(group, whole, real))  # noqa: B008
 
 
-def delay_as_paddle_does() -> None:
-    """Stage s starts a chunk's buckets s backward steps after its last one, and none sooner."""
-    decoder_module.build_schedule = partial(decoder_module.build_schedule, delay_reduce=True)
-    GradientReducer.gradient_ready = lambda *_: None
+def delay_every_chunk() -> None:
+    """As Paddle does: no bucket starts before its chunk's last backward pass has ended."""
+    decoder_module.delayed_chunks = lambda stage, pp, vpp: range(pp * vpp)
 
 
-def hidden(rounds: int, only: str) -> None:
-    hidden_size, layers, mlp, vocab = 256, 16, 704, 256
-    work = Work(llama(hidden_size, layers, 4, 4, mlp, vocab, tied=False), seq_len=128, batch=8, micro_batch=1)
-    stage_parameters = layers // 2 * hidden_size * (4 * hidden_size + 3 * mlp) + vocab * hidden_size
-    sent = 4 * stage_parameters  # Half of its fp32 gradients, and half of its fp32 weights.
+def hidden(rounds: int, only: str, share: float) -> None:
+    width, layers, mlp, micro_batches = 32, 16, 96, 8
+    work = Work(llama(width, layers, 2, 2, mlp, 32, tied=False), seq_len=8, batch=2 * micro_batches, micro_batch=1)
+    layer = width * (4 * width + 3 * mlp)
+    sent = (4 + 2) * layers // 4 * layer / 2  # Half of a stage's fp32 gradients, and half of its bf16 weights.
     print(
         "| schedule | fast link, s | slow, no overlap | slow, overlap | traffic's share | hidden |\n" + "|---" * 6 + "|"
     )
     for name, flags, hooks in [
         ("1F1B", "", []),
-        ("zero-bubble", "--schedule zero-bubble", []),
         ("interleaved, vpp 2", "--vpp 2", []),
+        ("interleaved, vpp 2, Paddle's way", "--vpp 2", [delay_every_chunk]),
         ("interleaved, vpp 4", "--vpp 4", []),
-        ("interleaved, vpp 4, Paddle's delay", "--vpp 4", [delay_as_paddle_does]),
     ]:
-        if only not in name:
+        if not re.search(only, name):
             continue
-        common = f"--pp 2 --sharding 2 --bucket-size 262144 --device cpu {flags} "
+        common = f"--pp 4 --sharding 2 --bucket-size {layer // 3} --precision bf16 --device cpu {flags}"
 
         def times(rounds: int, delay: float, common: str = common, hooks: Any = hooks) -> np.ndarray:
             """By round and turn. A turn's first step is dropped, as it may hold the gathers of the turn before."""
-            steps = 2 * len(TURNS) * rounds
-            records = work.train(steps, common, [pin_stages_to_cores, partial(take_turns, delay), *hooks])
+            waiting = [partial(sleep_for_matmuls, FORWARD_SECONDS / layer), partial(take_turns, delay)]
+            records = work.train(2 * len(TURNS) * rounds, common, [*waiting, *hooks])
             return np.reshape([record["step_time"] for record in records[1::2]], (rounds, -1))
 
-        fast, off, on = times(rounds, np.median(times(2, 0)) / 2 / sent).T
+        fast, off, on = times(rounds, np.median(times(1, 0)) * share / (1 - share) / sent).T
         traffic = np.median(off - fast)
         medians = " | ".join(f"{np.median(seconds):.2f}" for seconds in (fast, off, on))
         shares = f"{traffic / np.median(off):.0%} | {spread((off - on) / traffic, '.0%')}"
@@ -100,7 +116,8 @@ def hidden(rounds: int, only: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("experiment", choices=["exact", "hidden"])
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--only", default="", help="run the schedules whose names hold this")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="run the schedules whose names match this")
+    parser.add_argument("--share", type=float, default=0.3, help="of a step without overlap that the traffic takes")
     args = parser.parse_args()
-    exact() if args.experiment == "exact" else hidden(args.rounds, args.only)
+    exact() if args.experiment == "exact" else hidden(args.rounds, args.only, args.share)

@@ -71,6 +71,35 @@ def with_peft(work: Work, device: torch.device, compiled: bool = False) -> Step:
     return under_autocast(model, lambda ids: next_token_loss(model(ids).logits, ids), work)
 
 
+def deepspeed_offload(work: Work, device: torch.device) -> Step:
+    """ZeRO-Offload, with its own AdamW for CPUs."""
+    import deepspeed
+
+    ranks = dist.get_world_size()
+    config = {
+        "train_micro_batch_size_per_gpu": work.micro_batch,
+        "gradient_accumulation_steps": work.batch // work.micro_batch // ranks,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {name: ADAMW[name] for name in ("lr", "weight_decay")}},
+        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": True}},
+    }
+    model = hugging_face_model(work, device, torch.bfloat16)
+    if work.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    for block in model.model.layers:
+        block.compile()
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    loss = torch.compile(next_token_loss)
+
+    def step(batch: Tensor) -> None:
+        for ids in batch.chunk(ranks)[dist.get_rank()].split(work.micro_batch):
+            engine.backward(loss(engine(ids).logits, ids))
+            engine.step()  # It updates after the last micro-batch only.
+
+    return step
+
+
 def torchtitan(work: Work, device: torch.device, in_a_graph: bool = False) -> Step:
     """Its Llama as version 0.2.2 trains it on one GPU, with each block and the loss compiled; but tied if ours is."""
     from torchtitan.models.llama3 import Transformer, TransformerModelArgs
@@ -283,6 +312,7 @@ PEERS: dict[str, Callable[[Work, torch.device], Step]] = {
     "torch pipelining, 1F1B": partial(torch_pipelining, chunks_per_rank=1),
     "torch pipelining, interleaved": partial(torch_pipelining, chunks_per_rank=2),
     "DTensor": dtensor,
+    "DeepSpeed, offload": deepspeed_offload,
     "peft": with_peft,
     "peft, compiled": partial(with_peft, compiled=True),
 }

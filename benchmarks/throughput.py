@@ -47,10 +47,12 @@ PACKED = "packed documents"
 GPU_RIVALS = [
     *("transformers, compiled", "torchtitan, compiled", "torchtitan, in a CUDA graph"),
     *(PACKED, "--precision fp8", "--deterministic", "--no-cuda-graphs"),
+    *("--offload", "DeepSpeed, offload"),
 ]
 LORA_CPU_RIVALS = {"peft": "--sharding 2"}
 LORA_GPU_RIVALS = ["peft", "peft, compiled", "--lora-dropout 0.05"]
 SHARDED_RIVALS = ["FSDP2", "--sharding-stage 2", "--sharding-stage 3"]  # On several GPUs.
+OPTIONAL_PEERS = {"torchtitan": "torchtitan==0.2.2", "deepspeed": "deepspeed"}
 WARM_UP_STEPS = 2
 KINDS = {
     "attention": ("attention", "flash", "sdpa", "fmha", "cudnn"),
@@ -88,9 +90,10 @@ def contest_on_cpus(work: Work, rivals: list[tuple[str, str]], steps: int) -> No
 
 def contest_on_a_gpu(work: Work, rivals: list[str], steps: int, rounds: int, gpus: int) -> None:
     records: dict[str, list[Record]] = defaultdict(list)
-    if any("torchtitan" in rival for rival in rivals) and not find_spec("torchtitan"):
-        print("torchtitan is left out; `pip install torchtitan==0.2.2` adds it", file=sys.stderr)
-        rivals = [rival for rival in rivals if "torchtitan" not in rival]
+    for package, requirement in OPTIONAL_PEERS.items():
+        if any(package in rival.lower() for rival in rivals) and not find_spec(package):
+            print(f"{package} is left out; `pip install {requirement}` adds it", file=sys.stderr)
+            rivals = [rival for rival in rivals if package not in rival.lower()]
     for rival in ["", *rivals] * rounds:
         name, began = rival if rival in peers.PEERS else f"Plait {rival}".strip(), time.monotonic()
         if rival in peers.PEERS:
