@@ -141,3 +141,9 @@ def test_an_adapter_that_cannot_go_on_is_refused_and_vllms_limits_are_told(tmp_p
     run.train_here("--stop-at-step 1")
     assert "--max-lora-rank of at least 20" in capfd.readouterr().out
     assert "did not start from" in refusal(capfd, run.status(f"--model {pefts_adapter(tmp_path / 'other', model, {})}"))
+
+
+def test_peft_opens_a_saved_module_inside_another(tmp_path, model):
+    run = new_run(tmp_path, model, ROWS, "--lora-r 2 --lora-modules-to-save mlp up_proj").train_here()
+    merged = load(export(run.folder, "--merge"))
+    torch.testing.assert_close(logits(opened(model, run.checkpoint)), logits(merged), rtol=0, atol=2e-5)

@@ -92,6 +92,8 @@ def adapter_config(
     linears, bare = ([it.matrix for it in adapter.targets if it.matrix.is_parameter == kind] for kind in (False, True))
     modules = {name[: dot.start()] for name in tensors for dot in re.finditer(r"\.", name)}
     modules |= {name for matrix in matrices for name in matrix.former_names}
+    # peft cannot load a saved module that lies inside another.
+    saved = [it for it in adapter.modules_to_save if not adapter.saves(it.rpartition(".")[0])]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -105,7 +107,7 @@ def adapter_config(
         "bias": "none",
         "fan_in_fan_out": not bare and all(it.transposed for it in linears),
         "target_modules": _shortened((it.name for it in linears), modules, 1),
-        "modules_to_save": _shortened(adapter.modules_to_save, modules, 1) or None,
+        "modules_to_save": _shortened(saved, modules, 1) or None,
         "rank_pattern": {pattern: it.rank for pattern, it in others.items()},
         "alpha_pattern": {pattern: _number(it.alpha) for pattern, it in others.items()},
     }
