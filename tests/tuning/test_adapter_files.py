@@ -147,3 +147,8 @@ def test_peft_opens_a_saved_module_inside_another(tmp_path, model):
     run = new_run(tmp_path, model, ROWS, "--lora-r 2 --lora-modules-to-save mlp up_proj").train_here()
     merged = load(export(run.folder, "--merge"))
     torch.testing.assert_close(logits(opened(model, run.checkpoint)), logits(merged), rtol=0, atol=2e-5)
+
+
+def test_an_embedding_that_peft_only_stored_does_not_begin_to_train(tmp_path, model, capfd):
+    wrapped(model, {}).save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    assert "without training it" in refusal(capfd, new_run(tmp_path, tmp_path / "adapter", ROWS, "").status())

@@ -69,13 +69,20 @@ def read_adapter(folder: Path, matrices: Sequence[Matrix], tensors: Collection[s
                 patterns = (config.get("alpha_pattern") or {}).items()
                 alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", matrix.name))
                 targets.append(Target(matrix=matrix, rank=rank, alpha=next(alphas, config.get("lora_alpha", 8))))
+        saved, ends = [key for key in shapes if key in tensors], tuple(config.get("modules_to_save") or ())
+        # With `save_embedding_layers` the file holds weights that peft puts into the base, where they stay frozen.
+        if stray := [key for key in saved if not any(module.endswith(ends) for module in _modules([key]))]:
+            raise PlaitError(
+                f"the adapter in {folder} replaces its base's {stray[0]} without training it, which Plait cannot do; "
+                f"add its module to modules_to_save in {ADAPTER_CONFIG}, or merge this adapter with peft"
+            )
         return Adapter(
             targets=tuple(targets),
             use_rslora=config.get("use_rslora") or False,
             dropout=config.get("lora_dropout") or 0,
-            modules_to_save=tuple(dict.fromkeys(key.rpartition(".")[0] for key in shapes if key in tensors)),
+            modules_to_save=tuple(dict.fromkeys(key.rpartition(".")[0] for key in saved)),
         )
-    except (ValueError, AttributeError, re.error) as error:
+    except (ValueError, TypeError, AttributeError, re.error) as error:
         raise PlaitError(f"{folder / ADAPTER_CONFIG} makes no sense: {' '.join(str(error).split())}") from None
 
 
@@ -90,8 +97,7 @@ def adapter_config(
     (rank, alpha), _ = Counter((it.rank, it.alpha) for it in adapter.targets).most_common(1)[0]
     others = {re.escape(it.matrix.name): it for it in adapter.targets if (it.rank, it.alpha) != (rank, alpha)}
     linears, bare = ([it.matrix for it in adapter.targets if it.matrix.is_parameter == kind] for kind in (False, True))
-    modules = {name[: dot.start()] for name in tensors for dot in re.finditer(r"\.", name)}
-    modules |= {name for matrix in matrices for name in matrix.former_names}
+    modules = _modules(tensors) | {name for matrix in matrices for name in matrix.former_names}
     # peft cannot load a saved module that lies inside another.
     saved = [it for it in adapter.modules_to_save if not adapter.saves(it.rpartition(".")[0])]
     config = {
@@ -113,6 +119,10 @@ def adapter_config(
     }
     parameters: Mapping[str, Any] = {"target_parameters": _shortened((it.name for it in bare), tensors, 2)}
     return json.dumps({**config, **(parameters if bare else {})}, indent=2).encode() + b"\n"
+
+
+def _modules(tensors: Iterable[str]) -> set[str]:
+    return {name[: dot.start()] for name in tensors for dot in re.finditer(r"\.", name)}
 
 
 def _shortened(chosen: Iterable[str], among: Collection[str], parts: int) -> list[str]:
