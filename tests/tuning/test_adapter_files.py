@@ -46,6 +46,11 @@ def pefts_adapter(folder, model, options):
     return folder
 
 
+def change_config(model, **changes):
+    path = model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def test_a_checkpoint_is_pefts_files_and_resumes_with_no_flags_exactly(tmp_path, model):
     flags = "--lora-r 4 --lora-alpha 16 --lora-dropout 0.1"
     whole = new_run(tmp_path, model, ROWS, f"--precision bf16 {flags}", "whole").train_here()
@@ -152,3 +157,12 @@ def test_peft_opens_a_saved_module_inside_another(tmp_path, model):
 def test_an_embedding_that_peft_only_stored_does_not_begin_to_train(tmp_path, model, capfd):
     wrapped(model, {}).save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
     assert "without training it" in refusal(capfd, new_run(tmp_path, tmp_path / "adapter", ROWS, "").status())
+
+
+def test_the_same_command_resumes_once_the_first_adapter_is_gone(tmp_path, model, capfd):
+    adapter = pefts_adapter(tmp_path / "adapter", model, {})
+    run = new_run(tmp_path, adapter, ROWS, "").train_here("--stop-at-step 1")
+    shutil.rmtree(adapter)
+    assert run.train_here("--stop-at-step 2").checkpoint.name == "checkpoint-2"
+    change_config(model, rms_norm_eps=0.5)
+    assert "with the same config and weights" in refusal(capfd, run.status())

@@ -61,7 +61,8 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     resumed = irreplaceable(preview, has_source=has_source) if preview and not config.from_scratch else {}
     setup = Setup(config=config, layout=layout, device=device, model_folder=folder, initial_adapter=initial_adapter)
     if resumed_map and resumed_map.adapter:
-        _identify(config, source, earlier)  # Another base is better named as such than by what does not fit it.
+        # Another base is better named as such than by what does not fit it.
+        _identify(config, source, earlier, is_base=True)
         setup = setup.model_copy(update={"adapter": resumed_map.adapter})
     setup, vocab_size = choose_module(setup, from_weights, notify, resumed)
     if setup.adapter:
@@ -144,7 +145,15 @@ def _find_base(
     config: TrainConfig, saved: ModelIdentity | None, resumed: SourceMap | None, commits: Commits, notify: Notify
 ) -> tuple[TrainConfig, Path | None, Path | None]:
     """The config with an adapter's base for its --model, that model's folder, and a new run's first adapter."""
-    source, base = _find_source(config, saved, commits, notify), resumed.base if resumed else None
+    base = resumed.base if resumed else None
+    try:
+        source = _find_source(config, saved, commits, notify)
+    except PlaitError:
+        # The first adapter may have been a checkpoint that its own run has since deleted.
+        if not (base and base.first_adapter):
+            raise
+        notify(f"{config.model} is out of reach, so the run goes on with its own adapter and {base.name}")
+        source = None
     given = source if source and is_adapter(source) else None
     if resumed and not base and (given or config.lora_r):
         raise PlaitError(
@@ -193,7 +202,9 @@ def _find_source(config: TrainConfig, saved: ModelIdentity | None, commits: Comm
     return None
 
 
-def _identify(config: TrainConfig, source: Path | None, earlier: ModelIdentity | None) -> ModelIdentity:
+def _identify(
+    config: TrainConfig, source: Path | None, earlier: ModelIdentity | None, *, is_base: bool = False
+) -> ModelIdentity:
     if source is None or config.model is None:
         assert earlier is not None
         return earlier
@@ -203,9 +214,10 @@ def _identify(config: TrainConfig, source: Path | None, earlier: ModelIdentity |
     if _is_own_checkpoint(config, source):
         return earlier
     flags = "--output-dir and --checkpoint-dir" if config.checkpoint_dir else "--output-dir"
+    remedy = "give that model, with the same config and weights," if is_base else "leave --model out"
     raise PlaitError(
         f"{config.resume_from or config.location(config.output_dir)} holds a run of another model ({earlier.name}, as "
-        f"it was then). Choose another {flags} for this one, or leave --model out to continue that run"
+        f"it was then). Choose another {flags} for this one, or {remedy} to continue that run"
     )
 
 
