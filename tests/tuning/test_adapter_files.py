@@ -166,3 +166,12 @@ def test_the_same_command_resumes_once_the_first_adapter_is_gone(tmp_path, model
     assert run.train_here("--stop-at-step 2").checkpoint.name == "checkpoint-2"
     change_config(model, rms_norm_eps=0.5)
     assert "with the same config and weights" in refusal(capfd, run.status())
+
+
+def test_dropout_stays_until_a_flag_changes_it(tmp_path, model, capfd):
+    run = new_run(tmp_path, model, ROWS, "")
+    run.train_here("--lora-r 2 --lora-dropout 0.1 --stop-at-step 1").train_here("--lora-r 2 --stop-at-step 2")
+    assert json.loads((run.checkpoint / "adapter_config.json").read_text())["lora_dropout"] == 0.1
+    assert "has changed" not in capfd.readouterr().out
+    run.train_here("--lora-dropout 0")
+    assert json.loads((run.checkpoint / "adapter_config.json").read_text())["lora_dropout"] == 0

@@ -72,15 +72,15 @@ def continued_adapter(adapter: Adapter, settings: TuningSettings, names: Names) 
     if settings.lora_r is None:
         if stray := next((name for name in _given(settings) if name != "lora_dropout"), None):
             raise PlaitError(f"the adapter that the run goes on from settles {flag_of(stray)}; leave that out")
-        return adapter.model_copy(update={"dropout": settings.lora_dropout or adapter.dropout})
-    if outline(choose_adapter(settings, names)) != outline(adapter):
+    elif outline(choose_adapter(settings, names)) != outline(adapter):
         first, saved = adapter.targets[0], listed(adapter.modules_to_save) or "nothing"
         raise PlaitError(
             f"the --lora flags describe another adapter than the run goes on from, which has rank {first.rank} and "
             f"scale {adapter.scale(first):g}, adapts {listed(it.matrix.name for it in adapter.targets)}, and saves "
             f"{saved} whole. Leave the flags out to train that one, or start a new run from the base"
         )
-    return adapter.model_copy(update={"dropout": settings.lora_dropout})
+    is_given = "lora_dropout" in settings.model_fields_set  # Even as 0.
+    return adapter.model_copy(update={"dropout": settings.lora_dropout}) if is_given else adapter
 
 
 def check_adapter(adapter: Adapter, frozen: Collection[str]) -> None:

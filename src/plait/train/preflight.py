@@ -67,6 +67,8 @@ def preflight(config: TrainConfig, world_size: int | None, notify: Notify) -> Jo
     setup, vocab_size = choose_module(setup, from_weights, notify, resumed)
     if setup.adapter:
         warn_of_vllm(setup.adapter, notify)
+        # The run records the rate that it uses, which no flag may have given.
+        setup.config = setup.config.model_copy(update={"lora_dropout": setup.adapter.dropout})
     config = fit_to_memory(setup, notify)
     model = _identify(config, source, earlier)
     if preview and described:
