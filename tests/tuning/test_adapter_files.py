@@ -175,3 +175,10 @@ def test_dropout_stays_until_a_flag_changes_it(tmp_path, model, capfd):
     assert "has changed" not in capfd.readouterr().out
     run.train_here("--lora-dropout 0")
     assert json.loads((run.checkpoint / "adapter_config.json").read_text())["lora_dropout"] == 0
+
+
+@pytest.mark.parametrize(("alphas", "differ"), [({}, True), ({"v_proj": 16}, False)])
+def test_scales_that_vllm_would_ignore_are_told(tmp_path, model, capfd, alphas, differ):
+    options = {"r": 2, "rank_pattern": {"v_proj": 4}, "alpha_pattern": alphas}
+    new_run(tmp_path, pefts_adapter(tmp_path / "adapter", model, options), ROWS, "--max-steps 1").train_here()
+    assert ("vLLM scales all matrices alike" in capfd.readouterr().out) == differ

@@ -52,6 +52,8 @@ def warn_of_vllm(adapter: Adapter, notify: Notify) -> None:
         notify("vLLM loads no adapter with modules_to_save; to serve this one, export it with --merge")
     elif (rank := max(target.rank for target in adapter.targets)) > _VLLM_RANK:
         notify(f"vLLM will load this adapter only with a --max-lora-rank of at least {rank}")
+    if len({adapter.scale(target) for target in adapter.targets}) > 1:
+        notify("warning: vLLM scales all matrices alike, and this adapter does not; to serve it, export with --merge")
     if any(target.matrix.is_parameter for target in adapter.targets):
         notify("whether vLLM loads an adapter on experts or routers depends on the model; export with --merge if not")
 
