@@ -182,3 +182,12 @@ def test_scales_that_vllm_would_ignore_are_told(tmp_path, model, capfd, alphas, 
     options = {"r": 2, "rank_pattern": {"v_proj": 4}, "alpha_pattern": alphas}
     new_run(tmp_path, pefts_adapter(tmp_path / "adapter", model, options), ROWS, "--max-steps 1").train_here()
     assert ("vLLM scales all matrices alike" in capfd.readouterr().out) == differ
+
+
+def test_a_merge_warns_of_a_changed_config(tmp_path, model, capfd):
+    run = new_run(tmp_path, model, ROWS, "--lora-r 2 --max-steps 1").train_here()
+    export(run.folder, "--merge")
+    assert "has changed" not in capfd.readouterr().out
+    change_config(model, rms_norm_eps=0.5)
+    export(run.folder, "--merge")
+    assert "has changed since the training" in capfd.readouterr().out

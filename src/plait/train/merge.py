@@ -22,6 +22,7 @@ from plait.config.adapter import Adapter, Target
 from plait.config.train import TrainConfig
 from plait.errors import Notify, PlaitError
 from plait.hub.download import find_model
+from plait.hub.identity import fingerprint
 from plait.hub.source_files import list_files
 from plait.layout.degrees import Layout
 from plait.model.setup import Setup
@@ -43,6 +44,9 @@ def merge(folder: Folder, out: Path, base: str | None, dtype: Dtype, ema: bool, 
             raise PlaitError(f"{str(error).replace('--model', 'the base', 1)}; --base says where it is now") from None
         if weights_digest(model) != source.base.digest:
             raise PlaitError(f"{model} does not have the weights that {folder} was trained on; give them with --base")
+        trained_on = folder.manifest.trainer.get("model", {}).get("fingerprint")
+        if trained_on not in (None, fingerprint(model, weights=True)):
+            notify(f"warning: the export takes the config.json of {model}, which has changed since the training")
         merged = _Merged(folder, source.adapter, model, ema, notify)
         entries = merged.entries(safetensors_name(dtype) if isinstance(dtype, torch.dtype) else None)
         files = write_tensors(entries, lambda entry: [bytes_of(cast(merged.tensor(entry.key), entry))], store)
