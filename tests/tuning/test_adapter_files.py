@@ -191,3 +191,13 @@ def test_a_merge_warns_of_a_changed_config(tmp_path, model, capfd):
     change_config(model, rms_norm_eps=0.5)
     export(run.folder, "--merge")
     assert "has changed since the training" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("own_class", [False, True])
+def test_a_checkpoint_as_the_base_is_read_as_peft_reads_it(tmp_path, model, monkeypatch, own_class):
+    base = new_run(tmp_path, model, ROWS, "--precision bf16 --max-steps 1", "full").train_here().checkpoint
+    if own_class:
+        monkeypatch.delitem(FAMILIES, "llama")
+    bases = {"checkpoint": base, "exported": export(base, parent=tmp_path)}
+    runs = [new_run(tmp_path, it, ROWS, "--lora-r 2 --max-steps 1", name).train_here() for name, it in bases.items()]
+    torch.testing.assert_close(*map(adapter_of, runs), rtol=0, atol=0)

@@ -100,7 +100,8 @@ def load_model(
     targets += [(extent, buffers.parameters.detach()) for extent in buffers.map.owned_frozen]
     targets += [(whole(name, it.numel()), it.view(-1)) for name, it in (extras or {}).items()]
     with _reading(folder):
-        reader, stored = _open(folder)
+        # An adapter's base is what peft and a merge will read, and what its digest covers: not a checkpoint's masters.
+        reader, stored = _open(folder, as_served=buffers.plan.omits_frozen and not is_adapter(folder))
         _check_fit(
             folder, stored, {key: TensorSpec(key, it.shape) for key, it in forms.items()}, ignore=lambda name: True
         )
