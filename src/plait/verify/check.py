@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from plait.checkpoint.hf.pretrained import is_adapter
 from plait.config.train import TrainConfig, default_micro_batch_size
+from plait.config.tuning import TuningSettings
 from plait.config.verify import VerifySettings
 from plait.data.documents import IGNORED
 from plait.data.prepare import prepare
@@ -77,6 +79,8 @@ def verify(settings: VerifySettings, notify: Notify) -> tuple[Layout, Layout, li
 
     cards = torch.cuda.device_count() if settings.device == "cuda" else 0
     folder, layout = find_config(settings.model), settings.layout(cards or 2)
+    if is_adapter(folder):
+        raise PlaitError(f"{settings.model} is an adapter; give its base as --model, and describe it with --lora flags")
     setup = Setup(config=settings, layout=layout, device="cuda" if cards else "cpu", model_folder=folder)
     setup, _ = choose_module(setup, False, notify)
     small, device = _choose_ranks(settings, layout, cards, notify)
@@ -88,8 +92,10 @@ def verify(settings: VerifySettings, notify: Notify) -> tuple[Layout, Layout, li
         shrunk, pp_split = _small_model(setup, small, lengths)
         config = _small_run(setup, small, device, scratch, lengths.short, pp_split)
         model = reference.make_model(shrunk, scratch / "model", settings.seed)
+        if settings.lora_r or settings.freeze:
+            config = _tune(model, settings, config, small, scratch, notify)
         with redirect_stderr(io.StringIO()):
-            expected = _draw_rows_and_train(model, config, lengths)
+            expected = _draw_rows_and_train(model, scratch / "model", config, lengths)
             job = preflight(config, None, lambda _: None)
         if setup.decoder_config and not job.decoder_config:
             raise PlaitError(f"plait verify cannot shrink this {shrunk['model_type']} model to one that Plait builds")
@@ -183,7 +189,28 @@ def _small_model(setup: Setup, small: Layout, lengths: Lengths) -> tuple[Config,
     return shrink_decoder(read_config(setup.model_folder), [len(chunk) for chunk in layers], small, lengths)
 
 
-def _draw_rows_and_train(model: Any, config: TrainConfig, lengths: Lengths) -> "Trained":
+def _tune(
+    model: Any, settings: TrainConfig, config: TrainConfig, small: Layout, scratch: Path, notify: Notify
+) -> TrainConfig:
+    """Changes the reference's `model`, and returns the config of a run that starts from the same adapter."""
+    from plait.verify import reference
+
+    flags = {name: getattr(settings, name) for name in TuningSettings.model_fields} | {"lora_dropout": 0.0}
+    setup = Setup(config=config.model_copy(update=flags), layout=small, device="cpu", model_folder=scratch / "model")
+    try:
+        setup = choose_module(setup, True, lambda _: None)[0]
+    except PlaitError as error:
+        notify(f"warning: LoRA and --freeze are not checked, since in the shrunken model {error}")
+        return config
+    reference.tune(model, setup, scratch / "adapter")
+    trained = [it.requires_grad for it in model.parameters()]
+    adapted = f", with adapters on {len(setup.adapter.targets)} matrices" if setup.adapter else ""
+    notify(f"{sum(trained)} of the shrunken model's {len(trained)} tensors train{adapted}")
+    start = str(scratch / "adapter") if setup.adapter else config.model
+    return config.model_copy(update={"model": start, "freeze": settings.freeze})
+
+
+def _draw_rows_and_train(model: Any, folder: Path, config: TrainConfig, lengths: Lengths) -> "Trained":
     """Write the run's data, and train the reference on it. Rows have uneven lengths, and untrained prompts."""
     from plait.verify import reference
 
@@ -197,7 +224,7 @@ def _draw_rows_and_train(model: Any, config: TrainConfig, lengths: Lengths) -> "
         labels = ([IGNORED] * prompt + ids[prompt:] for ids, prompt in zip(rows, prompts, strict=True))
         lines = (json.dumps({"input_ids": ids, "labels": its}) + "\n" for ids, its in zip(rows, labels, strict=True))
         Path(config.data[0]).write_text("".join(lines))
-        samples = prepare(config, Path(str(config.model)), len(vocabulary), lambda _: None).train()
+        samples = prepare(config, folder, len(vocabulary), lambda _: None).train()
         steps = [[samples[step * batch + place] for place in range(batch)] for step in range(_STEPS)]
         return reference.train(model, steps, config, lengths.threshold, wary=wary)
 
@@ -235,7 +262,8 @@ def _compare(config: TrainConfig, expected: "Trained") -> Iterator[Difference]:
         for kind, ours, theirs in (("loss", record["loss"], loss), ("gradient norm", record["grad_norm"], norm)):
             error = math.inf if ours is None else abs(ours - theirs) / max(theirs, 1e-30)
             yield Difference(kind, f"step {record['step']}", error)
-    weights, moments = (read_tensors(config.output_dir / f"checkpoint-{_STEPS}", it) for it in ("model", "optimizer"))
+    last = config.output_dir / f"checkpoint-{_STEPS}"
+    weights, moments = (read_tensors(last, it) for it in ("adapter" if is_adapter(last) else "model", "optimizer"))
     typical = _size(torch.cat([gradient.flatten() for gradient in expected.gradients.values()]))
     for name, gradient in expected.gradients.items():
         # Some gradients, such as a key bias's without rotary positions, are zero but for rounding.

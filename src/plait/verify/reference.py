@@ -18,11 +18,15 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from plait.checkpoint.format.source_map import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from plait.checkpoint.hf.adapter import PREFIX, adapter_config
 from plait.config.train import TrainConfig
 from plait.data.documents import IGNORED
 from plait.data.samples import Sample
 from plait.errors import PlaitError
 from plait.model.hf.causal_lm import auto_class
+from plait.model.hf.tuning import Tuned, offered_names
+from plait.model.setup import Setup
 from plait.verify.ties import NearTies, Places, WatchedRouting
 
 _MOST_PARAMETERS = 100_000_000
@@ -56,6 +60,23 @@ def make_model(config: dict[str, Any], folder: Path, seed: int) -> Any:
     # Plait is to read the user's own spelling of the config, and not what transformers made of it.
     (folder / "config.json").write_text(json.dumps(config))
     return model
+
+
+@torch.no_grad()
+def tune(model: Any, setup: Setup, folder: Path) -> None:
+    """Freeze and adapt the model as `setup` says, and save the adapter. Its B is random, so that A has a gradient."""
+    names, adapter = offered_names(model), setup.adapter
+    before = dict(model.named_parameters(remove_duplicate=False))
+    tuned = Tuned(model, adapter, setup.config.freeze, setup.config.seed)
+    if adapter is None:
+        return
+    for name, parameter in model.named_parameters():  # A saved copy of a tied weight starts empty too.
+        parameter.copy_(before[name] if name in before else torch.randn_like(parameter) * 0.03)
+    folder.mkdir()
+    config = adapter_config(adapter, names.matrices, names.tensors, str(setup.model_folder), None)
+    (folder / ADAPTER_CONFIG).write_bytes(config)
+    state = model.state_dict()
+    safetensors.torch.save_file({PREFIX + key: state[key] for key in tuned.adapter_forms()}, folder / ADAPTER_WEIGHTS)
 
 
 def train(model: Any, steps: Sequence[Sequence[Sample]], config: TrainConfig, threshold: int, *, wary: bool) -> Trained:
@@ -97,6 +118,8 @@ def _randomise(model: Any) -> None:
 
 
 def _as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    if any(".lora_" in name for name in tensors):
+        return {PREFIX + name: tensor for name, tensor in tensors.items()}
     with TemporaryDirectory(prefix="plait-verify-") as folder:
         model.save_pretrained(folder, state_dict=tensors)
         return read_tensors(Path(folder), "model")
