@@ -10,7 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from plait.cli.main import main
+from plait.data.template_override import templates_of
 from plait.model.families import FAMILIES
+from tests.data.fixtures import TEMPLATES, write_model
 from tests.sweeps import sweep
 from tests.train.exports import add_tensors, export, tensors_in
 from tests.train.hooks import around_update, misbehave
@@ -201,3 +203,15 @@ def test_a_checkpoint_as_the_base_is_read_as_peft_reads_it(tmp_path, model, monk
     bases = {"checkpoint": base, "exported": export(base, parent=tmp_path)}
     runs = [new_run(tmp_path, it, ROWS, "--lora-r 2 --max-steps 1", name).train_here() for name, it in bases.items()]
     torch.testing.assert_close(*map(adapter_of, runs), rtol=0, atol=0)
+
+
+def test_the_adapters_chat_template_replaces_all_of_the_bases(tmp_path, model):
+    tokenizer, template = write_model(tmp_path / "tokenizer"), TEMPLATES["plain-words"]
+    shutil.copytree(tokenizer, model, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates" / "tool_use.jinja").write_text("the base's")
+    adapter = pefts_adapter(tmp_path / "adapter", model, {})
+    settings = json.loads((model / "tokenizer_config.json").read_text()) | {"chat_template": template}
+    (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
+    run = new_run(tmp_path, adapter, ROWS, "--max-steps 1").train_here()
+    assert templates_of(run.checkpoint) == templates_of(export(run.folder, "--merge")) == {"default": template}

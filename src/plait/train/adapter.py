@@ -11,7 +11,8 @@ from plait.checkpoint.hf.adapter import PREFIX, adapter_config, read_adapter_con
 from plait.checkpoint.hf.pretrained import is_adapter, load_model, stored_tensors
 from plait.checkpoint.loading.read import read_range
 from plait.config.adapter import Adapter
-from plait.data.description import changed_copy
+from plait.data.description import TOKENIZER_SETTINGS, changed_copy, read_json
+from plait.data.template_override import is_template_file
 from plait.errors import Notify, PlaitError
 from plait.hub.download import description_files, is_hub_id
 from plait.layout.specs import tensors_of
@@ -37,8 +38,12 @@ def base_of(adapter: Path) -> str:
 def with_own_tokenizer(base: Path, adapter: Path) -> Path:
     """The base's config and tokenizer, but for the files that the adapter comes with, such as a chat template."""
     own = {name: path for name, path in description_files(adapter).items() if name != "config.json"}
+    has_template = any(map(is_template_file, own)) or "chat_template" in read_json(adapter / TOKENIZER_SETTINGS)
 
     def overlay(copy: Path) -> None:
+        for name, path in description_files(copy).items():
+            if has_template and is_template_file(name):  # It would overrule one that the adapter keeps elsewhere.
+                path.unlink()
         for name, path in own.items():
             (copy / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy / name)

@@ -21,7 +21,7 @@ from plait.checkpoint.loading.read import read_range
 from plait.config.adapter import Adapter, Target
 from plait.config.train import TrainConfig
 from plait.errors import Notify, PlaitError
-from plait.hub.download import find_model
+from plait.hub.download import description_files, find_model
 from plait.hub.identity import fingerprint
 from plait.hub.source_files import list_files
 from plait.layout.degrees import Layout
@@ -116,7 +116,8 @@ class _Merged:
         return json.dumps(config, indent=2).encode() + b"\n"
 
     def other_files(self, out: Path) -> dict[str, Path]:
-        skipped = {*weight_files(self._model), index_name("model")}
+        # The tokenizer is the run's, which may have dropped some of the base's templates.
+        skipped = {*weight_files(self._model), index_name("model"), *description_files(self._model)}
         if checkpoint := as_checkpoint(self._model):
             skipped |= {MANIFEST, SOURCE_MAP, *(it for it in checkpoint.manifest.files if ".safetensors" in it)}
         shapes = {key: it.shape for key, it in self._base.items()}
