@@ -1,3 +1,4 @@
+import re
 import resource
 import sys
 from pathlib import Path
@@ -112,6 +113,21 @@ def test_cudas_error_is_explained_from_the_gpus_own_memory(tmp_path, monkeypatch
     job = on_8_gpus(tmp_path, model, seq_len=1024 if model["model_type"] == "gpt2" else 2048)
     with pytest.raises(PlaitError, match=expected), advice.explaining_out_of_memory(job):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "offered"),
+    [
+        (Layout(sharding=8), {"micro_batch_size": 2}, "micro-batch-size recompute sharding-stage offload"),
+        (Layout(sharding=8), {"micro_batch_size": 1, "sharding_stage": 3, "offload": True, "recompute": True}, ""),
+        (Layout(dp=8), {"micro_batch_size": 1, "offload": True}, "recompute sharding dp"),
+    ],
+)
+def test_another_architecture_is_offered_only_flags_that_would_help(tmp_path, layout, settings, offered):
+    job = on_8_gpus(tmp_path, {"model_type": "gpt2"}, seq_len=1024, **settings).model_copy(update={"layout": layout})
+    with pytest.raises(PlaitError) as raised, advice.explaining_out_of_memory(job):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    assert re.findall(r"--([a-z-]+)", str(raised.value)) == [*offered.split(), "lora-r", "seq-len"]
 
 
 @pytest.mark.parametrize("others_hold", [0, 30], ids=["estimate-too-low", "another-process"])

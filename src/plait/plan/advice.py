@@ -122,7 +122,7 @@ def remedy(work: Workload, batch: int, cluster: Cluster) -> str:
 
 def _after_running_out(job: Setup, had: float) -> str:
     if job.decoder_config is None:
-        return "Lower --micro-batch-size or --seq-len, add --recompute or --offload, or raise --sharding-stage"
+        return _untried_savings(job)
     work, cluster, batch = _work_of(job), _this_cluster(job), job.config.global_batch_size
     if (peak := fullest(work).peak) > cluster.room and had >= cluster.room:
         return remedy(work, batch, cluster)
@@ -130,6 +130,21 @@ def _after_running_out(job: Setup, had: float) -> str:
     doubt += f", but could get only {gib(had)}," if had < min(peak, cluster.room) else ","
     tighter = replace(cluster, room=min(cluster.room, int(_AFTER_FAILURE * min(peak, had))))
     return f"{doubt} so see if something else holds or limits memory. {remedy(work, batch, tighter)}"
+
+
+def _untried_savings(job: Setup) -> str:
+    """For a class whose memory we cannot estimate: whichever flags could still save some."""
+    config, layout = job.config, job.layout
+    savings = {
+        "lower --micro-batch-size": job.micro_batch_size > 1,
+        "add --recompute": not config.recompute,
+        "use --sharding in place of --dp": layout.dp > 1,
+        f"raise --sharding-stage above {job.sharding_stage}": job.sharding_stage < layout.sharding_stage(3),
+        "add --offload": job.device == "cuda" and not (config.offload or job.adapter),
+        "train an adapter with --lora-r": not (job.adapter or config.from_scratch),
+    }
+    ways = ", ".join([*(way for way, helps in savings.items() if helps), "shorten --seq-len"])
+    return f"To need less, {ways}, or use more memory"
 
 
 def _left_by_others() -> float:
