@@ -233,6 +233,17 @@ def test_frozen_weights_count_as_such_in_the_search(plan):
     assert found["buffer_bytes"]["state"] < GIB / 8
 
 
+def test_a_job_may_freeze_a_tower_as_in_training(plan):
+    config, flags = {"model_type": "llava", "text_config": LLAMA_1B}, "--sharding 1 --freeze layers.0"
+    assert layouts(plan, config, f"{flags} vision_tower") == layouts(plan, config, flags)
+
+
+def test_an_adapter_is_named_as_such(tmp_path, capsys):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert main(["plan", "--gpus", "1", "--model", str(tmp_path)]) == 1
+    assert "give its base as --model" in capsys.readouterr().err
+
+
 def test_a_slight_gain_is_not_worth_a_nearly_full_gpu(plan):
     job = "--gpus 32 --seq-len 8192 --global-batch-size 128"
     (chosen,), (full,) = (
@@ -327,6 +338,7 @@ def test_a_shortened_schedule_stands_for_the_whole(monkeypatch, schedule, vpp, c
         (QWEN3_30B, "--gpus 256 --ep 256", "only 128 experts. The nearest layouts that work: --sharding 256 --ep 128"),
         (LLAMA_1B, "--gpus 1 --lora-r 8 --lora-target-modules w1", "matches nothing that can be adapted"),
         (LLAMA_1B, "--gpus 1 --freeze layers.16", "matches no tensor"),
+        (LLAMA_1B, "--gpus 1 --freeze model lm_head", "leaves no tensor to train"),
         (LLAMA_1B, "--pp 17", "only 16 layers"),
         (LLAMA_1B, "--pp 2 --pp-split 1 2", "--pp-split needs 2 numbers"),
         (LLAMA_1B, "--gpus 1 --gpu-memory 1", "No layout fits"),

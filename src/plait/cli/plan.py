@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+from typing import TYPE_CHECKING, Any
 
 from plait.cli.flags import add_flags, read_settings
 from plait.config.train import TrainConfig
@@ -11,6 +12,9 @@ from plait.hub.download import find_config, read_config
 from plait.layout.degrees import AXES
 from plait.plan.cluster import MOST_GPUS
 from plait.plan.settings import PlanSettings
+
+if TYPE_CHECKING:
+    from plait.model.architecture import Architecture
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from plait.model.decoder_tuning import tuned_architecture
-    from plait.model.families import FAMILIES, has_family, resolve_config
+    from plait.checkpoint.hf.pretrained import is_adapter
+    from plait.model.families import FAMILIES, has_family
     from plait.model.stages import check_layout
     from plait.plan.advice import adjusted_to_fit, remedy, shortfall
     from plait.plan.memory import bytes_per_weight
@@ -42,7 +46,10 @@ def run(args: argparse.Namespace) -> int:
         raise PlaitError(f"the degrees take {gpus:,} ranks, and the planner's limit is {MOST_GPUS:,}")
     if given and gpus % given.world_size:
         raise PlaitError(f"the degrees take {given.world_size} ranks, which does not divide --gpus {gpus}")
-    cluster, stored = settings.cluster(gpus), read_config(find_config(settings.model))
+    cluster, folder = settings.cluster(gpus), find_config(settings.model)
+    if is_adapter(folder):
+        raise PlaitError(f"{settings.model} is an adapter; give its base as --model, with its --lora-r and targets")
+    stored = read_config(folder)
     if settings.precision == "fp8":
         check_fp8(f"--gpu {settings.gpu}", cluster.gpu.capability)
     if not has_family(stored):
@@ -53,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
             f"plait plan knows the {', '.join(FAMILIES)} families. Other models train on dp and sharding alone: "
             f"use --sharding {gpus}, whose buffers take {whole + sharded / gpus:.3g} bytes per parameter in bf16"
         )
-    model = tuned_architecture(resolve_config(stored), settings)
+    model = _tuned_model(stored, settings)
     sharding = (settings.sharding or 1) * gpus // (given.world_size if given else 1)
     filled = settings.model_copy(update={"sharding": sharding}).layout(gpus)
     check_layout(model, filled)
@@ -75,3 +82,20 @@ def run(args: argparse.Namespace) -> int:
         with_stage = f" at --sharding-stage {work.sharding_stage}, which `plait train` would choose" * is_chosen
         print(f"\nIt fits{with_stage}." if checking else f"\nAdd to `plait train`: {found[0].work.flags()}")
     return 0
+
+
+def _tuned_model(stored: dict[str, Any], settings: PlanSettings) -> "Architecture":
+    from plait.model.decoder_tuning import ClassView, tuned_architecture
+    from plait.model.families import build_architecture, resolve_config
+    from plait.model.selection import freezes
+    from plait.model.wrappers import WRAPPERS
+
+    config = resolve_config(stored)
+    if settings.freeze and stored["model_type"] in WRAPPERS:  # A pattern may name a tower, which only the files list.
+        names = ClassView(build_architecture(config), config).all_names
+        of_text = [pattern for pattern in settings.freeze if any(map(freezes([pattern]), names))]
+        settings = settings.model_copy(update={"freeze": of_text})
+    model = tuned_architecture(config, settings)
+    if all(spec.frozen for spec in model.parameter_specs()):
+        raise PlaitError("--freeze leaves no tensor to train; name fewer")
+    return model
