@@ -135,6 +135,18 @@ def test_on_a_gpu_with_frozen_weights_and_graphs(new_run, tmp_path, flags):
     assert [it["loss"] for it in offloaded.metrics] == pytest.approx([it["loss"] for it in plain.metrics], rel=2e-3)
 
 
+@pytest.mark.sweep
+@pytest.mark.gpu
+@pytest.mark.usefixtures("quick_start", "no_fallback")
+@pytest.mark.parametrize(
+    "flags", ["--freeze layers.1", "--pp 2 --pp-split 1 4 --flash-steps 1 --freeze embed_tokens layers.0"]
+)
+def test_on_a_gpu_a_blocking_save_and_a_stage_with_no_state(new_run, flags):
+    flags += " --max-steps 2 --sharding 2 --sharding-stage 3"
+    run = new_run(f"{flags} --device cuda --offload").train("--stop-at-step 1").train()
+    torch.testing.assert_close(run.state(), new_run(flags).train().state(), rtol=1e-3, atol=1e-5)
+
+
 def update_before_the_copies_have_ended():
     offload._Staging.await_copies = lambda staging: None
 
