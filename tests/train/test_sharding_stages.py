@@ -122,6 +122,15 @@ def test_other_architectures_load_only_their_shares(new_run, tmp_path, rows, eva
     Reference(model, rows[: 3 * BATCH]).assert_matches(run)
 
 
+@pytest.mark.sweep
+def test_another_architecture_starts_from_a_checkpoints_model_files_at_every_stage(new_run, tmp_path):
+    model = make_model(tmp_path / "model", "gpt2", num_hidden_layers=1, **OTHERS["gpt2"])
+    checkpoint = new_run("--max-steps 1 --precision bf16", model).train_here().checkpoint
+    runs = [new_run(f"--max-steps 1 --learning-rate 0 --sharding 2 --sharding-stage {it}", checkpoint) for it in (1, 2)]
+    run_on_ranks(train_each, 2, [("real", run.words) for run in runs])
+    torch.testing.assert_close(*(read_tensors(it.checkpoint, "model") for it in runs), rtol=0, atol=0)
+
+
 def test_ranks_that_drop_different_layers_train_as_at_stage_1(new_run, tmp_path):
     sizes = {"layerdrop": 0.4, "ffn_dim": 20, "word_embed_proj_dim": 36, "num_hidden_layers": 4}
     model = make_model(tmp_path / "model", "opt", **sizes)

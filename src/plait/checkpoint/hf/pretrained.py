@@ -90,10 +90,13 @@ def load_model(
     buffers: FlatBuffers,
     forms: Mapping[str, Form] | None = None,
     extras: Mapping[str, Tensor] | None = None,
+    *,
+    as_served: bool = False,
 ) -> None:
     """Fill the masters and the frozen weights that this rank owns, and all of the model's buffers, its `extras`.
 
-    `forms` are the stored tensors to take them from. By default those are the model's own.
+    `forms` are the stored tensors to take them from. By default those are the model's own. `as_served` reads the files
+    as `stored_tensors` does.
     """
     forms = forms or {name: Form.plain(name, it.shape) for name, it in buffers.plan.tensors.items()}
     targets = [(extent, buffers.master) for extent in buffers.map.owned]
@@ -101,7 +104,7 @@ def load_model(
     targets += [(whole(name, it.numel()), it.view(-1)) for name, it in (extras or {}).items()]
     with _reading(folder):
         # An adapter's base is what peft and a merge will read, and what its digest covers: not a checkpoint's masters.
-        reader, stored = _open(folder, as_served=buffers.plan.omits_frozen and not is_adapter(folder))
+        reader, stored = _open(folder, as_served or (buffers.plan.omits_frozen and not is_adapter(folder)))
         _check_fit(
             folder, stored, {key: TensorSpec(key, it.shape) for key, it in forms.items()}, ignore=lambda name: True
         )

@@ -48,4 +48,4 @@ class StoredShares:
         for key, form in self._forms.items():
             regions = tuple(region._replace(name=name) for region in form.regions for name in self._names[region.name])
             forms[key] = form._replace(regions=regions)
-        load_model(self._folder, buffers, forms)
+        load_model(self._folder, buffers, forms, as_served=True)
