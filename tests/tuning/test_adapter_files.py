@@ -176,6 +176,7 @@ def test_dropout_stays_until_a_flag_changes_it(tmp_path, model, capfd):
     assert json.loads((run.checkpoint / "adapter_config.json").read_text())["lora_dropout"] == 0.1
     assert "has changed" not in capfd.readouterr().out
     run.train_here("--lora-dropout 0")
+    assert re.findall(r"(\w+) has changed", capfd.readouterr().out) == ["lora_dropout"]
     assert json.loads((run.checkpoint / "adapter_config.json").read_text())["lora_dropout"] == 0
 
 

@@ -12,6 +12,7 @@ import torch
 
 from plait.checkpoint.trainer_state import TrainerState
 from plait.config.base import flag_of
+from plait.config.tuning import TuningSettings
 from plait.data.resume import resume_position
 from plait.device.datasheets import find_gpu
 from plait.errors import PlaitError
@@ -205,7 +206,8 @@ class Loop:
 
 
 # A resume reports each changed setting but these, which say where things are or which its checkpoint makes needless.
-_MAY_CHANGE_SILENTLY = ("model", "chat_template", "output_dir", "resume_from", "stop_at_step", "restart_epoch")
+_MAY_CHANGE_SILENTLY = {"model", "chat_template", "output_dir", "resume_from", "stop_at_step", "restart_epoch"}
+_MAY_CHANGE_SILENTLY |= TuningSettings.model_fields.keys() - {"lora_dropout", "freeze"}
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
