@@ -27,7 +27,7 @@ def widths(hidden, heads, head_dim, inner, vocabulary, qk_norm=False, offset=0, 
         linears=(LinearShape(5, 2 * inner, hidden), LinearShape(5, hidden, inner)),
         logits=(LogitShape(LinearShape(2, vocabulary, hidden), *logits),),
         norms=(NormShape(63, hidden, 1e-5, offset),),
-        head_norms=((shape, 1e-5, offset),) * qk_norm,
+        head_norms=((shape._replace(tokens=63), 1e-5, offset),) * qk_norm,  # A lone key head has so many rows too.
         glus=((kernels.swiglu, 5, inner), (kernels.geglu, 5, inner)),
         dropouts=(DropoutShape(37, hidden, 0.05),),
         rotations=(RotaryShape(shape, *rotary or (head_dim,)),),
