@@ -79,6 +79,8 @@ SERIES = {
         "--seq-len 8 --global-batch-size 4 --sharding 4",
         [*(f"--sharding-stage {stage}" for stage in (1, 2, 3)), _LORA, f"{_LORA} --sharding-stage 3"],
     ),
+    # Twice as wide, since an adapter's share of the weights falls with the width.
+    "lora": Series(*(1536, 32, 8192), "--seq-len 8 --global-batch-size 4 --sharding 4", [_LORA]),
     # Few weights and many tokens.
     "activations": Series(
         *(128, 12, 512),
