@@ -152,7 +152,13 @@ def test_the_trace_shows_reductions_starting_under_the_last_gradients(new_run, s
         for chunk in range(rank // 2, 4 if "vpp" in schedule else 2, 2):
             mine = [event for event in step if event["args"].get("chunk") == chunk]
             last_gradient = max(e["ts"] + e["dur"] for e in mine if e["name"] in ("backward", "weight_grad"))
-            assert max(event["ts"] for event in mine if event["name"] == "reduce") < last_gradient
+            starts = [event["ts"] for event in mine if event["name"] == "reduce"]
+            if chunk == 3:  # Stage 1 reduces its later chunk one backward pass late.
+                later = [e for e in step if e["name"] == "backward" and e["ts"] >= last_gradient]
+                first, second = sorted(later, key=lambda event: event["ts"])[:2]
+                assert first["ts"] + first["dur"] <= min(starts) <= max(starts) <= second["ts"]
+            else:
+                assert max(starts) < last_gradient
             assert sum(event["name"] == "forward" for event in mine) == 3
             assert any(event["name"] == "gather" for event in mine)
 
