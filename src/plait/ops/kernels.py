@@ -4,6 +4,8 @@ Backward passes are written out, so that they save only their inputs, in the run
 All of them compute in fp32 and round once.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -44,10 +46,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 @with_triton("glu")
 def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float().chunk(2, -1)
-    sigmoid = gate.sigmoid()
-    slopes = torch.stack((torch.addcmul(up, up, gate - gate * sigmoid), gate), 1)
-    return slopes.mul_(sigmoid.mul_(gradient)[:, None]).to(gate_up.dtype).flatten(1)
+    return _glu_backward(gradient, gate_up, torch.ops.aten.silu, torch.ops.aten.silu_backward)
 
 
 @with_triton("glu")
@@ -59,9 +58,18 @@ def geglu(gate_up: Tensor) -> Tensor:
 
 @with_triton("glu")
 def geglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
-    wide, (gate, up) = gradient.float(), gate_up.float().chunk(2, -1)
-    of_gate = torch.ops.aten.gelu_backward(wide * up, gate, approximate="tanh")
-    return torch.cat((of_gate, F.gelu(gate, approximate="tanh").mul_(wide)), -1).to(gate_up.dtype)
+    return _glu_backward(gradient, gate_up, torch.ops.aten.gelu, torch.ops.aten.gelu_backward, approximate="tanh")
+
+
+def _glu_backward(
+    gradient: Tensor, gate_up: Tensor, activation: Callable[..., Tensor], backward: Callable[..., Tensor], **form: str
+) -> Tensor:
+    """Both halves are computed where they end up, since a layer has no larger tensor to copy."""
+    wide, both = gradient.float(), gate_up.new_empty(gate_up.shape, dtype=torch.float32)
+    (gate, up), (of_gate, of_up) = gate_up.float().chunk(2, -1), both.chunk(2, -1)
+    backward(torch.mul(wide, up, out=of_gate), gate, grad_input=of_gate, **form)
+    activation(gate, out=of_up, **form).mul_(wide)
+    return both.to(gate_up.dtype)
 
 
 GLU_BACKWARDS: dict[Kernel, Kernel] = {swiglu: swiglu_backward, geglu: geglu_backward}
