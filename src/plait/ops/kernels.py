@@ -64,7 +64,7 @@ def geglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
 def _glu_backward(
     gradient: Tensor, gate_up: Tensor, activation: Callable[..., Tensor], backward: Callable[..., Tensor], **form: str
 ) -> Tensor:
-    """Both halves are computed where they end up, since a layer has no larger tensor to copy."""
+    """Writes both halves straight into the result, since joining them would copy the MLP's largest tensor."""
     wide, both = gradient.float(), gate_up.new_empty(gate_up.shape, dtype=torch.float32)
     (gate, up), (of_gate, of_up) = gate_up.float().chunk(2, -1), both.chunk(2, -1)
     backward(torch.mul(wide, up, out=of_gate), gate, grad_input=of_gate, **form)
